@@ -1,0 +1,25 @@
+"""The errors that jaxmm raises on purpose. Each message names the cause."""
+
+
+class JaxmmError(Exception):
+    """The base of them all."""
+
+
+class SettingsError(JaxmmError, ValueError):
+    """An engine setting is wrong, or needs something that is not installed."""
+
+
+class ModelError(JaxmmError):
+    """A model's files are missing, damaged or of a kind that jaxmm does not run."""
+
+
+class RequestError(JaxmmError, ValueError):
+    """One request is malformed or can never fit. Other requests are unharmed."""
+
+
+class PlanError(JaxmmError):
+    """The model does not fit, or XLA's figures cannot be trusted."""
+
+
+class EngineError(JaxmmError):
+    """A request that was accepted could not be finished."""

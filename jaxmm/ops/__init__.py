@@ -1,0 +1,1 @@
+"""Each operation's contract, its XLA reference, and the choice of back end."""

@@ -1,0 +1,142 @@
+"""The three attentions: each one's contract and XLA reference.
+
+The references fold one block of keys at a time into a running softmax. Their memory is therefore
+linear in length, and their loops stop at the real lengths, not at the bucket's.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.units import PAGE
+
+_VIT_TILE = 512
+_PREFILL_ROWS = 64
+_PAGES_PER_BLOCK = 2
+_MASKED = -1e30  # finite, so that a row with no key yet subtracts to 0 and not to NaN
+
+# Block number -> keys and values `[..., keys, head_dim]`, and a mask `[..., queries, keys]`.
+type _Blocks = Callable[[Array], tuple[Array, Array, Array]]
+
+
+def _product(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _attend(q: Array, blocks: _Blocks, count: Array, scale: float) -> Array:
+    """Attention of `q[..., queries, head_dim]` over `count` blocks."""
+
+    def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, top, total = carry
+        k, v, visible = blocks(i)
+        scores = jnp.where(visible, _product("...qd,...kd->...qk", q, k) * scale, _MASKED)
+        new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
+        weights = jnp.where(visible, jnp.exp(scores - new_top), 0)
+        decay = jnp.exp(top - new_top)
+        out = out * decay + _product("...qk,...kd->...qd", weights.astype(v.dtype), v)
+        return out, new_top, total * decay + weights.sum(axis=-1, keepdims=True)
+
+    zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
+    start = jnp.zeros(q.shape, jnp.float32), zeros + _MASKED, zeros
+    out, _, total = lax.fori_loop(0, count, fold, start)
+    return (out / jnp.maximum(total, 1e-30)).astype(q.dtype)
+
+
+def _paged_block(pages: Array, table: Array, length: Array, i: Array) -> tuple[Array, Array, Array]:
+    """Block i of one request: keys and values `[kv_heads, keys, head_dim]`, and their positions."""
+    ids = jnp.take(table, i * _PAGES_PER_BLOCK + jnp.arange(_PAGES_PER_BLOCK), mode="clip")
+    block = jnp.moveaxis(jnp.take(pages, ids, axis=0, mode="clip"), 0, 2)
+    k, v = block.reshape(2, pages.shape[2], -1, pages.shape[-1])
+    positions = i * _PAGES_PER_BLOCK * PAGE + jnp.arange(_PAGES_PER_BLOCK * PAGE)
+    # Stale values may be NaN, which a weight of zero would not remove.
+    return k, jnp.where(positions[:, None] < length, v, 0), positions
+
+
+def _block_count(length: Array) -> Array:
+    return -(-length // (_PAGES_PER_BLOCK * PAGE))
+
+
+@partial(jax.jit, static_argnames="scale")
+def vit_attention(qkv: Array, segments: Segments, *, scale: float) -> Array:
+    """Attention within packed segments, from `qkv[rows, 3, heads, head_dim]`.
+
+    Returns `[rows, heads, head_dim]`. Padding rows may hold NaN, and their results are undefined.
+    """
+    rows = len(qkv)
+    tile = min(rows, _VIT_TILE)
+    q, k, v = qkv.transpose(1, 2, 0, 3)
+
+    def one_tile(t: Array, out: Array) -> Array:
+        first = jnp.minimum(t * tile, rows - tile)
+        starts, ends = (lax.dynamic_slice_in_dim(x, first, tile)[:, None] for x in segments)
+        low, high = starts[0, 0], ends[-1, 0]
+
+        def blocks(i: Array) -> tuple[Array, Array, Array]:
+            # The last block slides back to stay inside the array, over keys already seen.
+            fresh = low + i * tile
+            at = jnp.minimum(fresh, rows - tile)
+            keys = at + jnp.arange(tile)
+            k_block, v_block = (lax.dynamic_slice_in_dim(x, at, tile, 1) for x in (k, v))
+            visible = (keys >= jnp.maximum(starts, fresh)) & (keys < ends)
+            return k_block, jnp.where(keys[:, None] < high, v_block, 0), visible
+
+        queries = lax.dynamic_slice_in_dim(q, first, tile, 1)
+        result = _attend(queries, blocks, -(-(high - low) // tile), scale)
+        return lax.dynamic_update_slice_in_dim(out, result.swapaxes(0, 1), first, 0)
+
+    return lax.fori_loop(0, -(-segments.ends[-1] // tile), one_tile, jnp.zeros_like(qkv[:, 0]))
+
+
+@partial(jax.jit, static_argnames="scale")
+def prefill_attention(q: Array, pages: Array, batch: PagedBatch, *, scale: float) -> Array:
+    """Causal attention for the batch's prefill chunks, from `q[tokens, kv_heads, group, head_dim]`.
+
+    Returns the same shape. The results of decodes and of padding are undefined.
+    """
+    tokens, kv_heads, group, head_dim = q.shape
+    tile = min(tokens, _PREFILL_ROWS)
+    starts = batch.query_starts
+
+    def one_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, out = carry
+        request = jnp.sum(starts <= first) - 1
+        end, length = starts[request + 1], batch.kv_lengths[request]
+        stop = jnp.minimum(first + tile, end)
+        at = jnp.minimum(first, tokens - tile)
+        rows = at + jnp.arange(tile)
+        positions = jnp.repeat(length - end + rows, group)[:, None]
+
+        def blocks(i: Array) -> tuple[Array, Array, Array]:
+            k, v, keys = _paged_block(pages, batch.page_table[request], length, i)
+            return k, v, keys <= positions
+
+        queries = lax.dynamic_slice_in_dim(q, at, tile).swapaxes(0, 1)
+        queries = queries.reshape(kv_heads, tile * group, head_dim)
+        result = _attend(queries, blocks, _block_count(length - end + stop), scale)
+        result = result.reshape(kv_heads, tile, group, head_dim).swapaxes(0, 1)
+        # Rows past `stop` get a wrong result here, and the right one from a later tile.
+        earlier = lax.dynamic_slice_in_dim(out, at, tile)
+        result = jnp.where((rows >= first)[:, None, None, None], result, earlier)
+        return stop, lax.dynamic_update_slice_in_dim(out, result, at, 0)
+
+    start = batch.num_decodes[0], jnp.zeros_like(q)
+    return lax.while_loop(lambda carry: carry[0] < starts[-1], one_tile, start)[1]
+
+
+@partial(jax.jit, static_argnames="scale")
+def decode_attention(q: Array, pages: Array, batch: PagedBatch, *, scale: float) -> Array:
+    """Attention for the batch's decodes, from `q[requests, kv_heads, group, head_dim]`.
+
+    Returns the same shape. Results from row `num_decodes` on are undefined.
+    """
+    lengths = jnp.where(jnp.arange(len(q)) < batch.num_decodes, batch.kv_lengths, 0)
+
+    def blocks(i: Array) -> tuple[Array, Array, Array]:
+        k, v, keys = jax.vmap(partial(_paged_block, pages, i=i))(batch.page_table, lengths)
+        return k, v, (keys < lengths[:, None])[:, None, None]
+
+    return _attend(q, blocks, _block_count(lengths.max()), scale)

@@ -1,0 +1,57 @@
+"""Which back ends implement each operation, and how one of them is called."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from jaxmm.errors import SettingsError
+from jaxmm.ops import attention, rowwise
+from jaxmm.pallas.kernel import Chip, Kernel, Launch, Site, Tiles
+
+REFERENCES: dict[str, Callable[..., Any]] = {
+    "vit_attention": attention.vit_attention,
+    "prefill_attention": attention.prefill_attention,
+    "decode_attention": attention.decode_attention,
+    "rotary_kv_write": rowwise.rotary_kv_write,
+    "rms_norm": rowwise.rms_norm,
+    "layer_norm": rowwise.layer_norm,
+    "gelu": rowwise.gelu,
+    "gated_silu": rowwise.gated_silu,
+}
+_PACKAGES = {"pallas": "jaxmm.pallas.mosaic", "triton": "jaxmm.pallas.triton"}
+
+
+class Choice(NamedTuple):
+    """How one site is computed."""
+
+    backend: str  # pallas, triton or xla
+    tiles: Tiles = Tiles()
+
+
+XLA = Choice("xla")
+
+
+def kernels_of(backend: str) -> dict[str, Kernel]:
+    try:
+        return import_module(_PACKAGES[backend]).KERNELS
+    except ModuleNotFoundError as error:
+        raise SettingsError(
+            f"The {backend} kernels need the package {error.name}. Install jaxmm's cuda12, cuda13 "
+            "or plan extra, or pass --kernels xla."
+        ) from error
+
+
+def choices(backend: str, site: Site, chip: Chip) -> list[Choice]:
+    """The ways in which a back end can serve a site, its default first."""
+    if backend == "xla":
+        return [XLA]
+    kernel = kernels_of(backend).get(site.op)
+    return [Choice(backend, tiles) for tiles in kernel.tilings(site, chip)] if kernel else []
+
+
+def bind(op: str, choice: Choice, chip: Chip, interpret: bool = False) -> Callable[..., Any]:
+    """A function with the signature of the operation's reference."""
+    if choice.backend == "xla":
+        return REFERENCES[op]
+    return partial(kernels_of(choice.backend)[op].run, launch=Launch(chip, choice.tiles, interpret))

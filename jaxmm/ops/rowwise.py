@@ -1,0 +1,100 @@
+"""Norms, activations and the rotary KV write: each one's contract and XLA reference.
+
+All compute in float32 and round once. `live`, an int32[1], counts the real entries of the first
+axis. The rest are padding: they may hold NaN, and a kernel may leave their results unwritten.
+"""
+
+from functools import partial
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.units import PAGE
+
+type GeluForm = Literal["erf", "tanh", "quick"]
+
+
+def _f32(x: Array) -> Array:
+    return x.astype(jnp.float32)
+
+
+def _rms_scaled(x: Array, weight: Array, eps: float) -> Array:
+    x = _f32(x)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _f32(weight)
+
+
+@partial(jax.jit, static_argnames="form")
+def gelu(x: Array, bias: Array, live: Array, *, form: GeluForm) -> Array:
+    """GELU of `x[rows, width] + bias[width]`."""
+    y = _f32(x) + _f32(bias)
+    y = y * jax.nn.sigmoid(1.702 * y) if form == "quick" else jax.nn.gelu(y, form == "tanh")
+    return y.astype(x.dtype)
+
+
+@jax.jit
+def gated_silu(x: Array, live: Array) -> Array:
+    """`silu(gate) * up`, from `x[rows, 2, width]`, which holds the gate first."""
+    return (jax.nn.silu(_f32(x[:, 0])) * _f32(x[:, 1])).astype(x.dtype)
+
+
+@partial(jax.jit, static_argnames="eps")
+def rms_norm(
+    x: Array, residual: Array | None, weight: Array, live: Array, *, eps: float
+) -> tuple[Array, Array]:
+    """The norm of `x + residual` over the last axis, and that sum, which is rounded first.
+
+    `x` is `[rows, width]`, or `[rows, heads, width]` for a norm per head.
+    """
+    x = x if residual is None else x + residual
+    return _rms_scaled(x, weight, eps).astype(x.dtype), x
+
+
+@partial(jax.jit, static_argnames="eps")
+def layer_norm(
+    x: Array, residual: Array | None, weight: Array, bias: Array, live: Array, *, eps: float
+) -> tuple[Array, Array]:
+    """As `rms_norm`, centred and with a bias."""
+    x = x if residual is None else x + residual
+    centred = _f32(x) - jnp.mean(_f32(x), axis=-1, keepdims=True)
+    return (_rms_scaled(centred, weight, eps) + _f32(bias)).astype(x.dtype), x
+
+
+@partial(jax.jit, static_argnames="eps")
+def rotary_kv_write(
+    qkv: Array,
+    cos: Array,
+    sin: Array,
+    pages: Array,
+    slots: Array,
+    qk_norm: Array | None,
+    *,
+    eps: float,
+) -> tuple[Array, Array]:
+    """Rotate queries and keys, and store keys and values in place. Returns queries and pages.
+
+    qkv: `[tokens, kv_heads, group + 2, head_dim]`: each KV head's queries, its key, its value.
+    cos, sin: float32 `[tokens, half]`. Element i turns with element i + half, and elements from
+        2 * half on pass through.
+    slots: int32 `[tokens]`, `page * PAGE + offset`, or -1 for padding, which stores nothing.
+    qk_norm: `[2, head_dim]`, the weights of an RMSNorm on each query and key before it turns.
+    """
+    _, kv_heads, _, head_dim = qkv.shape
+    half = cos.shape[-1]
+    cos, sin = cos[:, None, None], sin[:, None, None]
+
+    def rotate(x: Array, which: int) -> Array:
+        x = _f32(x) if qk_norm is None else _rms_scaled(x, qk_norm[which], eps)
+        a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
+        return jnp.concat([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(qkv.dtype)
+
+    q, k, v = rotate(qkv[:, :, :-2], 0), rotate(qkv[:, :, -2:-1], 1), qkv[:, :, -1:]
+
+    # A scatter of whole rows runs in place. One with a strided window makes XLA transpose the pool.
+    stored = pages.reshape(-1, head_dim)
+    page, offset = slots[:, None] // PAGE, slots[:, None] % PAGE
+    rows = (page * 2 * kv_heads + jnp.arange(2 * kv_heads)) * PAGE + offset
+    rows = jnp.where(slots[:, None] < 0, len(stored), rows)
+    new = jnp.concat([k[:, :, 0], v[:, :, 0]], axis=1)
+    return q, stored.at[rows].set(new, mode="drop").reshape(pages.shape)

@@ -1,0 +1,111 @@
+"""Seeded inputs for checking and timing operations.
+
+They are as hostile as the contracts allow: pages are shuffled, and all unused memory holds NaN.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmm.pallas.kernel import Site
+from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.units import PAGE, cdiv
+
+
+class Sample(NamedTuple):
+    """One call of an operation, as NumPy arrays."""
+
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    rows: slice  # where the results are defined
+
+    def defined(self, result: Any) -> list[np.ndarray]:
+        """The parts of a result that the contract defines, in float32. KV pages count whole."""
+        leaves = (np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(result))
+        return [leaf if leaf.ndim == 5 else leaf[self.rows] for leaf in leaves]
+
+
+def _normal(site: Site, seed: int, *shape: int, live: int | None = None) -> np.ndarray:
+    # A pool of a prime size, repeated, is far quicker than gigabytes of fresh numbers.
+    pool = np.random.default_rng(seed).standard_normal(min(np.prod(shape), 1_000_003), np.float32)
+    x = np.resize(pool.astype(jnp.dtype(site.dtype)), shape)
+    if live is not None:
+        x[live:] = np.nan
+    return x
+
+
+def _ints(values: Any) -> Any:
+    return np.asarray(values, np.int32)
+
+
+def rowwise(site: Site, rows: int, live: int, form: str = "tanh", residual: bool = True) -> Sample:
+    """For the norms and activations."""
+    middle = (2,) if site.op == "gated_silu" else (site.heads,) if site.heads > 1 else ()
+    x, other = (_normal(site, seed, rows, *middle, site.width, live=live) for seed in (0, 1))
+    weight, bias = (_normal(site, seed, site.width) for seed in (2, 3))
+    added = other if residual else None
+    args, options = {
+        "gelu": ((x, bias), {"form": form}),
+        "gated_silu": ((x,), {}),
+        "rms_norm": ((x, added, weight), {"eps": 1e-5}),
+        "layer_norm": ((x, added, weight, bias), {"eps": 1e-5}),
+    }[site.op]
+    return Sample((*args, _ints([live])), options, slice(live))
+
+
+def rotary(site: Site, tokens: int, live: int, half: int = 0, qk_norm: bool = False) -> Sample:
+    """For `rotary_kv_write`. By default the whole head turns."""
+    rng = np.random.default_rng(0)
+    qkv = _normal(site, 0, tokens, site.heads, site.group + 2, site.width, live=live)
+    angles = rng.uniform(0, 7, (tokens, half or site.width // 2)).astype(np.float32)
+    pages = _normal(site, 1, cdiv(tokens, PAGE) + 2, 2, site.heads, PAGE, site.width)
+    slots = _ints(rng.permutation(len(pages) * PAGE)[:tokens])
+    slots[live:] = -1
+    weights = _normal(site, 2, 2, site.width) if qk_norm else None
+    args = qkv, np.cos(angles), np.sin(angles), pages, slots, weights
+    return Sample(args, {"eps": 1e-6}, slice(live))
+
+
+def packed(site: Site, lengths: Sequence[int], rows: int) -> Sample:
+    """For `vit_attention`: segments of these lengths, padded to `rows`."""
+    ends = np.cumsum(lengths)
+    live = int(ends[-1])
+    starts, ends = (
+        _ints(np.pad(np.repeat(bounds, lengths), (0, rows - live), constant_values=live))
+        for bounds in (ends - lengths, ends)
+    )
+    qkv = _normal(site, 0, rows, 3, site.heads, site.width, live=live)
+    return Sample((qkv, Segments(starts, ends)), {"scale": site.width**-0.5}, slice(live))
+
+
+def paged(
+    site: Site,
+    decodes: Sequence[int],
+    chunks: Sequence[tuple[int, int]],
+    requests: int,
+    tokens: int,
+) -> Sample:
+    """For the paged attentions: decodes by KV length, then chunks as (tokens, KV length)."""
+    work = [(1, length) for length in decodes] + list(chunks)
+    counts, lengths = zip(*work, *[(0, 0)] * (requests - len(work)), strict=True)
+    held = [cdiv(length, PAGE) for length in lengths]
+    pages = _normal(site, 0, sum(held) + 1, 2, site.heads, PAGE, site.width)
+    *free, unowned = np.random.default_rng(0).permutation(len(pages))
+    pages[unowned] = np.nan
+    table = np.full((requests, max(held) + 1), unowned)
+    for row, count, length in zip(table, held, lengths, strict=True):
+        row[:count] = [free.pop() for _ in range(count)]
+        if length % PAGE:
+            pages[row[count - 1], :, :, length % PAGE :] = np.nan
+
+    starts = np.cumsum([0, *counts])
+    batch = PagedBatch(_ints(starts), _ints(lengths), _ints(table), _ints([len(decodes)]))
+    live = int(starts[-1])
+    q = _normal(site, 1, tokens, site.heads, site.group, site.width, live=live)
+    options = {"scale": site.width**-0.5}
+    if site.op == "decode_attention":
+        return Sample((q[:requests], pages, batch), options, slice(len(decodes)))
+    return Sample((q, pages, batch), options, slice(len(decodes), live))

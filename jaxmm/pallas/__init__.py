@@ -1,0 +1,1 @@
+"""The GPU kernels: Pallas Mosaic GPU for Hopper, Triton for Ampere and later."""

@@ -1,0 +1,49 @@
+"""What a back end offers for an operation, and what it is told at launch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Chip(NamedTuple):
+    """What a kernel must know of its GPU."""
+
+    capability: int  # 90 is sm_90
+    sms: int
+    shared_memory_bytes: int  # the most that one block may use
+
+
+class Site(NamedTuple):
+    """An operation with the sizes that a model fixes. The row count varies with the bucket."""
+
+    op: str
+    dtype: str
+    width: int  # the last axis: the head size in attention and in a norm per head
+    heads: int = 1  # KV heads in the decoder
+    group: int = 1  # query heads per KV head
+    span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
+
+
+class Tiles(NamedTuple):
+    """One way to cut up an operation. A kernel's header says which fields it reads."""
+
+    rows: int = 0
+    columns: int = 0
+    warps: int = 0
+    stages: int = 0
+
+
+class Launch(NamedTuple):
+    """A kernel's static `launch` argument."""
+
+    chip: Chip
+    tiles: Tiles
+    interpret: bool = False  # run on the CPU, in the back end's interpreter
+
+
+class Kernel(NamedTuple):
+    """One back end's version of one operation."""
+
+    # The XLA reference's signature plus `launch`, under one `jax.jit` that all layers share.
+    run: Callable[..., Any]
+    # The tilings worth timing, the default first. Empty if the kernel cannot serve the site.
+    tilings: Callable[[Site, Chip], list[Tiles]]

@@ -1,0 +1,34 @@
+"""How tokens, segments and KV pages lie in device memory. Every back end reads these alike.
+
+One layer's KV cache is one array, `[pages, 2, kv_heads, PAGE, head_dim]`, keys before values. It
+can pass 2**31 elements, and rows that no request owns may hold NaN.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+
+class Segments(NamedTuple):
+    """Packed sequences: row i attends to rows `starts[i]` up to `ends[i]`.
+
+    Neither array ever decreases. Padding rows come last, and both their bounds are the number of
+    real rows.
+    """
+
+    starts: jax.Array  # int32[rows]
+    ends: jax.Array  # int32[rows]
+
+
+class PagedBatch(NamedTuple):
+    """The requests that share one step's flat token axis.
+
+    The first `num_decodes` requests have one token each, so token i is request i's. The others are
+    prefill chunks. A request's tokens are the last of its `kv_lengths`, and their keys are already
+    in the pages. Padding requests come last, with no tokens and a length of 0.
+    """
+
+    query_starts: jax.Array  # int32[requests + 1]
+    kv_lengths: jax.Array  # int32[requests]
+    page_table: jax.Array  # int32[requests, max_pages]; past a request's length, any valid page
+    num_decodes: jax.Array  # int32[1]

@@ -1,0 +1,74 @@
+"""Every operation written out plainly in NumPy float64, sharing no code with the product."""
+
+import math
+
+import numpy as np
+
+
+def _softmax_times(scores, v):
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def vit_attention(qkv, segments, scale):
+    out = np.zeros_like(qkv[:, 0])
+    for start, end in set(zip(segments.starts, segments.ends, strict=True)):
+        for head in range(qkv.shape[2] if end > start else 0):
+            q, k, v = (qkv[start:end, i, head] for i in range(3))
+            out[start:end, head] = _softmax_times(q @ k.T * scale, v)
+    return out
+
+
+def paged_attention(q, pages, batch, scale):
+    out = np.zeros_like(q)
+    for request, length in enumerate(batch.kv_lengths):
+        start, end = batch.query_starts[request : request + 2]
+        for token in range(start, min(end, len(q))):
+            seen = np.arange(length - (end - 1 - token))
+            page = batch.page_table[request, seen // 64]
+            for head in range(q.shape[1]):
+                k, v = (pages[page, i, head, seen % 64] for i in range(2))
+                out[token, head] = _softmax_times(q[token, head] @ k.T * scale, v)
+    return out
+
+
+prefill_attention = decode_attention = paged_attention
+
+
+def gelu(x, bias, live, form):
+    x = x + bias
+    if form == "erf":
+        return x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2)))
+    if form == "tanh":
+        return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return x / (1 + np.exp(-1.702 * x))
+
+
+def gated_silu(x, live):
+    return x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1]
+
+
+def rms_norm(x, residual, weight, live, eps):
+    x = x if residual is None else x + residual
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight, x
+
+
+def layer_norm(x, residual, weight, bias, live, eps):
+    x = x if residual is None else x + residual
+    spread = np.sqrt(x.var(-1, keepdims=True) + eps)
+    return (x - x.mean(-1, keepdims=True)) / spread * weight + bias, x
+
+
+def rotary_kv_write(qkv, cos, sin, pages, slots, qk_norm, eps):
+    q, k, v = qkv[:, :, :-2].copy(), qkv[:, :, -2:-1].copy(), qkv[:, :, -1]
+    half = cos.shape[1]
+    for i, x in enumerate((q, k)):
+        if qk_norm is not None:
+            x[:] = rms_norm(x, None, qk_norm[i], None, eps)[0]
+        turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * (cos + 1j * sin)[:, None, None]
+        x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    pages = pages.copy()
+    for token, slot in enumerate(slots):
+        if slot >= 0:
+            pages[slot // 64, :, :, slot % 64] = k[token, :, 0], v[token]
+    return q, pages

@@ -1,0 +1,128 @@
+"""One suite for every back end, against float64. Kernels run in their interpreters."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmm.memory.cards import CARDS
+from jaxmm.ops import backends, samples
+from jaxmm.pallas.kernel import Site
+from tests.ops import float64
+
+CHIP = CARDS["h100"].chip
+# The largest error in any row, relative to that row's size: a few roundings of the type.
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+ROWWISE = [("xla", "float32"), ("xla", "bfloat16"), ("triton", "float32"), ("triton", "float16")]
+rowwise_backends = pytest.mark.parametrize(("backend", "dtype"), ROWWISE)
+attention_backends = pytest.mark.parametrize(
+    ("backend", "dtype"), [*ROWWISE, ("pallas", "bfloat16")]
+)
+# Every decoder head size, and every count of query heads per KV head.
+decoder_shapes = pytest.mark.parametrize(
+    ("width", "group"),
+    [(64, 3), (96, 1), (128, 7), (256, 8), (128, 2), (128, 4), (64, 5), (128, 6), (128, 16)],
+)
+
+
+def check(backend, site, sample):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    if backend == "pallas" and jax.__version_info__ < (0, 12):
+        pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
+    choice = backends.choices(backend, site, CHIP)[0]
+    result = backends.bind(site.op, choice, CHIP, interpret=True)(*sample.args, **sample.options)
+    exact = jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), sample.args)
+    expected = getattr(float64, site.op)(*exact, **sample.options)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {site.dtype}
+    for got, wanted in zip(sample.defined(result), sample.defined(expected), strict=True):
+        assert got.shape == wanted.shape
+        error = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert error.max(initial=0) < TOLERANCE[site.dtype]
+
+
+@rowwise_backends
+@pytest.mark.parametrize("form", ["erf", "tanh", "quick"])
+@pytest.mark.parametrize("width", [96, 4304])
+def test_gelu(backend, dtype, form, width):
+    site = Site("gelu", dtype, width)
+    check(backend, site, samples.rowwise(site, 21, 13, form=form))
+
+
+@rowwise_backends
+@pytest.mark.parametrize("width", [96, 3420])
+def test_gated_silu(backend, dtype, width):
+    site = Site("gated_silu", dtype, width)
+    check(backend, site, samples.rowwise(site, 21, 13))
+
+
+@rowwise_backends
+@pytest.mark.parametrize("op", ["rms_norm", "layer_norm"])
+@pytest.mark.parametrize("residual", [True, False])
+@pytest.mark.parametrize(("width", "heads"), [(576, 1), (3584, 1), (128, 5)])
+def test_norms(backend, dtype, op, residual, width, heads):
+    site = Site(op, dtype, width, heads)
+    check(backend, site, samples.rowwise(site, 21, 13, residual=residual))
+
+
+@rowwise_backends
+@pytest.mark.parametrize(
+    ("width", "group", "half", "qk_norm"),
+    [(64, 3, 32, False), (96, 1, 48, False), (128, 7, 64, True), (256, 16, 32, True)],
+)
+def test_rotary_kv_write(backend, dtype, width, group, half, qk_norm):
+    site = Site("rotary_kv_write", dtype, width, 2, group)
+    check(backend, site, samples.rotary(site, 21, 13, half, qk_norm))
+
+
+@attention_backends
+@pytest.mark.parametrize("width", [64, 80, 128])  # 72 is padded to 80 in the weights
+def test_vit_attention_keeps_ragged_segments_apart(backend, dtype, width):
+    site = Site("vit_attention", dtype, width, heads=2)
+    check(backend, site, samples.packed(site, [1, 130, 4, 200], rows=600))
+
+
+@attention_backends
+def test_vit_attention_over_a_long_segment(backend, dtype):
+    site = Site("vit_attention", dtype, 64)
+    check(backend, site, samples.packed(site, [1025, 27], rows=1052))
+
+
+@attention_backends
+def test_vit_attention_over_windows(backend, dtype):
+    site = Site("vit_attention", dtype, 80, span=64)
+    check(backend, site, samples.packed(site, [64, 64, 24, 64, 4, 48, 64, 16], rows=384))
+
+
+@attention_backends
+@decoder_shapes
+def test_prefill_attention_in_a_ragged_batch(backend, dtype, width, group):
+    site = Site("prefill_attention", dtype, width, 2, group)
+    chunks = [(2, 2), (37, 190), (5, 64)]
+    check(backend, site, samples.paged(site, [70, 1], chunks, requests=7, tokens=64))
+
+
+@attention_backends
+def test_prefill_attention_over_a_long_prefix(backend, dtype):
+    site = Site("prefill_attention", dtype, 64, 1, 2)
+    check(backend, site, samples.paged(site, [], [(150, 1190), (106, 106)], 2, tokens=256))
+
+
+@attention_backends
+@decoder_shapes
+def test_decode_attention_in_a_ragged_batch(backend, dtype, width, group):
+    site = Site("decode_attention", dtype, width, 2, group)
+    check(backend, site, samples.paged(site, [1, 64, 131], [(3, 9)], requests=5, tokens=8))
+
+
+@attention_backends
+def test_decode_attention_over_one_long_context(backend, dtype):
+    site = Site("decode_attention", dtype, 64, 1, 3)
+    check(backend, site, samples.paged(site, [2500], [], requests=1, tokens=1))
+
+
+@attention_backends
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+def test_paged_attention_finishes_an_empty_step(backend, dtype, op):
+    site = Site(op, dtype, 64, 1, 3)
+    check(backend, site, samples.paged(site, [], [], requests=2, tokens=16))
