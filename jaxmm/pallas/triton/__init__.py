@@ -1,5 +1,15 @@
-"""Kernels by operation."""
+"""The Triton kernels, by operation. They serve Ampere and later."""
 
 from jaxmm.pallas.kernel import Kernel
+from jaxmm.pallas.triton import activations, decode, norms, prefill, rotary, vit
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: dict[str, Kernel] = {
+    "vit_attention": Kernel(vit.vit_attention, vit.tilings),
+    "prefill_attention": Kernel(prefill.prefill_attention, prefill.tilings),
+    "decode_attention": Kernel(decode.decode_attention, decode.tilings),
+    "rotary_kv_write": Kernel(rotary.rotary_kv_write, rotary.tilings),
+    "rms_norm": Kernel(norms.rms_norm, norms.tilings),
+    "layer_norm": Kernel(norms.layer_norm, norms.tilings),
+    "gelu": Kernel(activations.gelu, activations.tilings),
+    "gated_silu": Kernel(activations.gated_silu, activations.tilings),
+}

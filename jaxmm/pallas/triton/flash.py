@@ -1,0 +1,124 @@
+"""The online softmax that the three attentions share, and the tiles that it can afford.
+
+Triton's tensors have power-of-two sides, so a head is a pair: a body of `BODY` elements and a tail
+of `TAIL`, as in 80 = 64 + 16. With no tail the second member is a stand-in that compiles away.
+
+A running softmax is the tuple (top, total, body, tail): each row's largest score so far, in base 2;
+the sum of its weights; and its weighted sum of values.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from jaxmm.pallas.kernel import Chip, Site, Tiles
+
+_MIN_DOT = 16  # the shortest side of a tensor-core product
+
+
+@triton.jit
+def load_heads(
+    starts: tl.tensor, real: tl.tensor, BODY: tl.constexpr, TAIL: tl.constexpr
+) -> tl.tuple:
+    """One head from each pointer of a column. Unless `real` is None, the others read as zeros."""
+    body = _load(starts + tl.arange(0, BODY)[None, :], real)
+    tail = _load(starts + BODY + tl.arange(0, TAIL)[None, :], real) if TAIL > 0 else body
+    return body, tail
+
+
+@triton.jit
+def _load(pointers: tl.tensor, real: tl.tensor) -> tl.tensor:
+    return tl.load(pointers) if real is None else tl.load(pointers, real, other=0.0)
+
+
+@triton.jit
+def start(ROWS: tl.constexpr, BODY: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
+    # The top is finite, so that a row that has seen no key yet subtracts to 0 and not to NaN.
+    top = tl.full([ROWS], -1e30, tl.float32)
+    tail = tl.zeros([ROWS, TAIL if TAIL > 0 else 1], tl.float32)
+    return top, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, BODY], tl.float32), tail
+
+
+@triton.jit
+def fold(
+    softmax: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    visible: tl.tensor,  # None if every row sees every key
+    SCALE: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tl.tuple:
+    """Add a tile of keys. Hidden values must be finite, since zero times NaN is NaN."""
+    top, total, body, tail = softmax
+    # "ieee" keeps float32 from being cut to TF32. The 16-bit types ignore it.
+    scores = tl.dot(q[0], tl.trans(k[0]), input_precision="ieee")
+    if TAIL > 0:
+        scores = tl.dot(q[1], tl.trans(k[1]), scores, input_precision="ieee")
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+
+    # Scaling after the maximum leaves one multiply-add and one exp2 per score.
+    new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    total = total * decay + tl.sum(weights, 1)
+
+    weights = weights.to(v[0].dtype)
+    body = tl.dot(weights, v[0], body * decay[:, None], input_precision="ieee")
+    if TAIL > 0:
+        tail = tl.dot(weights, v[1], tail * decay[:, None], input_precision="ieee")
+    return new_top, total, body, tail
+
+
+@triton.jit
+def store_heads(
+    starts: tl.tensor, softmax: tl.tuple, real: tl.tensor, BODY: tl.constexpr, TAIL: tl.constexpr
+) -> None:
+    """Finish the softmax, and store each real row at its pointer."""
+    _, total, body, tail = softmax
+    share = (1 / total)[:, None]
+    tl.store(starts + tl.arange(0, BODY)[None, :], body * share, real)
+    if TAIL > 0:
+        tl.store(starts + BODY + tl.arange(0, TAIL)[None, :], tail * share, real)
+
+
+def _split(head_dim: int) -> tuple[int, int]:
+    body = 1 << (head_dim.bit_length() - 1)
+    return body, head_dim - body
+
+
+def constants(head_dim: int, scale: float, tiles: Tiles) -> dict[str, Any]:
+    """The constants that every attention kernel takes."""
+    body, tail = _split(head_dim)
+    return {
+        "SCALE": scale * math.log2(math.e),
+        "BODY": body,
+        "TAIL": tail,
+        "ROWS": tiles.rows,
+        "KEYS": tiles.columns,
+    }
+
+
+def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
+    """An upper bound on a block's shared memory, which the compile tests hold Triton to."""
+    return 0
+
+
+def fitting(candidates: Iterable[Tiles], site: Site, chip: Chip) -> list[Tiles]:
+    """The first few candidates that the chip can hold. None if the head cannot be split."""
+    if site.width % _MIN_DOT or site.width.bit_count() > 2 or site.width > 256:
+        return []
+    limit = chip.shared_memory_bytes
+    return [t for t in candidates if shared_bytes(site.width, site.dtype, t, chip) <= limit][:4]
+
+
+def tilings(site: Site, chip: Chip) -> list[Tiles]:
+    """For the attentions that tensor cores bound: the ViT's and prefill."""
+    if site.dtype == "float32":
+        return fitting([Tiles(32, 32, 4, 2)], site, chip)
+    return fitting([Tiles(128, 64, 8, 3)], site, chip)

@@ -1,0 +1,120 @@
+"""The rotary embedding, fused with the QK-norm before it and the KV write after it.
+
+Grid: tokens by tiles of `tiles.rows` of a token's heads, be they queries, keys or values. A head is
+read in three pieces: the two halves that turn, and the rest. A padding token's blocks return at
+once. No two tokens share a slot, so no two blocks write the same address.
+"""
+
+from functools import partial
+
+import jax
+import triton
+import triton.language as tl
+from jax import Array, ShapeDtypeStruct
+
+from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.triton.call import call
+from jaxmm.units import PAGE, cdiv
+
+
+@triton.jit
+def _load(starts: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """`SIZE` elements from each pointer, in float32 and padded with zeros to a power of two."""
+    columns = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    return tl.load(starts + columns, real & (columns < SIZE), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(starts: tl.tensor, x: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> None:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    tl.store(starts + columns, x, real & (columns < SIZE))
+
+
+@triton.jit
+def _rotary_kv_write(
+    qkv_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    pages_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    norm_ptr: tl.tensor,  # or None
+    q_ptr: tl.tensor,
+    EPS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD: tl.constexpr,
+    HALF: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = KV_HEADS * (GROUP + 2)
+    REST: tl.constexpr = HEAD - 2 * HALF
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + token).to(tl.int64)
+    if slot < 0:
+        return
+    heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    real = heads < HEADS
+    kv_head, member = heads // (GROUP + 2), heads % (GROUP + 2)
+    is_query, is_value = member < GROUP, member > GROUP
+
+    source = qkv_ptr + (token * HEADS + heads) * HEAD
+    a, b = _load(source, real, HALF), _load(source + HALF, real, HALF)
+    if REST > 0:
+        rest = _load(source + 2 * HALF, real, REST)
+    cos = _load(cos_ptr + token * HALF, True, HALF)
+    sin = _load(sin_ptr + token * HALF, True, HALF)
+
+    if norm_ptr is not None:
+        squares = tl.sum(a * a + b * b, 1)
+        if REST > 0:
+            squares += tl.sum(rest * rest, 1)
+        scale = tl.rsqrt(squares / HEAD + EPS)[:, None]
+        weights = norm_ptr + tl.where(is_query, 0, HEAD)
+        a = tl.where(is_value, a, a * scale * _load(weights, real, HALF))
+        b = tl.where(is_value, b, b * scale * _load(weights + HALF, real, HALF))
+        if REST > 0:
+            rest = tl.where(is_value, rest, rest * scale * _load(weights + 2 * HALF, real, REST))
+
+    q_row = (token * KV_HEADS + kv_head) * GROUP + member
+    page_row = ((slot // PAGE * 2 + member - GROUP) * KV_HEADS + kv_head) * PAGE + slot % PAGE
+    target = tl.where(is_query, q_ptr + q_row * HEAD, pages_ptr + page_row * HEAD)
+    _store(target, tl.where(is_value, a, a * cos - b * sin), real, HALF)
+    _store(target + HALF, tl.where(is_value, b, b * cos + a * sin), real, HALF)
+    if REST > 0:
+        _store(target + 2 * HALF, rest, real, REST)
+
+
+@partial(jax.jit, static_argnames=("eps", "launch"))
+def rotary_kv_write(
+    qkv: Array,
+    cos: Array,
+    sin: Array,
+    pages: Array,
+    slots: Array,
+    qk_norm: Array | None,
+    *,
+    eps: float,
+    launch: Launch,
+) -> tuple[Array, Array]:
+    tokens, kv_heads, members, head_dim = qkv.shape
+    q, pages = call(
+        _rotary_kv_write,
+        launch,
+        (tokens, cdiv(kv_heads * members, launch.tiles.rows)),
+        [qkv, cos, sin, pages, slots, qk_norm],
+        [ShapeDtypeStruct((tokens, kv_heads, members - 2, head_dim), qkv.dtype)],
+        in_place=3,
+        EPS=eps,
+        KV_HEADS=kv_heads,
+        GROUP=members - 2,
+        HEAD=head_dim,
+        HALF=cos.shape[-1],
+        PAGE=PAGE,
+        ROWS=launch.tiles.rows,
+    )
+    return q, pages
+
+
+def tilings(site: Site, chip: Chip) -> list[Tiles]:
+    return [Tiles(16, 0, 2, 1), Tiles(8, 0, 1, 1), Tiles(16, 0, 4, 1), Tiles(32, 0, 4, 1)]
