@@ -1,0 +1,95 @@
+"""Tiles of queries on a flat token axis, for ViT attention and prefill.
+
+Tiles lie on a fixed grid and ignore where sequences begin: each row carries the range of keys that
+it sees. Every row therefore has one writer, and every copy is aligned.
+
+The query heads of one KV head share tiles. Their rows come in slabs of 8 tokens: the first 8 tokens
+of each head in the group, then the next 8. Each slab is one copy, so nothing is transposed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.pallas.kernel import Tiles
+from jaxmm.pallas.layout import Segments
+from jaxmm.pallas.mosaic.softmax import ROW, Softmax
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
+from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
+
+
+def pad_rows(x: Array, multiple: int = ROW_ALIGNMENT) -> Array:
+    """No copy is made if the rows are a multiple already."""
+    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TiledQueries:
+    q: Buffer  # [tokens, query heads or more, head_dim]
+    starts: Buffer  # int32[tiles, consumers, 64]
+    ends: Buffer
+    group: int = field(metadata={"static": True})
+
+    @staticmethod
+    def cut(q: Array, visible: Segments, group: int, tiles: Tiles) -> "TiledQueries":
+        """`visible` gives each token's keys. A token that sees none gets an undefined result."""
+
+        def by_tile(bounds: Array) -> Array:
+            slabs = jnp.repeat(pad_rows(bounds).reshape(-1, ROW_ALIGNMENT), group, axis=0)
+            rows = pad_rows(slabs.ravel(), tiles.rows)
+            return rows.reshape(-1, tiles.rows // WGMMA_ROWS, WGMMA_ROWS)
+
+        return TiledQueries(q, by_tile(visible.starts), by_tile(visible.ends), group)
+
+    def tasks(self, columns: int) -> Task:
+        """One task per tile, for head 0 and request 0, over just the keys that its rows see."""
+        live = self.starts < self.ends
+
+        def lowest(bounds: Array) -> Array:
+            return bounds.min(axis=(1, 2), where=live, initial=jnp.iinfo(jnp.int32).max)
+
+        def highest(bounds: Array) -> Array:
+            return bounds.max(axis=(1, 2), where=live, initial=0)
+
+        first_key = lowest(self.starts) // ROW_ALIGNMENT * ROW_ALIGNMENT
+        steps = pl.cdiv(jnp.maximum(highest(self.ends) - first_key, 0), columns)
+        tile, zeros = jnp.arange(len(steps)), jnp.zeros_like(steps)
+        return Task(tile, zeros, zeros, first_key, steps, highest(self.starts), lowest(self.ends))
+
+    @property
+    def copies(self) -> int:
+        # With one head to a group the slabs are consecutive tokens, and go as one.
+        return 1 if self.group == 1 else WGMMA_ROWS // ROW_ALIGNMENT
+
+    def load(self, task: Task, consumer: int, slot: Ref, barrier: Ref) -> None:
+        for rows, place in self._slabs(task, consumer):
+            plgpu.copy_gmem_to_smem(self.q.at[place], slot.at[rows], barrier)
+
+    def bounds(self, task: Task, consumer: Array) -> tuple[Array, Array]:
+        starts, ends = (
+            plgpu.load(bounds.at[task.tile, consumer], layout=ROW, optimized=False)
+            for bounds in (self.starts, self.ends)
+        )
+        return starts, ends
+
+    def store(self, task: Task, consumer: Array, slot: Ref, softmax: Softmax, out: Ref) -> None:
+        for rows, place in self._slabs(task, consumer):
+            plgpu.copy_smem_to_gmem(slot.at[rows], out.at[place])
+
+    def _slabs(self, task: Task, consumer: Array | int) -> Iterator[tuple[pl.Slice, tuple]]:
+        """Each slab's rows in the slot, and its tokens and head in the array.
+
+        The last tile may pass the array's end, where TMA reads zeros and drops writes.
+        """
+        height = WGMMA_ROWS // self.copies
+        first = (task.tile * self.starts.shape[1] + consumer) * self.copies
+        for i in range(self.copies):
+            tokens = pl.ds(lax.div(first + i, self.group) * height, height)
+            head = task.head * self.group + lax.rem(first + i, self.group)
+            yield pl.ds(i * height, height), (tokens, head)

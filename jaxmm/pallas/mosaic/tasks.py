@@ -1,0 +1,70 @@
+"""The work lists that XLA makes from a batch, and that the blocks of a kernel read.
+
+They depend on no layer's data, so XLA computes them once for all layers.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmm.units import cdiv
+
+type Ref = Any  # Pallas has no public type that covers both a reference and its views
+type Buffer = Any  # an array outside a kernel, and a reference to it inside
+
+
+class Task(NamedTuple):
+    """One tile of queries against a run of key tiles. Its fields are scalars, or lists of them."""
+
+    tile: Array  # where the results go
+    head: Array  # the KV head
+    request: Array  # the owner of the first key, if keys are paged
+    first_key: Array
+    steps: Array  # key tiles; at least 1 in any task that is scheduled
+    # Every query sees the keys between these two, so a key tile within them needs no mask.
+    shared_start: Array
+    shared_end: Array
+
+
+class Schedule(NamedTuple):
+    """Block b does the tasks from `starts[b]` up to `ends[b]`, which may be none."""
+
+    tasks: Buffer  # int32[tasks, fields of Task]
+    starts: Buffer  # int32[blocks]
+    ends: Buffer  # int32[blocks]
+
+    def task(self, index: Array) -> Task:
+        return Task(*(self.tasks[index, field] for field in range(len(Task._fields))))
+
+
+def tabulate(tasks: Task) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*tasks), axis=-1).reshape(-1, len(tasks))
+
+
+def owners(starts: Array, positions: Array) -> Array:
+    """For each position, the last index whose start is not past it."""
+    return jnp.sum(starts <= positions[..., None], axis=-1, dtype=jnp.int32) - 1
+
+
+def deal(tiles: Task, heads: int, sms: int, cached_steps: int) -> Schedule:
+    """Share out each tile that has steps, once per head, among at most `sms` blocks.
+
+    The longest go first, and the deal changes direction each round, which evens out a causal
+    triangle. Tasks that run together should share keys: if the L2 cache holds no more than
+    `cached_steps` key tiles, and all heads of the longest tile exceed that, heads take turns.
+    """
+    blocks = min(sms, len(tiles.steps) * heads)
+    rounds = jnp.arange(cdiv(len(tiles.steps) * heads, blocks))
+    block = jnp.arange(blocks)[:, None]
+    place = rounds * blocks + jnp.where(rounds % 2, blocks - 1 - block, block)
+
+    live = jnp.sum(tiles.steps > 0, dtype=jnp.int32)
+    together = tiles.steps.max() * heads <= cached_steps
+    rank = jnp.where(together, place // heads, place % jnp.maximum(live, 1))
+    head = jnp.where(together, place % heads, place // jnp.maximum(live, 1))
+    chosen = jnp.argsort(-tiles.steps)[rank]
+    tasks = Task(*(field[chosen] for field in tiles))._replace(head=head)
+
+    starts = jnp.arange(blocks) * len(rounds)
+    return Schedule(tabulate(tasks), starts, starts + jnp.sum(place < live * heads, axis=1))

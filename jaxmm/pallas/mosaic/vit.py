@@ -1,0 +1,56 @@
+"""Attention within packed segments.
+
+Grid: one persistent block per SM. A task is one head of `rows` consecutive patches, against the
+keys from its first row's segment to its last row's, `columns` at a time. Tiles of padding get no
+task. The warpgroups and their barriers are those of pipeline.py.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+from jax import Array
+
+from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.layout import Segments
+from jaxmm.pallas.mosaic import tiling
+from jaxmm.pallas.mosaic.pipeline import KeyTile, attend
+from jaxmm.pallas.mosaic.queries import TiledQueries, pad_rows
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task, deal
+
+
+class _PackedKeys(NamedTuple):
+    qkv: Buffer  # [rows, 3, heads, head_dim]
+    real_rows: Buffer  # int32[1]
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    def locate(self, task: Task, key: Array, previous: KeyTile | None) -> KeyTile:
+        return KeyTile(key, self.real_rows[0] - key)
+
+    def load(self, task: Task, tile: KeyTile, part: int, slot: Ref, barrier: Ref) -> None:
+        rows = pl.ds(pl.multiple_of(tile.address, tiling.ROW_ALIGNMENT), slot.shape[0])
+        plgpu.copy_gmem_to_smem(self.qkv.at[rows, 1 + part, task.head], slot, barrier)
+
+
+@partial(jax.jit, static_argnames=("scale", "launch"))
+def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launch) -> Array:
+    rows, _, heads, width = qkv.shape
+    columns = launch.tiles.columns
+    qkv = pad_rows(qkv)
+    queries = TiledQueries.cut(qkv.reshape(-1, 3 * heads, width), segments, 1, launch.tiles)
+    cached = tiling.cached_steps(columns, width)
+    schedule = deal(queries.tasks(columns), heads, launch.chip.sms, cached)
+    keys = _PackedKeys(qkv, segments.ends[-1:])
+    out_type = jax.ShapeDtypeStruct((len(qkv), heads, width), qkv.dtype)
+    return attend("vit_attention", schedule, queries, keys, out_type, scale, launch)[:rows]
+
+
+def tilings(site: Site, chip: Chip) -> list[Tiles]:
+    if 0 < site.span <= 64:  # a tile's windows span few keys, so a wide step is mostly mask
+        return tiling.fit(site, chip, [(128, 64), (128, 128), (64, 64)])
+    return tiling.fit(site, chip, tiling.COMPUTE_BOUND)
