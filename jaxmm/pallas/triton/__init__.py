@@ -1,12 +1,12 @@
 """The Triton kernels, by operation. They serve Ampere and later."""
 
 from jaxmm.pallas.kernel import Kernel
-from jaxmm.pallas.triton import activations, decode, norms, prefill, rotary, vit
+from jaxmm.pallas.triton import activations, attention_tiles, decode, norms, prefill, rotary, vit
 
 KERNELS: dict[str, Kernel] = {
-    "vit_attention": Kernel(vit.vit_attention, vit.tilings),
-    "prefill_attention": Kernel(prefill.prefill_attention, prefill.tilings),
-    "decode_attention": Kernel(decode.decode_attention, decode.tilings),
+    "vit_attention": Kernel(vit.vit_attention, attention_tiles.vit),
+    "prefill_attention": Kernel(prefill.prefill_attention, attention_tiles.prefill),
+    "decode_attention": Kernel(decode.decode_attention, attention_tiles.decode),
     "rotary_kv_write": Kernel(rotary.rotary_kv_write, rotary.tilings),
     "rms_norm": Kernel(norms.rms_norm, norms.tilings),
     "layer_norm": Kernel(norms.layer_norm, norms.tilings),

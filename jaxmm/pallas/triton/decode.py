@@ -18,9 +18,9 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
-from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.kernel import Launch, Tiles
 from jaxmm.pallas.layout import PagedBatch
-from jaxmm.pallas.triton import flash, paged
+from jaxmm.pallas.triton import attention_tiles, flash, paged
 from jaxmm.pallas.triton.call import call, like
 from jaxmm.units import PAGE
 
@@ -56,7 +56,7 @@ def _decode_attention(
     at = (request * KV_HEADS * GROUP + heads) * (BODY + TAIL)
     q = flash.load_heads(q_ptr + at, real, BODY, TAIL)
 
-    # Every tile is masked: that hides behind the loads, where a second loop would drain their queue.
+    # Every tile is masked: that hides behind the loads, and a second loop would stall them.
     softmax = paged.fold_pages(
         flash.start(ROWS, BODY, TAIL), q, pages_ptr, table_ptr + request * MAX_PAGES, kv_head,
         low, high, high, KV_HEADS, SCALE, BODY, TAIL, KEYS,
@@ -127,9 +127,7 @@ def work_lists(batch: PagedBatch, room: int) -> tuple[Array, Array]:
 def _room(q: Array, batch: PagedBatch, launch: Launch) -> int:
     """How many items the card runs at once, or the batch could ever be cut into."""
     chip, (_, kv_heads, _, head_dim) = launch.chip, q.shape
-    per_sm = chip.shared_memory_bytes // max(
-        1, flash.shared_bytes(head_dim, q.dtype, launch.tiles, chip)
-    )
+    per_sm = attention_tiles.blocks_per_sm(head_dim, q.dtype, launch.tiles, chip)
     blocks = chip.sms * min(per_sm, _MAX_BLOCKS_PER_SM)
     return max(1, min(blocks // kv_heads, batch.page_table.size // _MIN_PART_PAGES))
 
@@ -143,7 +141,7 @@ def decode_attention(
     work, merges = work_lists(batch, room)
     out, parts, masses = call(
         _decode_attention,
-        launch,
+        paged.pipelined(launch),
         (len(work) * kv_heads,),
         [q, pages, batch.page_table, work],
         [
@@ -169,8 +167,3 @@ def decode_attention(
             PARTS=32,
         )
     return out
-
-
-def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    rows = max(16, triton.next_power_of_2(site.group))
-    return flash.fitting([Tiles(rows, 64, 4, 3)], site, chip)

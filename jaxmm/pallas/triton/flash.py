@@ -1,4 +1,4 @@
-"""The online softmax that the three attentions share, and the tiles that it can afford.
+"""The online softmax that the three attentions share.
 
 Triton's tensors have power-of-two sides, so a head is a pair: a body of `BODY` elements and a tail
 of `TAIL`, as in 80 = 64 + 16. With no tail the second member is a stand-in that compiles away.
@@ -8,16 +8,12 @@ the sum of its weights; and its weighted sum of values.
 """
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
-from jaxmm.pallas.kernel import Chip, Site, Tiles
-
-_MIN_DOT = 16  # the shortest side of a tensor-core product
+from jaxmm.pallas.kernel import Tiles
 
 
 @triton.jit
@@ -87,38 +83,13 @@ def store_heads(
         tl.store(starts + BODY + tl.arange(0, TAIL)[None, :], tail * share, real)
 
 
-def _split(head_dim: int) -> tuple[int, int]:
-    body = 1 << (head_dim.bit_length() - 1)
-    return body, head_dim - body
-
-
 def constants(head_dim: int, scale: float, tiles: Tiles) -> dict[str, Any]:
     """The constants that every attention kernel takes."""
-    body, tail = _split(head_dim)
+    body = 1 << (head_dim.bit_length() - 1)
     return {
         "SCALE": scale * math.log2(math.e),
         "BODY": body,
-        "TAIL": tail,
+        "TAIL": head_dim - body,
         "ROWS": tiles.rows,
         "KEYS": tiles.columns,
     }
-
-
-def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
-    """An upper bound on a block's shared memory, which the compile tests hold Triton to."""
-    return 0
-
-
-def fitting(candidates: Iterable[Tiles], site: Site, chip: Chip) -> list[Tiles]:
-    """The first few candidates that the chip can hold. None if the head cannot be split."""
-    if site.width % _MIN_DOT or site.width.bit_count() > 2 or site.width > 256:
-        return []
-    limit = chip.shared_memory_bytes
-    return [t for t in candidates if shared_bytes(site.width, site.dtype, t, chip) <= limit][:4]
-
-
-def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    """For the attentions that tensor cores bound: the ViT's and prefill."""
-    if site.dtype == "float32":
-        return fitting([Tiles(32, 32, 4, 2)], site, chip)
-    return fitting([Tiles(128, 64, 8, 3)], site, chip)

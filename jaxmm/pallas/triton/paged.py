@@ -10,6 +10,7 @@ import triton.language as tl
 from jax import Array
 
 from jaxmm import units
+from jaxmm.pallas.kernel import Launch
 from jaxmm.pallas.triton import flash
 
 
@@ -49,6 +50,14 @@ def fold_pages(
             v = flash.load_heads(tile + VALUES, real, BODY, TAIL)
             softmax = flash.fold(softmax, q, k, v, keys[None, :] < limits - at, SCALE, TAIL)
     return softmax
+
+
+def pipelined(launch: Launch) -> Launch:
+    """Keep as many tiles in flight through `fold_pages` as `tiles.stages` would without pages.
+
+    Triton shares a loop's stages equally between a page's number and the loads that depend on it.
+    """
+    return launch._replace(tiles=launch.tiles._replace(stages=2 * launch.tiles.stages - 1))
 
 
 @triton.jit

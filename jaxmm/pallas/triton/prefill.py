@@ -84,7 +84,7 @@ def prefill_attention(
     work = work_list(batch, tokens, group, launch.tiles.rows)
     (out,) = call(
         _prefill_attention,
-        launch,
+        paged.pipelined(launch),
         (len(work) * kv_heads,),
         [q, pages, batch.page_table, work],
         [like(q)],
@@ -94,6 +94,3 @@ def prefill_attention(
         **flash.constants(head_dim, scale, launch.tiles),
     )
     return out
-
-
-tilings = flash.tilings

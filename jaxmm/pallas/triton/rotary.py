@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm import units
 from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import PAGE, cdiv
 
 
 @triton.jit
@@ -25,9 +25,14 @@ def _load(starts: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store(starts: tl.tensor, x: tl.tensor, real: tl.tensor, SIZE: tl.constexpr) -> None:
-    columns = tl.arange(0, x.shape[1])[None, :]
-    tl.store(starts + columns, x, real & (columns < SIZE))
+def _store(
+    starts: tl.tensor, pieces: tl.tuple, real: tl.tensor, HALF: tl.constexpr, REST: tl.constexpr
+) -> None:
+    for i in tl.static_range(3 if REST > 0 else 2):
+        columns = tl.arange(0, pieces[i].shape[1])[None, :]
+        tl.store(
+            starts + i * HALF + columns, pieces[i], real & (columns < (HALF if i < 2 else REST))
+        )
 
 
 @triton.jit
@@ -44,9 +49,9 @@ def _rotary_kv_write(
     GROUP: tl.constexpr,
     HEAD: tl.constexpr,
     HALF: tl.constexpr,
-    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    PAGE: tl.constexpr = units.PAGE
     HEADS: tl.constexpr = KV_HEADS * (GROUP + 2)
     REST: tl.constexpr = HEAD - 2 * HALF
     token = tl.program_id(0).to(tl.int64)
@@ -60,8 +65,7 @@ def _rotary_kv_write(
 
     source = qkv_ptr + (token * HEADS + heads) * HEAD
     a, b = _load(source, real, HALF), _load(source + HALF, real, HALF)
-    if REST > 0:
-        rest = _load(source + 2 * HALF, real, REST)
+    rest = _load(source + 2 * HALF, real, REST) if REST > 0 else b
     cos = _load(cos_ptr + token * HALF, True, HALF)
     sin = _load(sin_ptr + token * HALF, True, HALF)
 
@@ -70,19 +74,22 @@ def _rotary_kv_write(
         if REST > 0:
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / HEAD + EPS)[:, None]
-        weights = norm_ptr + tl.where(is_query, 0, HEAD)
+        weights = norm_ptr + (member >= GROUP).to(tl.int32) * HEAD
         a = tl.where(is_value, a, a * scale * _load(weights, real, HALF))
         b = tl.where(is_value, b, b * scale * _load(weights + HALF, real, HALF))
         if REST > 0:
             rest = tl.where(is_value, rest, rest * scale * _load(weights + 2 * HALF, real, REST))
 
+    pieces = (
+        tl.where(is_value, a, a * cos - b * sin),
+        tl.where(is_value, b, b * cos + a * sin),
+        rest,
+    )
+    # Two masked stores, since choosing between the pointers would hide their alignment from Triton.
     q_row = (token * KV_HEADS + kv_head) * GROUP + member
+    _store(q_ptr + q_row * HEAD, pieces, real & is_query, HALF, REST)
     page_row = ((slot // PAGE * 2 + member - GROUP) * KV_HEADS + kv_head) * PAGE + slot % PAGE
-    target = tl.where(is_query, q_ptr + q_row * HEAD, pages_ptr + page_row * HEAD)
-    _store(target, tl.where(is_value, a, a * cos - b * sin), real, HALF)
-    _store(target + HALF, tl.where(is_value, b, b * cos + a * sin), real, HALF)
-    if REST > 0:
-        _store(target + 2 * HALF, rest, real, REST)
+    _store(pages_ptr + page_row * HEAD, pieces, real & ~is_query, HALF, REST)
 
 
 @partial(jax.jit, static_argnames=("eps", "launch"))
@@ -101,7 +108,7 @@ def rotary_kv_write(
     q, pages = call(
         _rotary_kv_write,
         launch,
-        (tokens, cdiv(kv_heads * members, launch.tiles.rows)),
+        (tokens, units.cdiv(kv_heads * members, launch.tiles.rows)),
         [qkv, cos, sin, pages, slots, qk_norm],
         [ShapeDtypeStruct((tokens, kv_heads, members - 2, head_dim), qkv.dtype)],
         in_place=3,
@@ -110,11 +117,11 @@ def rotary_kv_write(
         GROUP=members - 2,
         HEAD=head_dim,
         HALF=cos.shape[-1],
-        PAGE=PAGE,
         ROWS=launch.tiles.rows,
     )
     return q, pages
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    return [Tiles(16, 0, 2, 1), Tiles(8, 0, 1, 1), Tiles(16, 0, 4, 1), Tiles(32, 0, 4, 1)]
+    rows = 16 if site.width <= 64 else 8  # 16 bytes of each half of a head for every thread
+    return [Tiles(rows, 0, 2, 1), Tiles(rows, 0, 1, 1), Tiles(2 * rows, 0, 4, 1)]

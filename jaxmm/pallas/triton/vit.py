@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
-from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.kernel import Launch
 from jaxmm.pallas.layout import Segments
 from jaxmm.pallas.triton import flash
 from jaxmm.pallas.triton.call import call
@@ -56,8 +56,8 @@ def _vit_attention(
         v = flash.load_heads(tile + WIDTH, None, BODY, TAIL)
         softmax = flash.fold(softmax, q, k, v, None, SCALE, TAIL)
 
-    starts = tl.load(starts_ptr + rows, rows < live, other=0)
-    ends = tl.load(ends_ptr + rows, rows < live, other=0)
+    clamped = tl.minimum(first + tl.arange(0, ROWS), live - 1)
+    starts, ends = tl.load(starts_ptr + clamped)[:, None], tl.load(ends_ptr + clamped)[:, None]
     for at in range(boundary, high, KEYS):
         tile = qkv_ptr + tl.cast(at, tl.int64) * (3 * WIDTH) + offsets
         real = keys[:, None] < high - at
@@ -82,7 +82,3 @@ def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launc
         **flash.constants(head_dim, scale, launch.tiles),
     )
     return out
-
-
-def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    return flash.tilings(site, chip)

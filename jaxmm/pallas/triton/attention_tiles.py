@@ -1,0 +1,74 @@
+"""The tilings of the three attentions: queries, keys, warps and pipeline stages.
+
+None has been timed. Each default is a large tile that compiles without spilling registers.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import triton
+
+from jaxmm.pallas.kernel import Chip, Site, Tiles
+
+_MIN_DOT = 16  # the shortest side of a tensor-core product
+_MAX_HEAD = 256
+_MAX_CANDIDATES = 4
+_ASYNC_PRODUCTS = (90, 100)  # wgmma and tcgen05, which read their operands from shared memory
+
+
+def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
+    """An upper bound on a block's shared memory, which the compile tests hold Triton to."""
+    size = jnp.dtype(dtype).itemsize
+    # An asynchronous product keeps its keys and values in place while the next ones arrive.
+    in_use = chip.capability in _ASYNC_PRODUCTS and size == 2 and tiles.rows >= 64
+    buffers = tiles.stages if in_use else tiles.stages - 1
+    heads = tiles.rows + 2 * buffers * tiles.columns
+    scores, reductions = tiles.rows * tiles.columns, 2048
+    return (heads * head_dim + scores) * size + reductions
+
+
+def blocks_per_sm(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
+    """As far as shared memory decides it."""
+    return chip.shared_memory_bytes // shared_bytes(head_dim, dtype, tiles, chip)
+
+
+def _fitting(site: Site, chip: Chip, *candidates: tuple[int, int, int, int]) -> list[Tiles]:
+    """Those that the chip can hold. None if the head does not split into two powers of two."""
+    if site.width % _MIN_DOT or site.width.bit_count() > 2 or site.width > _MAX_HEAD:
+        return []
+    tilings = dict.fromkeys(Tiles(*candidate) for candidate in candidates)
+    return [t for t in tilings if blocks_per_sm(site.width, site.dtype, t, chip)][:_MAX_CANDIDATES]
+
+
+def prefill(site: Site, chip: Chip) -> list[Tiles]:
+    fitting = partial(_fitting, site, chip)
+    if site.dtype == "float32":  # multiplied without tensor cores, out of registers
+        return fitting((32, 32, 4, 2), (16, 16, 4, 2))
+    if chip.capability in _ASYNC_PRODUCTS:
+        if site.width > 128:
+            return fitting((128, 32, 8, 3), (128, 64, 8, 2), (64, 32, 4, 3))
+        return fitting((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 8, 2))
+    if site.width > 128:
+        return fitting((64, 32, 8, 3), (32, 32, 4, 3), (64, 32, 4, 2))
+    if site.width > 80:
+        return fitting((128, 32, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2), (128, 32, 4, 3))
+    return fitting((128, 64, 8, 3), (128, 32, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3))
+
+
+def vit(site: Site, chip: Chip) -> list[Tiles]:
+    if site.dtype == "float32" or site.width > 128:
+        return prefill(site, chip)
+    if 0 < site.span <= 64:  # a taller tile would only add other windows' keys, all masked
+        return _fitting(site, chip, (64, 64, 4, 2), (64, 32, 4, 3), (32, 32, 2, 2))
+    # No page bounds a tile of keys here.
+    wide = [(128, 128, 8, 2)] if chip.capability in _ASYNC_PRODUCTS else []
+    return _fitting(site, chip, *prefill(site, chip), *wide)
+
+
+def decode(site: Site, chip: Chip) -> list[Tiles]:
+    rows = max(_MIN_DOT, triton.next_power_of_2(site.group))
+    depths = (64, 3), (32, 3), (32, 2), (64, 2)
+    tilings = _fitting(site, chip, *[(rows, keys, 4, stages) for keys, stages in depths])
+    # With a second block on the SM, loads go on while one of them starts or finishes.
+    return sorted(tilings, key=lambda t: blocks_per_sm(site.width, site.dtype, t, chip) < 2)

@@ -1,0 +1,147 @@
+"""What is particular to the Triton kernels, interpreted. `tests/ops` checks the contracts."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxmm.memory.cards import CARDS
+from jaxmm.ops import backends, samples
+from jaxmm.pallas.kernel import Site
+from jaxmm.pallas.layout import PagedBatch
+from jaxmm.units import PAGE
+from tests.ops import float64
+from tests.ops.test_backends import TOLERANCE
+
+pytest.importorskip("triton")
+
+from jaxmm.pallas.triton import decode, prefill
+
+H100 = CARDS["h100"].chip
+
+
+def sample_for(site):
+    if site.op == "vit_attention":
+        return samples.packed(site, [64, 9, 50] if site.span else [3, 290], rows=301)
+    if site.op.endswith("attention"):
+        return samples.paged(site, [300, 5], [(45, 175), (2, 2)], requests=5, tokens=50)
+    if site.op == "rotary_kv_write":
+        return samples.rotary(site, 5, 3, half=site.width // 4, qk_norm=True)
+    return samples.rowwise(site, 37, 19)
+
+
+def run(site, sample, choice=None, chip=H100):
+    choice = choice or backends.choices("triton", site, chip)[0]
+    return backends.bind(site.op, choice, chip, interpret=True)(*sample.args, **sample.options)
+
+
+def check(site, sample, choice=None, chip=H100):
+    exact = jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), sample.args)
+    expected = sample.defined(getattr(float64, site.op)(*exact, **sample.options))
+    for got, wanted in zip(sample.defined(run(site, sample, choice, chip)), expected, strict=True):
+        error = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert error.max() < TOLERANCE[site.dtype], choice
+
+
+def batch_of(decodes, chunks=()):
+    counts, lengths = zip(*[(1, length) for length in decodes], *chunks, strict=True)
+    arrays = np.cumsum([0, *counts]), lengths, [[0]] * len(counts), [len(decodes)]
+    return PagedBatch(*(jax.numpy.asarray(x, np.int32) for x in arrays))
+
+
+@pytest.mark.parametrize(
+    "site",
+    [
+        Site("vit_attention", "bfloat16", 80),
+        Site("vit_attention", "bfloat16", 80, span=64),
+        Site("prefill_attention", "bfloat16", 96, 1, 3),
+        Site("prefill_attention", "float32", 16, 1, 2),
+        Site("decode_attention", "bfloat16", 96, 2, 20),
+        Site("rotary_kv_write", "bfloat16", 96, 3, 5),
+        Site("rms_norm", "bfloat16", 80, 3),
+        Site("layer_norm", "bfloat16", 1152),
+        Site("gelu", "bfloat16", 1100),
+        Site("gated_silu", "bfloat16", 1100),
+    ],
+    ids=lambda site: f"{site.op}-{site.width}-{site.span}",
+)
+def test_every_candidate_tiling_is_correct(site):
+    chips = H100, CARDS["a100-80gb"].chip
+    for choice in {choice for chip in chips for choice in backends.choices("triton", site, chip)}:
+        check(site, sample_for(site), choice)
+
+
+@pytest.mark.parametrize("op", [op for op in backends.REFERENCES if op != "decode_attention"])
+def test_padding_rows_are_never_written(op):
+    site = Site(op, "float32", 64)
+    sample = sample_for(site)
+    sample = sample._replace(args=jax.tree.map(np.nan_to_num, sample.args))
+    out = np.asarray(jax.tree.leaves(run(site, sample))[0])
+    assert np.isfinite(out[sample.rows]).all()
+    assert np.isnan(np.delete(out, sample.rows, axis=0)).all()
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_every_head_size_has_a_few_tilings_on_every_card(card, dtype):
+    for op in backends.REFERENCES:
+        for width in (64, 80, 96, 128, 256):
+            site = Site(op, dtype, width, 2, 16)
+            assert 1 <= len(backends.choices("triton", site, CARDS[card].chip)) <= 4
+
+
+@pytest.mark.parametrize("width", [8, 72, 112, 512])
+def test_attention_declines_a_head_that_it_cannot_split(width):
+    assert not backends.choices("triton", Site("vit_attention", "bfloat16", width), H100)
+
+
+def test_prefill_skips_decodes_and_starts_with_its_longest_tiles():
+    batch = batch_of([9000], [(100, 100), (10, 5000)])
+    work = np.asarray(prefill.work_list(batch, tokens=128, group=2, rows=128))
+    assert work[:3, :3].tolist() == [[2, 202, 222], [1, 130, 202], [1, 2, 130]]
+    assert (work[3:, 1] >= work[3:, 2]).all()
+
+
+def decode_items(lengths, room):
+    work, merges = map(np.asarray, decode.work_lists(batch_of(lengths), room))
+    return work[work[:, 1] < work[:, 2]], merges[merges[:, 1] < merges[:, 2]]
+
+
+def test_one_long_decode_fills_the_card():
+    items, merges = decode_items([32_768], room=99)
+    assert merges.tolist() == [[0, 0, 99]]
+    assert set(items[:, 2] - items[:, 1]) == {5 * PAGE, 6 * PAGE}
+
+
+def test_decodes_that_fill_the_card_are_not_split():
+    items, merges = decode_items([4096] * 64, room=99)
+    assert (len(items), len(merges)) == (64, 0)
+
+
+def test_a_long_decode_among_many_short_ones_is_split():
+    items, merges = decode_items([500] * 127 + [100_000], room=99)
+    assert merges[:, 0].tolist() == [127]
+    assert (items[:, 2] - items[:, 1]).max() < 2000
+
+
+@pytest.mark.parametrize("room", [1, 2, 7, 99])
+def test_decode_items_cover_every_key_once(room):
+    rng = np.random.default_rng(room)
+    for _ in range(20):
+        lengths = (2 ** rng.uniform(0, 15, 12)).astype(int)
+        items, merges = decode_items(lengths, room)
+        for request, length in enumerate(lengths):
+            _, lows, highs, parts = np.array(sorted(items[items[:, 0] == request].tolist())).T
+            assert [*lows, length] == [0, *highs]
+            merged = [range(first, stop) for owner, first, stop in merges if owner == request]
+            assert list(parts) == list(merged[0] if merged else [-1])
+        assert items[:, 3].max() < room
+
+
+def test_decode_merges_more_parts_than_one_tile_holds():
+    site = Site("decode_attention", "float32", 16, 1, 2)
+    check(site, samples.paged(site, [70 * PAGE + 1, 3, 400], [], requests=3, tokens=3))
+
+
+def test_decode_on_a_card_that_one_request_fills():
+    site = Site("decode_attention", "float32", 64, 4, 2)
+    check(site, sample_for(site), chip=H100._replace(sms=1))

@@ -1,0 +1,303 @@
+"""The Triton kernels, compiled to machine code for cards that are absent, at real models' sizes.
+
+`python -m tests.pallas.test_triton_compile` prints the default tiles and what they use.
+"""
+
+import re
+import subprocess
+import tempfile
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxmm import compat
+from jaxmm.memory.cards import CARDS, compile_only_mesh
+from jaxmm.ops import backends
+from jaxmm.pallas.kernel import Site
+from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.units import GIB, MIB, PAGE, cdiv
+
+attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
+pytest.importorskip("nvidia.cuda_nvcc")
+
+TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # one of each capability
+TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
+
+
+class Build(NamedTuple):
+    """One kernel, as Triton and ptxas left it."""
+
+    ptx: str
+    shared_bytes: int
+    registers: int
+    spill_bytes: int
+    log: str
+
+
+@cache
+def replicated(card):
+    return NamedSharding(compile_only_mesh(CARDS[card]), PartitionSpec())
+
+
+def arguments(site, card, pool_bytes=6 * GIB, form="erf", residual=True, half=0, qk_norm=False):
+    """A call of the site's operation, as shapes."""
+    sharding = replicated(card)
+
+    def array(*shape, dtype=site.dtype):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    ints = partial(array, dtype="int32")
+    _, _, width, heads, group, _ = site
+    page_bytes = 2 * heads * PAGE * width * jnp.dtype(site.dtype).itemsize
+    pages = array(pool_bytes // page_bytes, 2, heads, PAGE, width)
+    batch = PagedBatch(ints(REQUESTS + 1), ints(REQUESTS), ints(REQUESTS, MAX_PAGES), ints(1))
+    x = array(TOKENS, width) if heads == 1 else array(TOKENS, heads, width)
+    added, vector = x if residual else None, array(width)
+    angles = array(TOKENS, half or width // 2, dtype="float32")
+    qkv, norm = array(TOKENS, heads, group + 2, width), array(2, width) if qk_norm else None
+    segments = Segments(ints(PATCHES), ints(PATCHES))
+    scale, eps = {"scale": width**-0.5}, {"eps": 1e-6}
+    return {
+        "vit_attention": ((array(PATCHES, 3, heads, width), segments), scale),
+        "prefill_attention": ((array(TOKENS, heads, group, width), pages, batch), scale),
+        "decode_attention": ((array(REQUESTS, heads, group, width), pages, batch), scale),
+        "rotary_kv_write": ((qkv, angles, angles, pages, ints(TOKENS), norm), eps),
+        "rms_norm": ((x, added, vector, ints(1)), eps),
+        "layer_norm": ((x, added, vector, vector, ints(1)), eps),
+        "gelu": ((x, vector, ints(1)), {"form": form}),
+        "gated_silu": ((array(TOKENS, 2, width), ints(1)), {}),
+    }[site.op]
+
+
+def choices(site, card):
+    return backends.choices("triton", site, CARDS[card].chip)
+
+
+def operation(site, card, choice=None, **variant):
+    """The operation with its options bound, and its arguments."""
+    args, options = arguments(site, card, **variant)
+    run = backends.bind(site.op, choice or choices(site, card)[0], CARDS[card].chip)
+    return partial(run, **options), args
+
+
+def assemble(result):
+    """Run CUDA 12.9's ptxas, the oldest that jaxmm supports, on what Triton made."""
+    ptxas = Path(find_spec("nvidia.cuda_nvcc").submodule_search_locations[0], "bin", "ptxas")
+    target = re.search(r"^\.target (\w+)", result.binary, re.MULTILINE)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(result.binary)
+        command = [ptxas, "-v", f"-arch={target}", "kernel.ptx"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    log = done.stdout + done.stderr
+    assert done.returncode == 0, log
+    registers = int(re.search(r"Used (\d+) registers", log)[1])
+    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return Build(result.binary, result.shared_mem_bytes, registers, spills, log)
+
+
+def build(site, card, choice=None, **variant):
+    """The operation's kernels, in the order of their launches."""
+    library, results = compat.jax_triton().triton_lib, []
+    compile_ttir = library.compile_ttir_inplace
+
+    def record(*args):
+        results.append(compile_ttir(*args))
+        return results[-1]
+
+    run, args = operation(site, card, choice, **variant)
+    run.func.clear_cache()
+    with (
+        patch.object(library, "compile_ttir_inplace", record),
+        patch.object(library.TritonFunction, "_kernel_cache", property(lambda self: {})),
+    ):
+        jax.jit(run).lower(*args)
+    assert results
+    return [assemble(result) for result in results]
+
+
+def case(op, width, heads=1, group=1, span=0, **variant):
+    site = Site(op, "bfloat16", width, heads, group, span)
+    words = [op, width, f"{heads}x{group}", *["windows"] * bool(span)]
+    words += [f"{key}={value}" for key, value in variant.items()]
+    return pytest.param(site, variant, id="-".join(map(str, words)))
+
+
+# Head size, KV heads and group: SmolVLM, Phi-3, Qwen2-VL and Qwen3.5, then the other groups.
+DECODERS = [(64, 3, 3), (96, 32, 1), (128, 4, 7), (256, 2, 8)]
+OTHER_GROUPS = [(128, 8, 2), (128, 8, 4), (128, 8, 5), (128, 2, 6), (256, 2, 16)]
+PAGED = ["prefill_attention", "decode_attention"]
+ATTENTIONS = [
+    case("vit_attention", 64, 12),
+    case("vit_attention", 80, 16),
+    case("vit_attention", 80, 16, span=64),
+    case("vit_attention", 128, 25),
+    *(case(op, *sizes) for op in PAGED for sizes in DECODERS),
+]
+ROWWISE = [
+    case("gelu", 4304, form="tanh"),
+    case("gelu", 5120, form="quick"),
+    case("gelu", 12_800, form="erf"),
+    case("gated_silu", 3420),
+    case("gated_silu", 18_944),
+    case("rms_norm", 576),
+    case("rms_norm", 3584),
+    case("rms_norm", 8192),
+    case("rms_norm", 128, 32, residual=False),
+    case("layer_norm", 1152),
+    case("layer_norm", 4608, residual=False),
+    case("rotary_kv_write", 64, 3, 3),
+    case("rotary_kv_write", 96, 32, 1),
+    case("rotary_kv_write", 128, 8, 4, qk_norm=True),
+    case("rotary_kv_write", 256, 2, 8, half=32, qk_norm=True),
+]
+
+
+def check_fits(site, card, choice, **variant):
+    chip, builds = CARDS[card].chip, build(site, card, choice, **variant)
+    assert all(kernel.shared_bytes <= chip.shared_memory_bytes for kernel in builds)
+    if site.op.endswith("attention"):
+        bound = attention_tiles.shared_bytes(site.width, site.dtype, choice.tiles, chip)
+        assert builds[0].shared_bytes <= bound
+    assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in builds)
+    return builds
+
+
+def check_default(site, card, **variant):
+    builds = check_fits(site, card, choices(site, card)[0], **variant)
+    assert not any(kernel.spill_bytes for kernel in builds)
+    ptx, capability = builds[0].ptx, CARDS[card].chip.capability
+    if site.op.endswith("attention"):
+        assert "cp.async.cg" in ptx  # 16-byte copies, which only a pipelined loop issues
+        products = {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync")
+        assert ("mma.sync" if site.op == "decode_attention" else products) in ptx
+        assert "serialized" not in builds[0].log
+    else:
+        lanes = 2 if site.width % 8 else 4  # rows of 3,420 are aligned to 8 bytes only
+        assert f"ld.global.v{lanes}.b32" in ptx
+        assert f"st.global.v{lanes}.b32" in ptx
+        assert "st.global.b16" not in ptx
+
+
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE)
+def test_default_tiles_on_an_h100(site, variant):
+    check_default(site, "h100", **variant)
+
+
+@pytest.mark.parametrize(
+    ("card", "site"),
+    [
+        ("a100-80gb", Site("prefill_attention", "bfloat16", 128, 4, 7)),
+        ("a6000", Site("prefill_attention", "float16", 256, 2, 8)),
+        ("l4", Site("decode_attention", "bfloat16", 128, 4, 7)),
+        ("b200", Site("vit_attention", "bfloat16", 80, 16)),
+        ("rtx-pro-6000", Site("vit_attention", "float16", 64, 12)),
+    ],
+)
+def test_default_tiles_on_other_cards(card, site):
+    check_default(site, card)
+
+
+def test_float32_attention_fits_the_smallest_card_without_tf32():
+    site = Site("vit_attention", "float32", 64, 12)
+    check_fits(site, "l4", choices(site, "l4")[0])
+
+
+def compiled(run, args, **options):
+    return jax.jit(run, **options).lower(*args).compile()
+
+
+def test_the_kv_write_updates_a_donated_pool_in_place():
+    run, args = operation(Site("rotary_kv_write", "bfloat16", 128, 4, 7), "h100")
+    memory = compiled(run, args, donate_argnums=3).memory_analysis()
+    assert memory.alias_size_in_bytes == 6 * GIB
+    assert memory.temp_size_in_bytes < MIB
+
+
+def test_layers_that_write_then_attend_never_copy_the_pool():
+    """The engine's pattern, under `shard_map` as in tensor parallelism."""
+    site = Site("rotary_kv_write", "bfloat16", 128, 4, 7)
+    write, (qkv, cos, sin, pages, slots, _) = operation(site, "h100")
+    (prefill, (_, _, batch)), (decode, _) = (
+        operation(site._replace(op=op), "h100") for op in PAGED
+    )
+
+    def step(pools, qkv, cos, sin, slots, batch):
+        written = []
+        for pool in pools:
+            q, pool = write(qkv, cos, sin, pool, slots, None)
+            out = prefill(q, pool, batch).at[:REQUESTS].add(decode(q[:REQUESTS], pool, batch))
+            qkv = qkv.at[:, :, :-2].set(out)
+            written.append(pool)
+        return written, qkv
+
+    whole = PartitionSpec()
+    step = jax.shard_map(
+        step, mesh=pages.sharding.mesh, in_specs=whole, out_specs=whole, check_vma=False
+    )
+    program = compiled(step, ([pages] * 3, qkv, cos, sin, slots, batch), donate_argnums=0)
+    assert program.memory_analysis().alias_size_in_bytes == 3 * 6 * GIB
+    assert program.memory_analysis().temp_size_in_bytes < 256 * MIB
+    # Each of the three work lists is sorted once, however many layers read it.
+    assert len(re.findall(r" sort\(", program.as_text())) == 3
+
+
+@pytest.mark.parametrize("op", PAGED)
+def test_attention_temporaries_are_small_whatever_the_pool(op):
+    site = Site(op, "bfloat16", 128, 4, 7)
+    programs = (compiled(*operation(site, "h100", pool_bytes=size)) for size in (GIB, 16 * GIB))
+    small, large = (program.memory_analysis().temp_size_in_bytes for program in programs)
+    assert small == large < 2 * MIB
+
+
+def test_a_norm_with_no_residual_does_not_copy_its_input():
+    run, args = operation(Site("rms_norm", "bfloat16", 3584), "h100", residual=False)
+    memory = compiled(lambda *args: jnp.add(*run(*args)), args).memory_analysis()
+    assert memory.temp_size_in_bytes < MIB
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("card", TARGETS)
+class TestMatrix:
+    @pytest.mark.parametrize(
+        ("site", "variant"),
+        ATTENTIONS + ROWWISE + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
+    )
+    def test_default_tiles(self, card, site, variant):
+        check_default(site, card, **variant)
+
+    @pytest.mark.parametrize(("site", "variant"), ATTENTIONS)
+    def test_default_tiles_in_float16(self, card, site, variant):
+        check_default(site._replace(dtype="float16"), card, **variant)
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+    @pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
+    def test_every_other_candidate_fits(self, card, site, variant, dtype):
+        if card in ("a6000", "l4"):
+            pytest.skip("sm_120 has the same candidates, products and shared memory")
+        site = site._replace(dtype=dtype)
+        assert choices(site, card)
+        for choice in choices(site, card)[dtype == "bfloat16" :]:
+            check_fits(site, card, choice, **variant)
+
+
+def print_table(cards=("a100-80gb", "l4", "h100", "b200")):
+    print("| Kernel |", *(f"sm_{CARDS[card].chip.capability} |" for card in cards))
+    print("|---" * (len(cards) + 1) + "|")
+    for row in ATTENTIONS + ROWWISE:
+        (site, variant), cells = row.values, []
+        for card in cards:
+            tiles, kernel = choices(site, card)[0].tiles, build(site, card, **variant)[0]
+            shape = "/".join(str(size) for size in tiles if size)
+            cells.append(f"{shape}, {kernel.registers}, {cdiv(kernel.shared_bytes, 1024)} |")
+        print(f"| {row.id.replace('-1x1', '').replace('-', ' ')} |", *cells)
+
+
+if __name__ == "__main__":
+    print_table()
