@@ -6,7 +6,9 @@ the slots in the ring, each of which holds one tile of keys or one of values.
 
 from typing import Any
 
+import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
+from jax import Array
 
 from jaxmm.pallas.kernel import Chip, Site, Tiles
 from jaxmm.units import MIB
@@ -23,7 +25,7 @@ REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
 _SPARE_REGISTERS = 32  # for a consumer's softmax state, bounds and addresses
 _MAX_TILINGS = 4
 _ITEM_BYTES = 2
-_BARRIER_BYTES = 1024
+_RESERVED_BYTES = 2048  # for barriers and alignment
 _MAX_STAGES = 8
 _L2_BYTES = 24 * MIB  # the half of an H100's cache that is near any one SM
 
@@ -39,6 +41,14 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(
         shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(columns * _ITEM_BYTES))
     )
+
+
+def overhanging(rows: int, traced: Array) -> pl.Slice:
+    """The first `rows` of an axis that may be shorter: TMA reads zeros there, and drops writes.
+
+    Pallas refuses such a slice at a static start, so any `traced` integer supplies the zero.
+    """
+    return pl.Slice(0 * traced, rows)
 
 
 def query_slots(rows: int, width: int) -> int:
@@ -57,7 +67,7 @@ def fit(site: Site, chip: Chip, shapes: list[tuple[int, int]]) -> list[Tiles]:
         return []
     if site.width % 16 or not 32 <= site.width <= 256:
         return []
-    room = (chip.shared_memory_bytes - _BARRIER_BYTES) // (site.width * _ITEM_BYTES)
+    room = (chip.shared_memory_bytes - _RESERVED_BYTES) // (site.width * _ITEM_BYTES)
     tilings = []
     for rows, columns in shapes:
         stages = (room - query_slots(rows, site.width) * rows) // columns

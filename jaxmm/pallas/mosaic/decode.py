@@ -1,0 +1,114 @@
+"""Attention for decodes, over their pages.
+
+Grid: lanes x KV heads persistent blocks, at most one per SM. The decodes' keys, end to end, are cut
+into equal runs, one per lane, so every block reads the same number of bytes whatever the lengths.
+A task is the part of one request that lies in one lane, `columns` keys at a time. All the query
+heads of a KV head are rows of one 64-row tile, so each page is read once.
+
+There is one producer and one consumer, with the barriers of pipeline.py. Each task writes a partial
+result, and merge.py combines each request's.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array
+
+from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.layout import PagedBatch
+from jaxmm.pallas.mosaic import tiling
+from jaxmm.pallas.mosaic.merge import Partials, merge
+from jaxmm.pallas.mosaic.pages import PagedKeys
+from jaxmm.pallas.mosaic.pipeline import attend
+from jaxmm.pallas.mosaic.softmax import Softmax, rows_of
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Schedule, Task, owners, tabulate
+from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
+from jaxmm.units import cdiv
+
+
+class _GroupQueries(NamedTuple):
+    """The top rows of the tile. The rest hold anything: rows never mix, and these never leave."""
+
+    q: Buffer  # [requests, kv_heads, group, head_dim]
+
+    @property
+    def copies(self) -> int:
+        return 1
+
+    @property
+    def height(self) -> int:
+        return cdiv(self.q.shape[2], ROW_ALIGNMENT) * ROW_ALIGNMENT
+
+    def load(self, task: Task, consumer: int, slot: Ref, barrier: Ref) -> None:
+        group = self.q.at[task.request, task.head, tiling.overhanging(self.height, task.head)]
+        plgpu.copy_gmem_to_smem(group, slot.at[: self.height], barrier)
+
+    def bounds(self, task: Task, consumer: Array) -> tuple[Array, Array]:
+        return rows_of(task.shared_start, jnp.int32), rows_of(task.shared_end, jnp.int32)
+
+    def store(
+        self, task: Task, consumer: Array, slot: Ref, softmax: Softmax, out: Partials
+    ) -> None:
+        plgpu.copy_smem_to_gmem(slot.at[: self.height], out.results.at[task.tile, task.head])
+        out.log_totals[task.tile, task.head] = softmax.top + jnp.log2(softmax.total)
+
+
+def _split(keys: PagedKeys, lanes: int, heads: int, columns: int) -> tuple[Schedule, Array]:
+    """The schedule, and the first and last part of each request, `int32[requests, 2]`.
+
+    Along the keys, each new part begins a lane or a request or both. Lane plus request therefore
+    numbers the parts in order, and skips a number where both begin.
+    """
+    requests, total = len(keys.ends), keys.starts[-1]
+    run = jnp.maximum(pl.cdiv(total, lanes * columns), 1) * columns
+    lane = jnp.arange(lanes)
+    first_part = lane + owners(keys.starts[:-1], lane * run)
+    last_part = lane + owners(keys.starts[:-1], jnp.minimum((lane + 1) * run, total) - 1)
+    end_part = jnp.where(lane * run < total, last_part + 1, first_part)
+
+    part = jnp.arange(lanes + requests - 1)
+    its_lane = owners(first_part, part)
+    request = part - its_lane
+    start = jnp.maximum(keys.starts[request], its_lane * run)
+    end = jnp.minimum(keys.ends[request], (its_lane + 1) * run)
+    head = jnp.arange(heads)[:, None]
+    tasks = tabulate(Task(part, head, request, start, pl.cdiv(end - start, columns), start, end))
+    starts, ends = ((head * len(part) + x).ravel() for x in (first_part, end_part))
+
+    # A request with no keys here ends before it starts.
+    lanes_of = jnp.stack([keys.starts[:-1], keys.ends - 1], axis=1) // run
+    parts = jnp.arange(requests)[:, None] + lanes_of
+    parts = jnp.where((keys.ends > keys.starts[:-1])[:, None], parts, jnp.array([0, -1]))
+    return Schedule(tasks, starts, ends), parts
+
+
+@partial(jax.jit, static_argnames=("scale", "launch"))
+def decode_attention(
+    q: Array, pages: Array, batch: PagedBatch, *, scale: float, launch: Launch
+) -> Array:
+    requests, kv_heads, group, width = q.shape
+    columns = launch.tiles.columns
+    keys = PagedKeys.line_up(pages, batch, jnp.arange(requests) < batch.num_decodes, columns)
+    most_steps = requests * cdiv(batch.page_table.shape[1], keys.copies)
+    lanes = min(max(launch.chip.sms // kv_heads, 1), most_steps)
+    schedule, parts = _split(keys, lanes, kv_heads, columns)
+
+    queries = _GroupQueries(q)
+    shape = lanes + requests - 1, kv_heads
+    out_type = Partials(
+        jax.ShapeDtypeStruct((*shape, queries.height, width), q.dtype),
+        jax.ShapeDtypeStruct((*shape, WGMMA_ROWS), jnp.float32),
+    )
+    partials = attend("decode_attention", schedule, queries, keys, out_type, scale, launch)
+    return merge(partials, parts, group, launch)
+
+
+def tilings(site: Site, chip: Chip) -> list[Tiles]:
+    whole_runs = site.group <= ROW_ALIGNMENT or site.group % ROW_ALIGNMENT == 0
+    if not whole_runs or site.group > WGMMA_ROWS or site.width % 32:
+        return []
+    return tiling.fit(site, chip, [(64, 128), (64, 64)])

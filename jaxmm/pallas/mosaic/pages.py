@@ -1,0 +1,53 @@
+"""Paged keys, seen as one long axis.
+
+Requests lie end to end on that axis, each starting on a tile boundary. No key tile then has two
+owners, and a paged batch looks to the pipeline like packed segments.
+"""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.experimental.pallas as pl
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.pallas.layout import PagedBatch
+from jaxmm.pallas.mosaic.pipeline import KeyTile
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
+from jaxmm.units import PAGE
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedKeys:
+    pages: Buffer
+    page_table: Buffer
+    starts: Buffer  # int32[requests + 1]: on the long axis
+    ends: Buffer  # int32[requests]
+    copies: int = field(metadata={"static": True})  # pages in a tile
+
+    @staticmethod
+    def line_up(pages: Array, batch: PagedBatch, chosen: Array, columns: int) -> "PagedKeys":
+        """Only the `chosen` requests take room. They must be consecutive, apart from padding."""
+        lengths = jnp.where(chosen, batch.kv_lengths, 0)
+        starts = jnp.cumulative_sum(pl.cdiv(lengths, columns) * columns, include_initial=True)
+        return PagedKeys(pages, batch.page_table, starts, starts[:-1] + lengths, columns // PAGE)
+
+    def locate(self, task: Task, key: Array, previous: KeyTile | None) -> KeyTile:
+        if previous is None:
+            request = task.request
+        else:
+            finished = previous.live <= self.copies * PAGE
+            request = previous.address[0] + finished.astype(jnp.int32)
+        start, end = self.starts[request], self.ends[request]
+        # Past the request's last page, read that page again: it is in the table, and in the cache.
+        first, last = lax.div(key - start, PAGE), lax.div(end - start - 1, PAGE)
+        ids = [self.page_table[request, jnp.minimum(first + i, last)] for i in range(self.copies)]
+        return KeyTile((request, ids), end - key)
+
+    def load(self, task: Task, tile: KeyTile, part: int, slot: Ref, barrier: Ref) -> None:
+        # TMA takes coordinates and does its own 64-bit arithmetic, so the pool may be of any size.
+        for i, page in enumerate(tile.address[1]):
+            rows = slot.at[pl.ds(i * PAGE, PAGE)]
+            plgpu.copy_gmem_to_smem(self.pages.at[page, part, task.head], rows, barrier)
