@@ -1,0 +1,93 @@
+"""A model's files, in a folder or on the hub, from which each kind is fetched when first needed."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from jaxmm.errors import ModelError
+
+# Without PyTorch, transformers greets every import with a warning about models that we never use.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+_CONFIGS = ["config.json", "generation_config.json", "*processor_config.json"]
+_TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def first_line(error: BaseException) -> str:
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+class ModelFolder:
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(model)
+        self.path = Path(model).expanduser()
+        self.on_hub = not self.path.is_dir()
+        if self.on_hub:
+            if self.path.exists() or self.name.startswith(("/", ".", "~")):
+                raise ModelError(f"{self.name} is not a folder.")
+            self.path = self._download(_CONFIGS, revision=None)
+        if not self.read("config.json"):
+            raise ModelError(f"{self.name} has no config.json.")
+
+    def read(self, file: str) -> dict[str, Any]:
+        """A JSON file's object, which is empty if there is no such file."""
+        try:
+            content = json.loads((self.path / file).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read {file} of {self.name}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{file} of {self.name} does not hold a JSON object.")
+        return content
+
+    @cached_property
+    def config(self) -> Any:
+        """config.json as transformers reads it, with its defaults for the keys left out."""
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:
+            raise ModelError(f"config.json of {self.name} is not valid: {error}") from error
+
+    @cached_property
+    def image_processor(self) -> dict[str, Any]:
+        """The image settings, from where newer or older versions of transformers save them."""
+        nested = self.read("processor_config.json").get("image_processor")
+        return nested or self.read("preprocessor_config.json")
+
+    def fetch_tokenizer(self) -> bool:
+        """Whether the model has one."""
+        self._fetch(_TOKENIZER)
+        return any(self.path.glob("tokenizer*"))
+
+    def fetch_weights(self) -> list[Path]:
+        self._fetch(_WEIGHTS)
+        shards = self.read("model.safetensors.index.json").get("weight_map", {}).values()
+        files = [self.path / name for name in sorted(set(shards)) or ["model.safetensors"]]
+        if missing := [file.name for file in files if not file.is_file()]:
+            raise ModelError(
+                f"{self.name} has no {missing[0]}. jaxmm reads weights from safetensors files; "
+                "--load-format dummy runs without any."
+            )
+        return files
+
+    def _fetch(self, patterns: list[str]) -> None:
+        if self.on_hub:
+            # A snapshot's folder is named after its commit, so all files come from one version.
+            self._download(patterns, revision=self.path.name)
+
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        try:
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+        except Exception as error:  # the hub's errors share no base class
+            raise ModelError(
+                f"{self.name} is not a folder, and fetching it from the Hugging Face hub failed: "
+                f"{first_line(error)}"
+            ) from error

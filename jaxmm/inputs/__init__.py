@@ -1,0 +1,1 @@
+"""Messages to token ids, pixels and positions. Nothing here imports JAX."""

@@ -1,0 +1,131 @@
+"""The resize rule of Idefics3 and SmolVLM: square tiles, then the whole picture as one more."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+
+from jaxmm.config import check_number
+from jaxmm.errors import ModelError, RequestError
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing, LargestImage
+from jaxmm.units import cdiv
+
+_MAX_EDGE = 4096  # the reference scales anything longer down to this
+_FENCE = "<fake_token_around_image>"
+
+
+class Idefics3Rule(ImageRule):
+    placeholder = image_token = "<image>"
+    options = {  # noqa: RUF012
+        "size": True,
+        "max_pixels": True,
+        "max_dynamic_patch": True,
+        "do_image_splitting": False,
+    }
+
+    def __init__(self, folder: ModelFolder) -> None:
+        config, processor = folder.config, folder.image_processor
+        self.patch_size, self.merge = config.vision_config.patch_size, config.scale_factor
+        self._tile = config.vision_config.image_size
+        self.min_crop_patches = (self._tile // self.patch_size) ** 2
+        self._tile_embeddings = self.min_crop_patches // self.merge**2
+        self.min_embeddings = self.low_detail_embeddings = self._tile_embeddings
+        self._resample = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
+        self._defaults = {
+            "size": processor.get("size", {"longest_edge": 4 * self._tile}),
+            "do_image_splitting": processor.get("do_image_splitting", True),
+        }
+        expected = {"do_resize": True, "max_image_size": {"longest_edge": self._tile}}
+        for key, value in expected.items():
+            if processor.get(key, value) != value:
+                raise ModelError(f"The image processor's {key} is {processor[key]}, not {value}.")
+
+    def check(self, sizing: ImageSizing) -> None:
+        super().check(sizing)
+        kwargs = {**self._defaults, **sizing.kwargs}
+        size = kwargs["size"]
+        if not isinstance(size, Mapping) or set(size) != {"longest_edge"} or None in size.values():
+            raise RequestError('size must be like {"longest_edge": 512} for this model.')
+        check_number("size.longest_edge", size["longest_edge"], 1, _MAX_EDGE)
+        check_number("max_pixels", kwargs.get("max_pixels"), 1)
+        check_number("max_dynamic_patch", kwargs.get("max_dynamic_patch"), 1)
+        if not isinstance(kwargs["do_image_splitting"], bool):
+            raise RequestError("do_image_splitting must be true or false.")
+
+    def layout(self, width: int, height: int, sizing: ImageSizing) -> ImageLayout:
+        """The reference's result at its `size`, or at the longest edge that the caps allow."""
+        kwargs, tile = {**self._defaults, **sizing.kwargs}, self._tile
+        edge = kwargs["size"]["longest_edge"]
+        if not kwargs["do_image_splitting"]:
+            return ImageLayout((_scaled(width, height, edge), (tile, tile)), self._tile_embeddings)
+        while True:
+            scaled = _scaled(width, height, edge)
+            tiled = self._rounded_to_tiles(*scaled)
+            tiles = tiled[0] * tiled[1] // tile**2
+            if tiles <= self._max_tiles(sizing.max_tokens, kwargs):
+                return ImageLayout((scaled, tiled), self._embeddings(tiles))
+            edge = min(edge - 1, max(tiled) - tile)
+
+    def largest(self, sizing: ImageSizing) -> LargestImage:
+        kwargs = {**self._defaults, **sizing.kwargs}
+        side = cdiv(kwargs["size"]["longest_edge"], self._tile)
+        limit = self._max_tiles(sizing.max_tokens, kwargs)
+        grids = (rows * columns for rows in range(1, side + 1) for columns in range(1, side + 1))
+        tiles = max(count for count in grids if count <= limit)
+        return LargestImage(self._embeddings(tiles), self.min_crop_patches)
+
+    def markup(self, layout: ImageLayout) -> str:
+        slots = self.image_token * self._tile_embeddings
+        whole = f"{_FENCE}<global-img>{slots}{_FENCE}"
+        columns, rows = (side // self._tile for side in layout.sizes[-1])
+        if rows * columns == 1:
+            return whole
+        lines = (
+            "".join(f"{_FENCE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns))
+            for row in range(rows)
+        )
+        return "\n".join([*lines, "", whole])
+
+    def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
+        for size in layout.sizes:
+            image = image.resize(size, self._resample)
+        tile = self._tile
+        views = [
+            image.crop((left, top, left + tile, top + tile))
+            for top in range(0, image.height, tile)
+            for left in range(0, image.width, tile)
+        ]
+        if len(views) > 1:
+            views.append(image.resize((tile, tile), self._resample))
+        return [self.cut(view) for view in views]
+
+    def _embeddings(self, tiles: int) -> int:
+        return (tiles + (tiles > 1)) * self._tile_embeddings
+
+    def _max_tiles(self, max_tokens: int | None, kwargs: Mapping[str, Any]) -> int:
+        """The most tiles that the caps allow, not counting the view of the whole."""
+        limits = [cdiv(_MAX_EDGE, self._tile) ** 2 if kwargs["do_image_splitting"] else 1]
+        if max_tokens:
+            limits.append(max_tokens // self._tile_embeddings - 1)
+        if kwargs.get("max_pixels"):
+            limits.append(kwargs["max_pixels"] // self._tile**2)
+        if kwargs.get("max_dynamic_patch"):
+            limits.append(kwargs["max_dynamic_patch"])
+        return max(1, min(limits))
+
+    def _rounded_to_tiles(self, width: int, height: int) -> tuple[int, int]:
+        long = cdiv(max(width, height), self._tile) * self._tile
+        short = max(1, cdiv(_short_side(width, height, long), self._tile)) * self._tile
+        return (long, short) if width >= height else (short, long)
+
+
+def _short_side(width: int, height: int, long: int) -> int:
+    # The order of these floating-point steps decides the rounding, and so must be the reference's.
+    return int(long / (width / height) if width >= height else long * (width / height))
+
+
+def _scaled(width: int, height: int, long: int) -> tuple[int, int]:
+    short = _short_side(width, height, long)
+    short = max(1, short + short % 2)
+    return (long, short) if width >= height else (short, long)

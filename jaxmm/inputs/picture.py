@@ -1,0 +1,146 @@
+"""The one path from an image as people send it to upright RGB pixels."""
+
+import binascii
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from jaxmm.errors import RequestError
+from jaxmm.units import cdiv
+
+pillow_heif.register_heif_opener()
+
+MAX_PIXELS = 120_000_000
+_MAX_ASPECT_RATIO = 200
+_DECODERS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")  # JPEG's reads MPO
+_FORMATS = "PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC or MPO"
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# A caller may share one lazily loaded PIL image among requests, and loading is not thread-safe.
+_shared_image_lock = threading.Lock()
+
+
+class Picture:
+    """An image of which only the header has been read, so that refusing it costs little."""
+
+    def __init__(self, source: Any) -> None:
+        with _decoding():
+            if isinstance(source, Image.Image):
+                with _shared_image_lock:
+                    source.load()
+                self._image = source
+            else:
+                self._image = Image.open(io.BytesIO(_read(source)), formats=_DECODERS)
+        width, height = self._image.size
+        if not 0 < width * height <= MAX_PIXELS:
+            raise RequestError(f"the image is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
+        self._orientation = _orientation(self._image)
+        if self._orientation >= 5:
+            width, height = height, width
+        thinnest = cdiv(max(width, height), _MAX_ASPECT_RATIO)
+        self.size = max(width, thinnest), max(height, thinnest)
+        if self.size[0] * self.size[1] > MAX_PIXELS:
+            raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
+
+    def decode(self) -> Image.Image:
+        """The first frame, at `size`: upright, on white, and padded if it is very thin."""
+        with _decoding():
+            image = _to_rgb(self._image)
+        if self._orientation in _UPRIGHT:
+            image = image.transpose(_UPRIGHT[self._orientation])
+        if image.size == self.size:
+            return image
+        padded = Image.new("RGB", self.size, "white")
+        padded.paste(
+            image, ((padded.width - image.width) // 2, (padded.height - image.height) // 2)
+        )
+        return padded
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        raise RequestError(f"the data is not a readable {_FORMATS} image") from None
+    except Image.DecompressionBombError:
+        raise RequestError(f"the image is over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # damaged files make decoders raise nearly anything
+        raise RequestError(f"the image is damaged or cut short ({error})") from error
+
+
+def is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
+def _read(source: Any) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str) and is_data_url(source):
+        return _read_data_url(source)
+    if isinstance(source, str) and "://" in source[:12]:
+        raise RequestError("jaxmm does not fetch URLs; give a data URL, a path or bytes")
+    if not isinstance(source, str | os.PathLike):
+        kind = type(source).__name__
+        raise RequestError(f"an image is a data URL, a path, bytes or a PIL image, not {kind}")
+    try:
+        return Path(source).expanduser().read_bytes()
+    except OSError as error:
+        raise RequestError(f"cannot read {os.fspath(source)!r:.200}: {error.strerror}") from None
+
+
+def _read_data_url(url: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise RequestError("the data URL has no comma before its data")
+    data = unquote_to_bytes(payload)
+    if "base64" not in header.lower().replace(" ", "").split(";"):
+        return data
+    data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error:
+        raise RequestError("the data URL's base64 is damaged or cut short") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        # PNG's own getexif() would decode the whole picture to look behind it.
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        return value if value in _UPRIGHT else 1
+    except Exception:  # a damaged EXIF block does not spoil the pixels
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    image.load()
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
+        values = np.asarray(image).astype(np.int64)
+        grey = (values.clip(0, 65535) + 128) // 257
+        grey[values == image.info.get("transparency", -1)] = 255
+        image = Image.fromarray(grey.astype(np.uint8))
+    if image.has_transparency_data:
+        straight = image.convert("LA") if image.mode == "La" else image
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, straight.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,124 @@
+"""The model's tokenizer and chat template, with image slots that no typed text can forge."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from jaxmm.errors import ModelError, RequestError
+from jaxmm.folder import ModelFolder, first_line
+from jaxmm.inputs.rule import ImageRule
+
+_PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
+    "{{ part.text if part.type == 'text' else 'PLACEHOLDER' }}{% endfor %}\n{% endfor %}assistant:"
+)
+# Byte-level BPE writes a printable byte as itself, and the n-th of the others as chr(256 + n).
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
+}
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any, template: str, rule: ImageRule) -> None:
+        self._pretrained, self._template, self._rule = pretrained, template, rule
+        self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.eos_token_id: int | None = pretrained.eos_token_id
+        self.image_token_id: int = self.backend.token_to_id(rule.image_token)
+        if self.image_token_id is None:
+            raise ModelError(f"The tokenizer has no {rule.image_token} token.")
+        added = sorted(map(str, self.backend.get_added_tokens_decoder().values()), key=len)
+        self._added_token = re.compile(f"({'|'.join(map(re.escape, reversed(added)))})")
+        self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
+        # Typed image tokens are hidden from the template by this mark, after their first character.
+        self._mark = secrets.token_hex(16)
+
+    @classmethod
+    def load(cls, folder: ModelFolder, rule: ImageRule) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        try:
+            pretrained = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+        except Exception as error:
+            cause = first_line(error)
+            raise ModelError(f"Cannot load the tokenizer of {folder.name}: {cause}") from error
+        # The processor's template knows about images, where the tokenizer's may not.
+        template = folder.read("chat_template.json").get("chat_template", pretrained.chat_template)
+        if not template:
+            raise ModelError(f"{folder.name} has no chat template.")
+        return cls(pretrained, template, rule)
+
+    @classmethod
+    def of_bytes(cls, rule: ImageRule) -> "Tokenizer":
+        """One token a byte: a stand-in for dummy weights that come with only a config."""
+        from transformers import PreTrainedTokenizerFast
+
+        backend = tokenizers.Tokenizer(models.BPE(_BYTE_OF, []))
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        backend.decoder = decoders.ByteLevel()
+        backend.add_special_tokens([rule.image_token])
+        template = _PLAIN_TEMPLATE.replace("PLACEHOLDER", rule.placeholder)
+        return cls(PreTrainedTokenizerFast(tokenizer_object=backend), template, rule)
+
+    def encode_chat(self, turns: list[dict[str, Any]], markups: Sequence[str]) -> list[int]:
+        """The prompt's ids, with each image part replaced by its markup."""
+        hidden = [{**turn, "content": self._hide_typed(turn["content"])} for turn in turns]
+        try:
+            text = self._pretrained.apply_chat_template(
+                hidden, chat_template=self._template, add_generation_prompt=True, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"The model's chat template refused the messages: {error}") from None
+        first, *between = text.split(self._rule.placeholder)
+        if len(between) != len(markups):
+            raise RequestError(
+                f"The model's chat template placed {len(between)} of the {len(markups)} images. "
+                "It may not take images in messages of that role."
+            )
+        text = first + "".join(map(str.__add__, markups, between))
+        stretches = self._added_token.split(text) if self._mark in text else [text]
+        return [token for stretch in stretches for token in self._encode(stretch)]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        token = self.backend.id_to_token(token_id) or ""
+        if self._added_token.fullmatch(token):
+            return token.encode()
+        if self._byte_level:
+            return bytes(_BYTE_OF[character] for character in token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
+
+    def _hide_typed(self, parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        hidden = []
+        for part in parts:
+            if part["type"] == "text":
+                text = part["text"]
+                for token in {self._rule.placeholder, self._rule.image_token}:
+                    text = text.replace(token, token[0] + self._mark + token[1:])
+                    # The next part could complete a token that this one begins.
+                    if any(text.endswith(token[:end]) for end in range(1, len(token))):
+                        text += self._mark
+                part = {"type": "text", "text": text}
+            hidden.append(part)
+        return hidden
+
+    def _encode(self, text: str) -> list[int]:
+        backend = self._literal_backend if self._mark in text else self.backend
+        # Unlike encode(), the batch call releases the GIL, which the engine's thread needs.
+        texts = [text.replace(self._mark, "")]
+        return backend.encode_batch(texts, add_special_tokens=False)[0].ids
+
+    @cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        """A copy that spells special tokens out as plain text."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = True
+        return backend
