@@ -1,0 +1,1 @@
+"""Scheduling and bookkeeping on the host. Nothing here imports JAX."""

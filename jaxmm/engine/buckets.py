@@ -1,0 +1,71 @@
+"""The shapes that get a compiled program: close enough to pad little, few enough to start soon."""
+
+from typing import NamedTuple
+
+from jaxmm.engine.wire import Layout, text_layout, vision_layout
+
+# On a GPU, small decodes are bound by reading the weights, so their padding is nearly free.
+_GPU_DECODES = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768)
+_GPU_MIXED = (128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
+_CPU_DECODES = (1, 4, 8, 16, 32, 64)
+_CPU_MIXED = (32, 96, 256, 512, 1024, 2048)
+_SAMPLES = (1, 8, 64, 256)
+_MIN_MIXED = 16
+# Crops are packed into one vision call up to this many patches. A CPU gains nothing from more.
+_GPU_PACKED_PATCHES = 16384
+_CPU_PACKED_PATCHES = 1024
+
+
+class TextBucket(NamedTuple):
+    tokens: int
+    requests: int
+    decode_only: bool
+
+    @property
+    def name(self) -> str:
+        return f"{'decode' if self.decode_only else 'mixed'}_{self.tokens}"
+
+
+class Buckets(NamedTuple):
+    """Each tuple ascends."""
+
+    decodes: tuple[TextBucket, ...]
+    mixed: tuple[TextBucket, ...]
+    samples: tuple[int, ...]  # requests that sample
+    patches: tuple[int, ...]
+    patches_per_row: int
+
+    def text_layout(self, bucket: TextBucket) -> Layout:
+        return text_layout(bucket.tokens, bucket.requests, self.samples[-1])
+
+    def vision_layout(self, patches: int) -> Layout:
+        return vision_layout(patches, self.patches_per_row)
+
+
+def _up_to(limit: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return (*(size for size in sizes if size < limit), limit)
+
+
+def choose_buckets(
+    *,
+    gpu: bool,
+    requests: int,
+    step_tokens: int,
+    min_crop_patches: int,
+    max_crop_patches: int,
+    patches_per_row: int,
+) -> Buckets:
+    decodes = _up_to(requests, _GPU_DECODES if gpu else _CPU_DECODES)
+    mixed = _up_to(max(step_tokens, _MIN_MIXED), _GPU_MIXED if gpu else _CPU_MIXED)
+    # No more patches are packed than would fill a step with their embeddings.
+    packed = min(_GPU_PACKED_PATCHES if gpu else _CPU_PACKED_PATCHES, step_tokens * patches_per_row)
+    most = max(max_crop_patches, packed // min_crop_patches * min_crop_patches)
+    doublings = (min_crop_patches << power for power in range(20))
+    patches = _up_to(most, tuple(size for size in doublings if size >= packed // 16))
+    return Buckets(
+        tuple(TextBucket(count, count, decode_only=True) for count in decodes),
+        tuple(TextBucket(count, min(count, requests), decode_only=False) for count in mixed),
+        _up_to(requests, _SAMPLES),
+        patches,
+        patches_per_row,
+    )

@@ -1,0 +1,126 @@
+"""Writes a scheduled step into the fixed-size buffers that the compiled programs take."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmm.engine.buckets import Buckets, TextBucket
+from jaxmm.engine.request import Request
+from jaxmm.engine.scheduler import Chunk, PlacedImage
+from jaxmm.engine.wire import SAMPLING
+from jaxmm.inputs.rule import Crop
+from jaxmm.units import PAGE
+
+_WELL_FILLED = 0.85
+
+
+class TextCall(NamedTuple):
+    bucket: TextBucket
+    buffer: np.ndarray
+    sampling: list[Request]  # in the order of the sampler's rows
+
+
+class VisionCall(NamedTuple):
+    pixels: np.ndarray
+    buffer: np.ndarray
+
+
+def pack_text(chunks: list[Chunk], buckets: Buckets) -> TextCall:
+    decodes = [chunk for chunk in chunks if _is_decode(chunk)]
+    prefills = [chunk for chunk in chunks if not _is_decode(chunk)]
+    chunks = decodes + prefills
+    ends = list(accumulate(chunk.end - chunk.start for chunk in chunks))
+    sizes = buckets.mixed if prefills else buckets.decodes
+    bucket = next(size for size in sizes if size.tokens >= ends[-1])
+
+    layout = buckets.text_layout(bucket)
+    buffer = np.zeros(layout.size, np.int32)
+    out = layout.split(buffer)
+    out["image_rows"][:] = out["kv_slots"][:] = -1
+    out["query_starts"][1:] = ends[-1]
+    out["query_starts"][1 : len(ends) + 1] = ends
+    out["kv_lengths"][: len(chunks)] = [chunk.end for chunk in chunks]
+    out["request_slots"][: len(chunks)] = [chunk.request.slot for chunk in chunks]
+    out["num_decodes"][:] = len(decodes)
+    if decodes:
+        _write_decodes(decodes, out)
+    for chunk, end in zip(prefills, ends[len(decodes) :], strict=True):
+        _write_prefill(chunk, end, out)
+
+    sampling = [(chunk, end - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
+    table = out["sampling"].view(SAMPLING)[:, 0]
+    table["slot"], table["top_p"] = len(table), 1
+    table[: len(sampling)] = [_sampling_row(chunk, row) for chunk, row in sampling]
+    return TextCall(bucket, buffer, [chunk.request for chunk, _ in sampling])
+
+
+def _is_decode(chunk: Chunk) -> bool:
+    return chunk.start >= chunk.request.prompt_length and chunk.end - chunk.start == 1
+
+
+def _write_decodes(chunks: list[Chunk], out: dict[str, np.ndarray]) -> None:
+    rows = [
+        (
+            request.token_ids[at] if at < len(request.token_ids) else -1 - request.slot,
+            at + request.position_shift,
+            request.pages[at // PAGE] * PAGE + at % PAGE,
+        )
+        for request, at, *_ in chunks
+    ]
+    for name, column in zip(("token_ids", "positions", "kv_slots"), np.array(rows).T, strict=True):
+        out[name][..., : len(chunks)] = column
+
+
+def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> None:
+    request, start, end = chunk[:3]
+    rows = slice(end_row - (end - start), end_row)
+    indices = np.arange(start, end)
+    out["token_ids"][rows] = request.token_ids[start:end]
+    out["kv_slots"][rows] = np.array(request.pages)[indices // PAGE] * PAGE + indices % PAGE
+    # After a preemption the chunk may run on from the prompt into the output.
+    positions, in_prompt = out["positions"][:, rows], request.prompt.positions[:, start:end]
+    positions[:] = indices + request.position_shift
+    positions[:, : in_prompt.shape[1]] = in_prompt
+    for image, pool_rows in chunk.images:
+        inside = slice(*np.searchsorted(image.indices, (start, end)))
+        out["image_rows"][rows][image.indices[inside] - start] = pool_rows[inside]
+
+
+def _sampling_row(chunk: Chunk, row: int) -> tuple[float, ...]:
+    request = chunk.request
+    temperature, top_p, top_k, seed, top_logprobs = request.sampling
+    seed_words = seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF
+    position = chunk.end - request.prompt_length
+    return row, request.slot, position, temperature, top_p, top_k, *seed_words, top_logprobs
+
+
+def pack_vision(images: list[PlacedImage], buckets: Buckets) -> Iterator[VisionCall]:
+    """Packs crops, whichever image they are from, into few calls with little padding."""
+    crops = [crop for placed in images for crop in placed.image.crops]
+    rows = np.concatenate([placed.rows for placed in images]) if images else np.empty(0)
+    while crops:
+        totals = [0, *accumulate(len(crop.pixels) for crop in crops)]
+        counts = {size: bisect_right(totals, size) - 1 for size in buckets.patches}
+        size = max(counts, key=lambda n: (min(totals[counts[n]] / n, _WELL_FILLED), n))
+        count = counts[size]
+        embeddings = totals[count] // buckets.patches_per_row
+        yield _vision_call(crops[:count], rows[:embeddings], size, buckets)
+        crops, rows = crops[count:], rows[embeddings:]
+
+
+def _vision_call(crops: list[Crop], rows: np.ndarray, size: int, buckets: Buckets) -> VisionCall:
+    layout = buckets.vision_layout(size)
+    buffer = np.zeros(layout.size, np.int32)
+    pixels = np.zeros((size, crops[0].pixels.shape[1]), np.uint8)
+    out, start = layout.split(buffer), 0
+    for crop in crops:
+        span = slice(start, start + len(crop.pixels))
+        pixels[span], out["places"][span] = crop
+        out["starts"][span], out["ends"][span] = span.start, span.stop
+        start = span.stop
+    out["starts"][start:] = out["ends"][start:] = start
+    out["image_rows"][: len(rows)], out["image_rows"][len(rows) :] = rows, -1
+    return VisionCall(pixels, buffer)

@@ -1,0 +1,59 @@
+"""Who holds each KV page, and which pages the prefix cache can still offer."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
+        self._page_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        pages = []
+        for digest in hashes:
+            if digest not in self._page_of:
+                break
+            pages.append(self._page_of[digest])
+        return pages
+
+    def can_take(self, fresh: int, cached: Sequence[int] = ()) -> bool:
+        return fresh + sum(page in self._idle for page in cached) <= self.available
+
+    def take(self, fresh: int, cached: Sequence[int] = ()) -> list[int]:
+        """Hold the cached pages, then `fresh` more, evicting the oldest if none is blank."""
+        for page in cached:
+            self._idle.pop(page, None)
+        pages = [
+            *cached,
+            *(self._blank.pop() if self._blank else self._evict() for _ in range(fresh)),
+        ]
+        for page in pages:
+            self._holders[page] += 1
+        return pages
+
+    def publish(self, page: int, digest: bytes) -> None:
+        if digest not in self._page_of:
+            self._page_of[digest], self._hash_of[page] = page, digest
+
+    def release(self, pages: Sequence[int]) -> None:
+        # Last page first: a prefix's tail is of no use without its head, so it is evicted sooner.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0 and page in self._hash_of:
+                self._idle[page] = None
+            elif self._holders[page] == 0:
+                self._blank.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._hash_of.pop(page)]
+        return page

@@ -1,0 +1,58 @@
+"""One request's progress, as the scheduler tracks it."""
+
+import hashlib
+from array import array
+from typing import NamedTuple
+
+from jaxmm.inputs.prompt import Prompt, PromptImage
+from jaxmm.units import PAGE
+
+
+class Sampling(NamedTuple):
+    """The sampler's options with every default filled in."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    top_logprobs: int = 0
+
+
+class Request:
+    def __init__(self, prompt: Prompt, max_length: int, sampling: Sampling) -> None:
+        self.prompt = prompt
+        self.prompt_length = len(prompt.token_ids)
+        self.max_length = max_length  # of prompt and output together
+        self.sampling = sampling
+        # An output token's rotary position is its index plus this.
+        self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length
+
+        self.token_ids = list(prompt.token_ids)
+        self.unread = 0  # tokens sampled on the device that the host has not seen yet
+        self.computed = 0  # tokens whose KV is in the pages, or will be once launched steps end
+        self.cached_tokens: int | None = None  # the prefix hit at its first admission
+        self.slot = -1  # its row in the per-request device arrays, while it runs
+        self.pages: list[int] = []
+        self.published = 0  # how many of those the prefix cache has been offered
+        self.finished = False
+        self._hashes: list[bytes] = []
+
+    @property
+    def known(self) -> int:
+        return len(self.token_ids) + self.unread
+
+    def images_in(self, start: int, end: int) -> list[PromptImage]:
+        if start >= self.prompt_length:
+            return []
+        return [image for image in self.prompt.images if image.start < end and image.end > start]
+
+    def page_hash(self, index: int) -> bytes:
+        """Names a full page's content: its tokens, its images and all that came before."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * PAGE
+            digest = hashlib.sha256(self._hashes[-1] if self._hashes else b"")
+            digest.update(array("i", self.token_ids[start : start + PAGE]))
+            for image in self.images_in(start, start + PAGE):
+                digest.update(image.digest)
+            self._hashes.append(digest.digest())
+        return self._hashes[index]
