@@ -1,0 +1,62 @@
+"""The supported families, and a model of one of them built without its weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxmm.errors import ModelError
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.idefics3 import Idefics3Rule
+from jaxmm.inputs.rule import ImageRule
+from jaxmm.models.base import VisionLanguageModel
+from jaxmm.models.idefics3 import Idefics3
+from jaxmm.models.weights import Scope, Weight
+
+
+class Family(NamedTuple):
+    model: type[VisionLanguageModel]
+    rule: Callable[[ModelFolder], ImageRule]
+
+
+FAMILIES = {  # by config.json's model_type
+    "idefics3": Family(Idefics3, Idefics3Rule),
+    "smolvlm": Family(Idefics3, Idefics3Rule),
+}
+
+
+class Blueprint:
+    """A model's structure and shapes. Its weights travel apart, as a flat list of arrays."""
+
+    def __init__(self, folder: ModelFolder, dtype: str) -> None:
+        family = _family(folder)
+        if dtype == "auto":
+            stored = str(folder.config.dtype).removeprefix("torch.")
+            dtype = "float16" if stored == "float16" else "bfloat16"
+        self.folder, self.dtype = folder, jnp.dtype(dtype)
+        self.rule = family.rule(folder)
+        self.model = nnx.eval_shape(lambda: family.model(Scope(self.dtype), folder))
+        self._graph, state = nnx.split(self.model)
+        self._tree = jax.tree.structure(state)
+        self.weights: list[Weight] = jax.tree.leaves(state, lambda x: isinstance(x, Weight))
+
+    def with_weights(self, arrays: Sequence[Any]) -> VisionLanguageModel:
+        """For tracing. Nothing walks the model's graph once the programs are compiled."""
+        return nnx.merge(self._graph, self._tree.unflatten(arrays))
+
+
+def _family(folder: ModelFolder) -> Family:
+    config = folder.read("config.json")
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ModelError(
+            f"{folder.name} has the architecture {config.get('architectures')} (model_type "
+            f"{kind!r}), which jaxmm does not support. It runs: {', '.join(FAMILIES)}."
+        )
+    if config.get("quantization_config"):
+        raise ModelError(
+            f"{folder.name} has a quantization_config; jaxmm runs unquantised weights."
+        )
+    return FAMILIES[kind]

@@ -1,0 +1,51 @@
+"""Parameters that know which checkpoint tensors they are made from.
+
+A model is only ever built abstractly, so it is also the checkpoint's schema: the loader needs no
+table of names beside it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+
+
+class Source(NamedTuple):
+    tensors: tuple[Tensor, ...]
+    arrange: Callable[..., np.ndarray]  # the tensors -> the parameter's elements, in its order
+
+
+class Weight(nnx.Param):
+    source: Source
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the checkpoint's tree of names."""
+
+    dtype: Any
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return Tensor(self.prefix + name, shape)
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        """A tensor as it is stored."""
+        return self.arranged(shape, np.asarray, self.tensor(name, *shape))
+
+    def arranged(
+        self, shape: tuple[int, ...], arrange: Callable[..., np.ndarray], *tensors: Tensor
+    ) -> Weight:
+        """Tensors fused, padded or reordered once, as they load."""
+        return Weight(jnp.zeros(shape, self.dtype), source=Source(tensors, arrange))

@@ -1,0 +1,75 @@
+"""The operations as models call them. `rowwise` and `attention` hold their contracts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.ops.rowwise import GeluForm
+from jaxmm.ops.selection import Selection
+from jaxmm.pallas.kernel import Site
+from jaxmm.pallas.layout import PagedBatch, Segments
+
+
+@dataclass(frozen=True)
+class Ops:
+    """One forward pass's operations, each on the back end that was chosen for it."""
+
+    selection: Selection
+    live: Array  # int32[1]: how many rows are not padding
+    decode_only: bool = False
+
+    def linear(self, x: Array, weight: Array, dtype: Any = None) -> Array:
+        """`x[rows, in]` times `weight[*out, in]`."""
+        dtype = dtype or x.dtype
+        # cuBLAS rounds as it stores. XLA's quick 16-bit product on the CPU only gives float32.
+        result = dtype if self.selection.gpu else jnp.float32
+        matrix = weight.reshape(-1, weight.shape[-1])
+        precision = "highest" if x.dtype == jnp.float32 else None  # never TF32
+        y = lax.dot_general(x, matrix, (([1], [1]), ([], [])), precision, result)
+        return y.astype(dtype).reshape(len(x), *weight.shape[:-1])
+
+    def gelu(self, x: Array, bias: Array, form: GeluForm) -> Array:
+        return self._kernel("gelu", x)(x, bias, self.live, form=form)
+
+    def gated_silu(self, x: Array) -> Array:
+        return self._kernel("gated_silu", x)(x, self.live)
+
+    def rms_norm(
+        self, x: Array, residual: Array | None, weight: Array, eps: float
+    ) -> tuple[Array, Array]:
+        return self._kernel("rms_norm", x, *x.shape[1:-1])(x, residual, weight, self.live, eps=eps)
+
+    def layer_norm(
+        self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
+    ) -> tuple[Array, Array]:
+        return self._kernel("layer_norm", x)(x, residual, weight, bias, self.live, eps=eps)
+
+    def rotary_kv_write(
+        self, qkv: Array, cos: Array, sin: Array, pages: Array, slots: Array
+    ) -> tuple[Array, Array]:
+        kernel = self._kernel("rotary_kv_write", qkv, qkv.shape[1], qkv.shape[2] - 2)
+        return kernel(qkv, cos, sin, pages, slots, None, eps=0.0)
+
+    def vit_attention(self, qkv: Array, segments: Segments, scale: float, span: int) -> Array:
+        kernel = self._kernel("vit_attention", qkv, qkv.shape[2], span=span)
+        return kernel(qkv, segments, scale=scale)
+
+    def paged_attention(self, q: Array, pages: Array, batch: PagedBatch, scale: float) -> Array:
+        """Decodes and prefill chunks each go to the kernel that suits them."""
+        requests = len(batch.kv_lengths)
+        decode = self._kernel("decode_attention", q, *q.shape[1:3])
+        decoded = decode(q[:requests], pages, batch, scale=scale)
+        if self.decode_only:
+            return decoded
+        out = self._kernel("prefill_attention", q, *q.shape[1:3])(q, pages, batch, scale=scale)
+        is_decode = jnp.arange(requests)[:, None, None, None] < batch.num_decodes
+        merged = jnp.where(is_decode, decoded, out[:requests])
+        return lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)
+
+    def _kernel(
+        self, op: str, x: Array, heads: int = 1, group: int = 1, span: int = 0
+    ) -> Callable[..., Any]:
+        return self.selection.bind(Site(op, x.dtype.name, x.shape[-1], heads, group, span))
