@@ -1,0 +1,41 @@
+"""jaxmm: vision-language models on JAX, with memory planned exactly before they serve."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxmm.config import SamplingParams
+from jaxmm.errors import (
+    EngineError,
+    JaxmmError,
+    ModelError,
+    PlanError,
+    RequestError,
+    SettingsError,
+)
+from jaxmm.reply import Reply, TokenLogprob
+
+if TYPE_CHECKING:
+    from jaxmm.llm import LLM, AsyncLLM, Plan, plan
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "EngineError",
+    "JaxmmError",
+    "ModelError",
+    "Plan",
+    "PlanError",
+    "Reply",
+    "RequestError",
+    "SamplingParams",
+    "SettingsError",
+    "TokenLogprob",
+    "plan",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # The rest need JAX, which takes seconds to import.
+    if name in __all__:
+        return getattr(import_module("jaxmm.llm"), name)
+    raise AttributeError(f"module 'jaxmm' has no attribute {name!r}")

@@ -1,0 +1,78 @@
+"""The memory plan, and the figures that it is made from. All bytes are per device."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+FORMAT_VERSION = 1
+
+
+class Limits(NamedTuple):
+    """The settings that decide the programs' shapes, all resolved."""
+
+    max_model_len: int
+    max_image_tokens: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+@dataclass(frozen=True)
+class ProgramMemory:
+    name: str
+    temp_bytes: int
+    io_bytes: int  # inputs and results; resident arrays do not count
+
+
+class Footprint(NamedTuple):
+    """What a set of limits costs, beside the weights and the KV pages."""
+
+    image_cache_bytes: int
+    state_bytes: int
+    activation_bytes: int
+    programs: tuple[ProgramMemory, ...]
+
+    @property
+    def total_bytes(self) -> int:
+        return self.image_cache_bytes + self.state_bytes + self.activation_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """When it does not fit, the parts are those of the least that would have been accepted."""
+
+    fits: bool
+    model: str
+    device: str
+    dtype: str
+    budget_bytes: int
+    weights_bytes: int
+    kv_cache_bytes: int
+    image_cache_bytes: int
+    state_bytes: int
+    activation_bytes: int
+    reserve_bytes: int  # an estimate of what lies outside XLA's pool; the other parts are exact
+    reserve_measured_bytes: int | None = None  # on a GPU, once every program has run
+    kv_cache_tokens: int
+    max_model_len: int
+    max_image_tokens: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kernels: dict[str, str]
+    programs: list[ProgramMemory]
+    suggestions: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(*(getattr(self, name) for name in Limits._fields))
+
+    @property
+    def resident_bytes(self) -> int:
+        """What stays allocated between steps."""
+        return self.weights_bytes + self.kv_cache_bytes + self.image_cache_bytes + self.state_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.resident_bytes + self.activation_bytes + self.reserve_bytes
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -1,0 +1,201 @@
+"""Probe, solve, verify: finds the limits that fit, and gives what is left to the KV cache."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+from jaxmm.config import Settings, flag
+from jaxmm.errors import PlanError, SettingsError
+from jaxmm.memory.plan import Footprint, Limits, Plan
+from jaxmm.memory.target import Target, round_down, round_up
+from jaxmm.units import GIB, MIB, PAGE, cdiv, format_bytes
+
+_GOOD_CONTEXT = 32_768  # an unset image cap gives way before the context goes below this
+_LEAST_CONTEXT = 2048
+_CPU_ROOM = 2 * GIB  # the CPU's default budget, beyond the weights
+_GPU_SEQS, _GPU_STEP_TOKENS = 256, 4096
+_CPU_SEQS, _CPU_STEP_TOKENS = 8, 256
+_VERIFY_ROUNDS = 3
+
+
+class Measurable(Protocol):
+    """What the solver needs to know of a model."""
+
+    context_limit: int
+    lowest_image_cap: int
+    weights_bytes: int
+    page_bytes: int
+    request_bytes: int
+
+    def image_tokens(self, cap: int | None) -> int:
+        """The embeddings of the largest image under a cap."""
+
+    def probe(self, limits: Limits) -> Footprint:
+        """From the largest programs alone, compiled over a small pool."""
+
+    def measure(self, limits: Limits, pages: int) -> Footprint:
+        """From every program, compiled as it will run."""
+
+    def kernels(self) -> dict[str, str]: ...
+
+
+class _Fit(NamedTuple):
+    fits: bool
+    limits: Limits
+    pages: int  # if it does not fit, the fewest that would have been accepted
+    footprint: Footprint
+
+
+def solve(model: Measurable, settings: Settings, target: Target, name: str, dtype: str) -> Plan:
+    solver = _Solver(model, settings, target)
+    fit = solver.verify(solver.forecast())
+    return Plan(
+        fits=fit.fits,
+        model=name,
+        device=target.name,
+        dtype=dtype,
+        budget_bytes=solver.budget,
+        weights_bytes=model.weights_bytes,
+        kv_cache_bytes=fit.pages * model.page_bytes,
+        image_cache_bytes=fit.footprint.image_cache_bytes,
+        state_bytes=fit.footprint.state_bytes,
+        activation_bytes=fit.footprint.activation_bytes,
+        reserve_bytes=target.reserve_bytes,
+        kv_cache_tokens=fit.pages * PAGE,
+        kernels=model.kernels(),
+        programs=list(fit.footprint.programs),
+        suggestions=[] if fit.fits else solver.suggestions(fit),
+        notes=[*target.notes, *solver.notes(fit)],
+        **fit.limits._asdict(),
+    )
+
+
+class _Solver:
+    def __init__(self, model: Measurable, settings: Settings, target: Target) -> None:
+        if (settings.max_model_len or 0) > model.context_limit:
+            raise SettingsError(
+                f"--max-model-len {settings.max_model_len} is above the model's own limit of "
+                f"{model.context_limit} tokens."
+            )
+        self.model, self.settings, self.target = model, settings, target
+        default = round_up(model.weights_bytes + _CPU_ROOM + (settings.kv_cache_memory_bytes or 0))
+        self.budget = target.budget_bytes or min(default, round_down(target.ceiling_bytes))
+        self.spare = self.budget - model.weights_bytes - target.reserve_bytes
+        self.wanted = self._wanted_limits()
+
+    def forecast(self) -> _Fit:
+        """Lowers the limits that the user left unset: the context, the image cap, the context."""
+        limits = self.wanted
+        good = self.settings.max_model_len or min(limits.max_model_len, _GOOD_CONTEXT)
+        needed = self.settings.kv_cache_memory_bytes or cdiv(good, PAGE) * self.model.page_bytes
+        while True:
+            footprint = self.model.probe(limits)
+            lower = self._halved(limits.max_image_tokens)
+            settled = self.settings.max_image_tokens or lower == limits.max_image_tokens
+            if settled or self.spare <= 0 or footprint.total_bytes + needed <= self.spare:
+                return self._fit(limits, footprint)
+            limits = limits._replace(max_image_tokens=lower)
+
+    def verify(self, fit: _Fit) -> _Fit:
+        """Compiles the final programs, and solves again if they need more than the probes did."""
+        probed = fit.footprint
+        for _ in range(_VERIFY_ROUNDS):
+            if not fit.fits:
+                return fit
+            footprint = self.model.measure(fit.limits, fit.pages)
+            self._refuse_growth(probed, footprint)
+            if footprint.total_bytes + fit.pages * self.model.page_bytes <= self.spare:
+                return fit._replace(footprint=footprint)
+            fit = self._fit(fit.limits, footprint)
+        raise PlanError(f"The programs' memory did not settle in {_VERIFY_ROUNDS} compilations.")
+
+    def suggestions(self, fit: _Fit) -> list[str]:
+        """Flags with which the same command has been forecast to fit."""
+        found = []
+        for change in self._remedies(fit):
+            settings, target = replace(self.settings, **change), self.target
+            if "memory" in change:
+                target = replace(target, budget_bytes=change["memory"])
+            if _Solver(self.model, settings, target).forecast().fits:
+                found.append(" ".join(_spelled(*item) for item in change.items()))
+        return found
+
+    def notes(self, fit: _Fit) -> Iterator[str]:
+        if self.target.budget_bytes is None:
+            yield (
+                f"On the CPU the default budget is the weights plus {format_bytes(_CPU_ROOM)}. "
+                "--memory changes it."
+            )
+        for name, wanted, got in zip(Limits._fields, self.wanted, fit.limits, strict=True):
+            if got < wanted and fit.fits:
+                yield f"{flag(name)} was lowered from {wanted:,} to {got:,} to fit the memory."
+        if fit.limits.max_image_tokens >= fit.limits.max_model_len:
+            yield "The largest images do not fit the context. --max-image-tokens scales them down."
+
+    def _wanted_limits(self) -> Limits:
+        settings, model = self.settings, self.model
+        seqs, tokens = (
+            (_GPU_SEQS, _GPU_STEP_TOKENS) if self.target.chip else (_CPU_SEQS, _CPU_STEP_TOKENS)
+        )
+        tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
+        affordable = max(1, self.spare // 3 // model.request_bytes) if model.request_bytes else seqs
+        return Limits(
+            max_model_len=settings.max_model_len or model.context_limit,
+            max_image_tokens=model.image_tokens(settings.max_image_tokens),
+            max_num_seqs=settings.max_num_seqs or min(seqs, tokens, affordable),
+            max_num_batched_tokens=tokens,
+        )
+
+    def _fit(self, limits: Limits, footprint: Footprint) -> _Fit:
+        room = (self.spare - footprint.total_bytes) // self.model.page_bytes
+        if self.settings.kv_cache_memory_bytes:
+            pages = self.settings.kv_cache_memory_bytes // self.model.page_bytes
+        elif self.target.budget_bytes is None:  # take no more of the host than requests can fill
+            pages = min(room, limits.max_num_seqs * cdiv(limits.max_model_len, PAGE))
+        else:
+            pages = room
+        least = self.settings.max_model_len or min(limits.max_model_len, _LEAST_CONTEXT)
+        if not cdiv(least, PAGE) <= pages <= room:
+            pages = max(pages, cdiv(least, PAGE))
+            return _Fit(False, limits._replace(max_model_len=least), pages, footprint)
+        context = min(limits.max_model_len, pages * PAGE)
+        return _Fit(True, limits._replace(max_model_len=context), pages, footprint)
+
+    def _halved(self, image_tokens: int) -> int:
+        lower = self.model.image_tokens(max(image_tokens // 2, self.model.lowest_image_cap))
+        return min(lower, image_tokens)
+
+    def _refuse_growth(self, probed: Footprint, final: Footprint) -> None:
+        # A larger pool may move a few buffers about. A copy of it, or of a part, is far more.
+        before = {program.name: program.temp_bytes for program in probed.programs}
+        for program in final.programs:
+            if program.name in before and program.temp_bytes > before[program.name] * 1.02 + MIB:
+                raise PlanError(
+                    f"The temporaries of {program.name} grow with the KV pool, from "
+                    f"{format_bytes(before[program.name])} to {format_bytes(program.temp_bytes)}: "
+                    "XLA is copying it."
+                )
+
+    def _remedies(self, fit: _Fit) -> Iterator[dict[str, Any]]:
+        settings, page_bytes = self.settings, self.model.page_bytes
+        # Leave a little, since the final programs may need more than the probes.
+        pages = (self.spare - int(fit.footprint.total_bytes * 1.02) - MIB) // page_bytes
+        if settings.kv_cache_memory_bytes:
+            if pages > 0:
+                yield {"kv_cache_memory_bytes": min(pages, fit.pages) * page_bytes}
+            pages = min(pages, settings.kv_cache_memory_bytes // page_bytes)
+        if 0 < pages * PAGE < fit.limits.max_model_len:
+            yield {"max_model_len": pages * PAGE}
+        if self.spare > 0 and fit.limits.max_image_tokens > self.model.lowest_image_cap:
+            yield {"max_image_tokens": self.model.lowest_image_cap}
+        if self.spare > 0 and fit.limits.max_num_batched_tokens > 512:
+            yield {"max_num_batched_tokens": 512, "max_num_seqs": min(32, fit.limits.max_num_seqs)}
+        needed = self.budget - self.spare + fit.footprint.total_bytes + fit.pages * page_bytes
+        memory = round_up(int(needed * 1.02))
+        if self.budget < memory <= self.target.ceiling_bytes:
+            share = {"gpu_memory_utilization": 1} if settings.gpu_memory_utilization else {}
+            yield {"memory": memory, **share}
+
+
+def _spelled(name: str, value: int) -> str:
+    return f"{flag(name)} {value // MIB}MiB" if name == "memory" else f"{flag(name)} {value}"

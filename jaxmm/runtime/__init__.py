@@ -1,0 +1,1 @@
+"""The program list, and all that compiles, loads and runs it."""

@@ -1,0 +1,92 @@
+"""Streams weights from safetensors to the device, one parameter at a time."""
+
+import zlib
+from collections.abc import Callable, Collection
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+from safetensors import SafetensorError, safe_open
+
+from jaxmm.errors import ModelError
+from jaxmm.models.families import Blueprint
+from jaxmm.models.weights import Tensor
+from jaxmm.progress import progress
+from jaxmm.runtime.programs import byte_size
+
+type Reader = Callable[[Tensor], np.ndarray]
+
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+def open_checkpoint(blueprint: Blueprint) -> Reader:
+    """Checks every name, shape and type from the headers, before any tensor is read."""
+    file_of: dict[str, Path] = {}
+    found: dict[str, tuple[tuple[int, ...], str]] = {}
+    for file in blueprint.folder.fetch_weights():
+        with _open(file) as tensors:
+            for name in tensors.keys():  # noqa: SIM118
+                header = tensors.get_slice(name)
+                file_of[name], found[name] = file, (tuple(header.get_shape()), header.get_dtype())
+
+    wanted = dict(tensor for weight in blueprint.weights for tensor in weight.source.tensors)
+    where, unused = f"The checkpoint of {blueprint.folder.name}", blueprint.model.unused_tensors
+    if missing := wanted.keys() - found.keys():
+        raise ModelError(f"{where} is missing {_some(missing)}.")
+    if extra := [n for n in found.keys() - wanted if not any(fnmatch(n, p) for p in unused)]:
+        raise ModelError(f"{where} holds {_some(extra)}, which its config has no place for.")
+    for name, expected in wanted.items():
+        shape, dtype = found[name]
+        if shape != expected:
+            raise ModelError(f"{where} has {name} of shape {shape}; its config needs {expected}.")
+        if dtype not in _FLOAT_TYPES:
+            raise ModelError(f"{where} has {name} as {dtype}; jaxmm runs unquantised weights.")
+
+    def read(tensor: Tensor) -> np.ndarray:
+        # Closed each time, so that the mapped pages of earlier tensors leave this process.
+        with _open(file_of[tensor.name]) as tensors:
+            return tensors.get_tensor(tensor.name)
+
+    return read
+
+
+def dummy_reader(dtype: Any) -> Reader:
+    """Seeded weights, scaled so that activations stay finite."""
+
+    def read(tensor: Tensor) -> np.ndarray:
+        size = int(np.prod(tensor.shape))
+        if len(tensor.shape) == 1:
+            return np.full(size, tensor.name.endswith("weight"), dtype)
+        rng = np.random.default_rng(zlib.crc32(tensor.name.encode()))
+        # A pool of a prime size, repeated, is far quicker than gigabytes of fresh numbers.
+        pool = rng.standard_normal(min(size, 100_003)) * (tensor.shape[0] / size) ** 0.5
+        return np.resize(pool.astype(dtype), tensor.shape)
+
+    return read
+
+
+def load_weights(blueprint: Blueprint, read: Reader, sharding: Sharding) -> list[jax.Array]:
+    arrays = []
+    with progress("Loading weights", byte_size(blueprint.weights)) as advance:
+        for weight in blueprint.weights:
+            tensors, arrange = weight.source
+            host = arrange(*map(read, tensors)).reshape(weight.shape)
+            array = jax.device_put(host.astype(weight.dtype, copy=False), sharding)
+            arrays.append(array.block_until_ready())  # or host copies would pile up
+            advance(array.nbytes)
+    return arrays
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(f"{file} is damaged or cut short: {error}") from error
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(sorted(names)[:3])
+    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more tensors"

@@ -1,0 +1,178 @@
+"""The one list of every program that will ever run. Planner, warm-up and runner all use it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax import ShapeDtypeStruct as Shape
+
+from jaxmm.engine.buckets import Buckets, TextBucket
+from jaxmm.engine.wire import SAMPLING, Layout
+from jaxmm.models.decoder import Tokens
+from jaxmm.models.families import Blueprint
+from jaxmm.models.vit import Patches
+from jaxmm.ops.calls import Ops
+from jaxmm.ops.selection import Selection
+from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.runtime import sampler
+from jaxmm.units import PAGE
+
+
+class PoolSizes(NamedTuple):
+    pages: int
+    image_rows: int
+    requests: int
+    pages_per_request: int
+
+
+class Program(NamedTuple):
+    """`function(*reads, *updates, *inputs)` returns `(*updates, result)`.
+
+    `reads` and `updates` name resident arrays, and those in `updates` are donated.
+    """
+
+    name: str
+    stage: str  # vision, text, sample or table
+    function: Callable[..., Any]
+    reads: tuple[str, ...]
+    updates: tuple[str, ...]
+    inputs: tuple[Shape, ...]
+
+
+def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
+    """All that stays on the device between steps."""
+    model, entries = blueprint.model, {"page": sizes.pages, "request": sizes.requests}
+    return {
+        "weights": [Shape(weight.shape, weight.dtype) for weight in blueprint.weights],
+        "caches": [Shape((entries[c.per], *c.shape), c.dtype) for c in model.decoder.caches],
+        "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
+        "page_table": Shape((sizes.requests, sizes.pages_per_request), jnp.int32),
+        "last_tokens": Shape((sizes.requests,), jnp.int32),
+    }
+
+
+def program_list(
+    blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+) -> list[Program]:
+    """Within a stage, programs come in ascending order of size."""
+
+    def vision(patches: int) -> Program:
+        layout = buckets.vision_layout(patches)
+        function = partial(_encode, blueprint, selection, layout)
+        inputs = Shape((patches, blueprint.rule.patch_size**2 * 3), jnp.uint8), _ints(layout.size)
+        return Program(f"vision_{patches}", "vision", function, ("weights",), ("images",), inputs)
+
+    def text(bucket: TextBucket) -> Program:
+        layout = buckets.text_layout(bucket)
+        function = partial(_forward, blueprint, selection, layout, bucket.decode_only)
+        reads, updates = ("weights", "images", "last_tokens"), ("caches", "page_table")
+        return Program(bucket.name, "text", function, reads, updates, (_ints(layout.size),))
+
+    def sample(rows: int) -> Program:
+        function = partial(_sample, blueprint, selection, rows)
+        hidden = Shape((sizes.requests, blueprint.model.decoder.spec.width), blueprint.dtype)
+        inputs = hidden, _ints(sizes.requests, SAMPLING.itemsize // 4)
+        return Program(f"sample_{rows}", "sample", function, ("weights",), ("last_tokens",), inputs)
+
+    row = _ints(1 + sizes.pages_per_request)
+    return [
+        *map(vision, buckets.patches),
+        *map(text, buckets.decodes + buckets.mixed),
+        *map(sample, buckets.samples),
+        Program("map_pages", "table", _map_pages, (), ("page_table",), (row,)),
+    ]
+
+
+def _ints(*shape: int) -> Shape:
+    return Shape(shape, jnp.int32)
+
+
+def _encode(
+    blueprint: Blueprint,
+    selection: Selection,
+    layout: Layout,
+    weights: list[Array],
+    images: Array,
+    pixels: Array,
+    buffer: Array,
+) -> tuple[Array, None]:
+    """Encodes packed crops into their rows of the image pool."""
+    call = layout.split(buffer)
+    patches = Patches(pixels, call["places"], Segments(call["starts"], call["ends"]))
+    rows = blueprint.with_weights(weights).encode(Ops(selection, call["ends"][-1:]), patches)
+    return images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False), None
+
+
+def _forward(
+    blueprint: Blueprint,
+    selection: Selection,
+    layout: Layout,
+    decode_only: bool,
+    weights: list[Array],
+    images: Array,
+    last_tokens: Array,
+    caches: list[Array],
+    page_table: Array,
+    buffer: Array,
+) -> tuple[list[Array], Array, tuple[Array, Array]]:
+    """Runs the decoder. Its result is the sampler's input, which so needs no upload of its own."""
+    step = layout.split(buffer)
+    ids, image_rows = step["token_ids"], step["image_rows"]
+    page_table = _record_pages(page_table, step)
+    tokens = Tokens(
+        ids=jnp.where(ids < 0, jnp.take(last_tokens, -1 - ids, mode="clip"), ids),
+        is_image=image_rows >= 0,
+        image_rows=jnp.take(images, image_rows, axis=0, mode="clip"),
+        positions=step["positions"],
+        kv_slots=step["kv_slots"],
+        batch=PagedBatch(
+            step["query_starts"],
+            step["kv_lengths"],
+            page_table[step["request_slots"]],
+            step["num_decodes"],
+        ),
+    )
+    ops = Ops(selection, step["query_starts"][-1:], decode_only)
+    hidden, caches = blueprint.with_weights(weights).decoder(ops, tokens, caches)
+    rows = sampler.Options.from_table(step["sampling"]).row
+    return caches, page_table, (hidden[rows], step["sampling"])
+
+
+def _record_pages(page_table: Array, step: dict[str, Array]) -> Array:
+    """The table lives on the device, and learns each page from the tokens written to it."""
+    kv_slots, ends = step["kv_slots"], step["query_starts"][1:]
+    token = jnp.arange(len(kv_slots))
+    request = jnp.sum(ends[:-1] <= token[:, None], axis=1)
+    index = step["kv_lengths"][request] - ends[request] + token
+    row = jnp.where(kv_slots < 0, len(page_table), step["request_slots"][request])
+    return page_table.at[row, index // PAGE].set(kv_slots // PAGE, mode="drop")
+
+
+def _map_pages(page_table: Array, slot_and_pages: Array) -> tuple[Array, None]:
+    """Tells the table of a prefix hit's pages, to which no token will be written."""
+    return page_table.at[slot_and_pages[0]].set(slot_and_pages[1:]), None
+
+
+def _sample(
+    blueprint: Blueprint,
+    selection: Selection,
+    rows: int,
+    weights: list[Array],
+    last_tokens: Array,
+    hidden: Array,
+    table: Array,
+) -> tuple[Array, Array]:
+    """Computes logits for the rows that sample, and leaves each token where the next step looks."""
+    options = sampler.Options.from_table(table[:rows])
+    ops = Ops(selection, jnp.array([rows]))
+    sampled = sampler.sample(
+        blueprint.with_weights(weights).decoder.logits(ops, hidden[:rows]), options
+    )
+    return last_tokens.at[options.slot].set(sampled[:, 0], mode="drop"), sampled
+
+
+def byte_size(shapes: Any) -> int:
+    return sum(shape.size * shape.dtype.itemsize for shape in jax.tree.leaves(shapes))

@@ -1,0 +1,95 @@
+"""Sampling on the device. It never sorts the vocabulary, and skips what no request asks for."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxmm.config import MAX_TOP_LOGPROBS
+from jaxmm.engine.wire import SAMPLING
+
+_GREEDY_BELOW = 1e-5
+
+
+class Options(NamedTuple):
+    """The columns of `wire.SAMPLING`."""
+
+    row: Array
+    slot: Array
+    position: Array
+    temperature: Array
+    top_p: Array
+    top_k: Array
+    seed_low: Array
+    seed_high: Array
+    top_logprobs: Array
+
+    @classmethod
+    def from_table(cls, table: Array) -> "Options":
+        columns = enumerate(SAMPLING.names or ())
+        return cls(**{n: lax.bitcast_convert_type(table[:, i], SAMPLING[n]) for i, n in columns})
+
+
+def sample(logits: Array, options: Options) -> Array:
+    """Rows of `wire.SAMPLED`, as int32, from float32 `logits[requests, vocab]`."""
+    greedy = options.temperature < _GREEDY_BELOW
+    best = jnp.argmax(logits, axis=-1)
+    token = lax.cond(
+        greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(logits, options))
+    )
+
+    ids = jnp.concat([token[:, None], _likeliest(logits, options.top_logprobs.max())], axis=1)
+    logprobs = jnp.take_along_axis(logits, ids, axis=1, mode="clip")
+    logprobs -= jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    ids = jnp.where(jnp.isfinite(logits).all(axis=-1, keepdims=True), ids, -1)
+    return jnp.concat([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+
+
+def _draw(logits: Array, options: Options) -> Array:
+    """Temperature, then top_k, then top_p of what is left, as transformers orders them."""
+    temperature = jnp.maximum(options.temperature, _GREEDY_BELOW)[:, None]
+    scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature
+    odds = jnp.exp(scores)
+    floor = _cut_off(odds, jnp.ones(()), options.top_k, wanted=options.top_k > 0)
+    mass = jnp.where(odds >= floor, odds, 0)
+    goal = options.top_p * mass.sum(axis=-1)
+    floor = jnp.maximum(floor, _cut_off(odds, mass, goal, wanted=options.top_p < 1))
+
+    # A draw depends on the request's seed and position alone, never on its neighbours.
+    seeds = jnp.stack([options.seed_high, options.seed_low], axis=1)
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(keys, options.position)
+    return jax.vmap(jax.random.categorical)(keys, jnp.where(odds >= floor, scores, -jnp.inf))
+
+
+def _cut_off(odds: Array, weights: Array, goal: Array, wanted: Array) -> Array:
+    """For each wanted row, the highest floor such that the odds from it up weigh at least `goal`.
+
+    Odds lie from 0 to 1, where floats order as their 30 low bits do, so it is found bit by bit.
+    """
+
+    def try_bit(i: Array, bits: Array) -> Array:
+        raised = bits | (1 << (29 - i))
+        kept = odds >= lax.bitcast_convert_type(raised, jnp.float32)[:, None]
+        return jnp.where(jnp.where(kept, weights, 0).sum(axis=-1) >= goal, raised, bits)
+
+    bits = lax.fori_loop(0, 30 * wanted.any(), try_bit, jnp.zeros(len(odds), jnp.int32))
+    return jnp.where(wanted, jnp.minimum(lax.bitcast_convert_type(bits, jnp.float32), 1), 0)[
+        :, None
+    ]
+
+
+def _likeliest(logits: Array, count: Array) -> Array:
+    """The first `count` columns hold the likeliest ids. Each takes one pass and no memory."""
+    ids = jnp.arange(logits.shape[1])
+
+    def next_best(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        found, value, at = carry
+        left = jnp.where((logits < value) | ((logits == value) & (ids > at)), logits, -jnp.inf)
+        value, at = left.max(axis=-1, keepdims=True), jnp.argmax(left, axis=-1, keepdims=True)
+        return lax.dynamic_update_slice_in_dim(found, at, i, axis=1), value, at
+
+    found = jnp.zeros((len(logits), MAX_TOP_LOGPROBS), jnp.int32)
+    start = found, jnp.full((len(logits), 1), jnp.inf, jnp.float32), found[:, :1]
+    return lax.fori_loop(0, count, next_best, start)[0]

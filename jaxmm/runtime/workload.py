@@ -1,0 +1,121 @@
+"""One model's programs under given limits: what the solver measures and the runner runs."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxmm.config import Settings
+from jaxmm.engine.buckets import Buckets, choose_buckets
+from jaxmm.engine.scheduler import Capacity
+from jaxmm.errors import RequestError, SettingsError
+from jaxmm.inputs.rule import ImageSizing, LargestImage
+from jaxmm.memory.cards import CARDS
+from jaxmm.memory.plan import Footprint, Limits
+from jaxmm.memory.target import Target
+from jaxmm.models.families import Blueprint
+from jaxmm.ops.selection import Selection
+from jaxmm.runtime.compiler import Compiler, Executable
+from jaxmm.runtime.programs import PoolSizes, Program, byte_size, program_list, resident_shapes
+from jaxmm.units import PAGE, cdiv
+
+_PROBE_PAGES = 8
+_MIN_SPARE_IMAGE_ROWS = 4096  # beyond the largest image, so that recent ones stay cached
+
+
+class Build(NamedTuple):
+    """All that a runner needs, but for the weights."""
+
+    buckets: Buckets
+    capacity: Capacity
+    resident: Mapping[str, Any]
+    executables: list[Executable]
+
+
+class Workload:
+    def __init__(self, blueprint: Blueprint, settings: Settings, target: Target) -> None:
+        self.blueprint, self.settings, self.target = blueprint, settings, target
+        chip = target.chip or CARDS["h100"].chip  # which the interpreters play
+        self.selection = Selection(settings.kernels, chip, gpu=target.chip is not None)
+        self.compiler = Compiler(target)
+        self._processor_kwargs = settings.mm_processor_kwargs or {}
+        try:
+            blueprint.rule.check(ImageSizing(settings.max_image_tokens, self._processor_kwargs))
+        except RequestError as error:
+            raise SettingsError(str(error)) from None
+
+        def size(name: str, pages: int, requests: int) -> int:
+            return byte_size(resident_shapes(blueprint, PoolSizes(pages, 0, requests, 0))[name])
+
+        self.context_limit = blueprint.model.decoder.spec.context
+        self.lowest_image_cap = blueprint.rule.low_detail_embeddings
+        self.weights_bytes = size("weights", 0, 0)
+        self.page_bytes = size("caches", 1, 0)
+        self.request_bytes = size("caches", 0, 1)
+
+    def image_tokens(self, cap: int | None) -> int:
+        return self._largest_image(cap).embeddings
+
+    def probe(self, limits: Limits) -> Footprint:
+        """Compiles only each stage's largest programs, over a small pool."""
+        programs, resident = self.programs(limits, _PROBE_PAGES)
+        buckets = self._buckets(limits)
+        names = {p.stage: p.name for p in programs}.values()
+        largest = [p for p in programs if p.name in (*names, buckets.decodes[-1].name)]
+        return self._footprint(limits, self.compiler.compile(largest, resident, "Probing"))
+
+    def measure(self, limits: Limits, pages: int) -> Footprint:
+        return self._footprint(limits, self.build(limits, pages).executables)
+
+    def build(self, limits: Limits, pages: int) -> Build:
+        programs, resident = self.programs(limits, pages)
+        buckets, rule = self._buckets(limits), self.blueprint.rule
+        capacity = Capacity(
+            requests=limits.max_num_seqs,
+            step_tokens=limits.max_num_batched_tokens,
+            step_patches=max(buckets.patches[-1], limits.max_image_tokens * rule.merge**2),
+            pages=pages,
+            image_rows=self._sizes(limits, pages).image_rows,
+            prefix_caching=self.settings.enable_prefix_caching,
+        )
+        return Build(
+            buckets, capacity, resident, self.compiler.compile(programs, resident, "Compiling")
+        )
+
+    def programs(self, limits: Limits, pages: int) -> tuple[list[Program], dict[str, Any]]:
+        sizes = self._sizes(limits, pages)
+        programs = program_list(self.blueprint, self.selection, self._buckets(limits), sizes)
+        return programs, resident_shapes(self.blueprint, sizes)
+
+    def kernels(self) -> dict[str, str]:
+        return self.selection.by_operation()
+
+    def _largest_image(self, cap: int | None) -> LargestImage:
+        return self.blueprint.rule.largest(ImageSizing(cap, self._processor_kwargs))
+
+    def _buckets(self, limits: Limits) -> Buckets:
+        return choose_buckets(
+            gpu=self.target.chip is not None,
+            requests=limits.max_num_seqs,
+            step_tokens=limits.max_num_batched_tokens,
+            min_crop_patches=self.blueprint.rule.min_crop_patches,
+            max_crop_patches=self._largest_image(limits.max_image_tokens).crop_patches,
+            patches_per_row=self.blueprint.rule.merge**2,
+        )
+
+    def _sizes(self, limits: Limits, pages: int) -> PoolSizes:
+        spare = max(limits.max_num_batched_tokens, _MIN_SPARE_IMAGE_ROWS)
+        width = cdiv(limits.max_model_len, PAGE)
+        return PoolSizes(pages, limits.max_image_tokens + spare, limits.max_num_seqs, width)
+
+    def _footprint(self, limits: Limits, executables: list[Executable]) -> Footprint:
+        resident = resident_shapes(self.blueprint, self._sizes(limits, pages=0))
+        state = byte_size([resident[name] for name in ("caches", "page_table", "last_tokens")])
+        # Programs run one at a time, so temporaries never add up. Inputs and results do: a step
+        # holds those of one call of each stage and of a table row for each request admitted, and
+        # two steps are in flight.
+        io: dict[str, int] = {}
+        for program, _, memory in executables:
+            calls = limits.max_num_seqs if program.stage == "table" else 1
+            io[program.stage] = max(io.get(program.stage, 0), calls * memory.io_bytes)
+        memories = tuple(executable.memory for executable in executables)
+        activations = max(memory.temp_bytes for memory in memories) + 2 * sum(io.values())
+        return Footprint(byte_size(resident["images"]), state, activations, memories)
