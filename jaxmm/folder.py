@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import tqdm
 
 from jaxmm.errors import ModelError
 
@@ -20,6 +21,11 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 def first_line(error: BaseException) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{**kwargs, "disable": True})
 
 
 class ModelFolder:
@@ -84,8 +90,13 @@ class ModelFolder:
             self._download(patterns, revision=self.path.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
+        bar = None if patterns is _WEIGHTS else _NoBar  # the other files are small
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns))
+            return Path(
+                snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, tqdm_class=bar
+                )
+            )
         except Exception as error:  # the hub's errors share no base class
             raise ModelError(
                 f"{self.name} is not a folder, and fetching it from the Hugging Face hub failed: "

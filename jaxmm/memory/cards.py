@@ -40,9 +40,13 @@ def find_card(name: str) -> Card:
     return CARDS[name.lower()]
 
 
+def has_cuda_plugin() -> bool:
+    return any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
 def compile_only_mesh(card: Card, count: int = 1) -> Mesh:
     """Devices that XLA can compile for, though nothing can run on them."""
-    if not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not has_cuda_plugin():
         raise SettingsError(
             "Compiling for a GPU needs JAX's CUDA plugin. In jaxmm's folder, run: "
             'pip install ".[plan]"'

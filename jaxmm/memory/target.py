@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -10,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxmm import compat
 from jaxmm.config import Settings
 from jaxmm.errors import SettingsError
-from jaxmm.memory.cards import compile_only_mesh, find_card
+from jaxmm.memory.cards import compile_only_mesh, find_card, has_cuda_plugin
 from jaxmm.memory.driver import Driver
 from jaxmm.pallas.kernel import Chip
 from jaxmm.units import MIB, format_bytes
@@ -50,7 +49,7 @@ def find_target(settings: Settings, gpu: str | None = None) -> Target:
         return _absent_card(settings, gpu)
     platforms = jax.config.jax_platforms or "cuda"
     if compat.has_nvidia_driver() and platforms.startswith(("cuda", "gpu")):
-        if not any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        if not has_cuda_plugin():
             return _cpu(
                 settings, "A GPU is attached, but using it needs jaxmm's cuda12 or cuda13 extra."
             )

@@ -1,0 +1,5 @@
+"""`python -m jaxmm`."""
+
+from jaxmm.cli import main
+
+main()

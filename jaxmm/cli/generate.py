@@ -1,0 +1,57 @@
+"""`jaxmm generate`: one question, answered as it is written."""
+
+from typing import Annotated, Any
+
+import typer
+
+from jaxmm.cli.options import with_engine_flags
+from jaxmm.config import DEFAULT_MODEL, SamplingParams
+from jaxmm.errors import RequestError
+
+
+@with_engine_flags
+def generate(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[MODEL] PROMPT", help=f"MODEL defaults to {DEFAULT_MODEL}."),
+    ],
+    image: Annotated[list[str] | None, typer.Option(help="An image file. Repeat for more.")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The longest answer. Default: up to the context limit.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    top_p: Annotated[float | None, typer.Option(help="Keep this much probability.")] = None,
+    top_k: Annotated[int | None, typer.Option(help="Keep this many tokens.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Ask about images. The plan goes to standard error, and the answer to standard output."""
+    from jaxmm.inputs.picture import Picture
+
+    if len(words) > 2:
+        raise typer.BadParameter("give an optional MODEL and one PROMPT, in quotes.")
+    model, prompt = [DEFAULT_MODEL, *words][-2:]
+    params = SamplingParams(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
+    )
+    parts: list[dict[str, Any]] = []
+    for path in image or ():
+        try:  # now, so that a wrong path does not cost a whole start-up
+            parts.append({"type": "image", "image": Picture(path).decode()})
+        except RequestError as error:
+            raise RequestError(f"--image {path:.200}: {error}.") from None
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
+
+    from jaxmm.llm import LLM
+    from jaxmm.memory.report import render
+    from jaxmm.progress import console
+
+    with LLM(model, **settings) as llm:
+        console.print(render(llm.plan), "")
+        begun = False
+        for piece in llm.stream(messages, params):
+            text = piece.text if begun else piece.text.lstrip()
+            begun = begun or bool(text)
+            print(text, end="", flush=True)
+        print()

@@ -1,0 +1,57 @@
+"""The engine's flags, declared once for every command."""
+
+import inspect
+import json
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from jaxmm.errors import SettingsError
+
+ModelArgument = Annotated[str, typer.Argument(help="A hub name or a folder.")]
+
+_FLAGS: dict[str, tuple[type, str]] = {
+    "max_model_len": (int, "The context, in tokens. Default: the longest that fits."),
+    "max_image_tokens": (int, "Embeddings an image; larger ones are scaled. Default: the model's."),
+    "mm_processor_kwargs": (str, 'Image settings as JSON, like {"size": {"longest_edge": 512}}.'),
+    "max_num_seqs": (int, "Requests that run at once. Default: 256 on a GPU, 8 on the CPU."),
+    "max_num_batched_tokens": (int, "Tokens a step. Default: 4096 on a GPU, 256 on the CPU."),
+    "memory": (str, "The budget, like 24GiB. Default: all that is free on a GPU."),
+    "gpu_memory_utilization": (float, "The budget, as a share of the device's memory."),
+    "kv_cache_memory_bytes": (str, "The KV cache's size. Default: what the budget leaves."),
+    "enable_prefix_caching": (bool, "Reuse the KV of earlier prompts. Default: on."),
+    "dtype": (str, "auto, bfloat16, float16 or float32."),
+    "kernels": (str, "auto, pallas (for attention, with Triton for the rest), triton or xla."),
+    "load_format": (str, "auto, or dummy for random weights from a config alone."),
+}
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the flags in place of the command's `settings`, and gathers them into that."""
+    signature = inspect.signature(command)
+    own = [parameter for name, parameter in signature.parameters.items() if name != "settings"]
+    flags = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Engine")],
+        )
+        for name, (kind, text) in _FLAGS.items()
+    ]
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        settings = {name: given.pop(name) for name in _FLAGS}
+        if (text := settings["mm_processor_kwargs"]) is not None:
+            try:
+                settings["mm_processor_kwargs"] = json.loads(text)
+            except ValueError as error:
+                raise SettingsError(f"--mm-processor-kwargs is not JSON: {error}") from None
+        command(**given, settings=settings)
+
+    run.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+    return run

@@ -1,0 +1,52 @@
+"""`jaxmm serve`: an OpenAI-compatible server."""
+
+import socket
+from typing import Annotated, Any
+
+import typer
+
+from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.config import DEFAULT_MODEL
+from jaxmm.errors import SettingsError
+
+
+@with_engine_flags
+def serve(
+    model: ModelArgument = DEFAULT_MODEL,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in the API. Default: MODEL.")
+    ] = None,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Serve OpenAI's chat API."""
+    with _bind(host, port) as listener:
+        import uvicorn
+
+        from jaxmm.llm import AsyncLLM
+        from jaxmm.memory.report import render
+        from jaxmm.progress import console
+        from jaxmm_serving.app import create_app
+
+        with AsyncLLM(model, **settings) as llm:
+            app = create_app(llm, served_model_name or model)
+            console.print(render(llm.plan))
+            listener.listen()
+            address = f"[{host}]" if ":" in host else host
+            console.print(f"Serving at http://{address}:{listener.getsockname()[1]}/v1")
+            uvicorn.Server(uvicorn.Config(app)).run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound before the model starts, so that a busy port shows at once, but not yet listening."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise SettingsError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    return listener
