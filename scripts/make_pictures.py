@@ -1,0 +1,38 @@
+"""Draws the README's picture and the tests' pictures, which are committed as it left them."""
+
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+
+ROOT = Path(__file__).parent.parent
+
+
+def house() -> Image.Image:
+    image = Image.new("RGB", (640, 480), "#9fd4f5")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 360, 640, 480), "#5aa84b")
+    draw.ellipse((510, 30, 600, 120), "#ffd92e")
+    draw.rectangle((130, 220, 370, 400), "#d32f2f")
+    draw.polygon([(105, 220), (250, 100), (395, 220)], "#4e342e")
+    draw.rectangle((225, 305, 275, 400), "#4e342e")
+    for left in (152, 298):
+        draw.rectangle((left, 250, left + 50, 300), "white", "#4e342e", 3)
+        draw.line((left + 25, 250, left + 25, 300), "#4e342e", 3)
+        draw.line((left, 275, left + 50, 275), "#4e342e", 3)
+    draw.rectangle((488, 300, 512, 400), "#6d4c41")
+    draw.ellipse((435, 190, 565, 320), "#2e7d32")
+    return image
+
+
+def sign() -> Image.Image:
+    image = Image.new("RGB", (301, 517), "#fff8e1")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((20, 20, 280, 496), outline="#1a237e", width=8)
+    font = ImageFont.load_default(64)
+    draw.multiline_text((150, 258), "OPEN\n9 to 5", "#1a237e", font, "mm", 30, "center")
+    return image
+
+
+if __name__ == "__main__":
+    house().save(ROOT / "docs/house.png", optimize=True)
+    sign().save(ROOT / "tests/data/sign.png", optimize=True)

@@ -1,0 +1,174 @@
+"""Writes the tests' expected values with transformers and PyTorch, and no part of jaxmm.
+
+Run it in an environment that has those two and Pillow. It writes, under tests/data:
+  smolvlm.json        the published model's prompt ids, greedy tokens and log-probabilities
+  tiny-idefics3/      a small random checkpoint, and the same values for it
+  idefics3-sizes.json the processor's tile grid for seeded image sizes
+"""
+
+import json
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+HOUSE, SIGN = "docs/house.png", "tests/data/sign.png"
+NEW_TOKENS = 32
+
+
+def cases(tile):
+    """Name -> the message's parts, and the longest edge that its images are resized to."""
+    return {
+        "text": (["Explain in a long paragraph why the sky is blue. " * 8], tile),
+        "one_image": ([HOUSE, "Describe this image in detail."], tile),
+        "tiled_image": ([HOUSE, "Describe this image in detail."], 2 * tile),
+        "two_images": (["First:", SIGN, "Second:", HOUSE, "Describe both in detail."], tile),
+    }
+
+
+def generate(model, processor, parts, edge):
+    content = [
+        {"type": "image", "image": part}
+        if part.endswith(".png")
+        else {"type": "text", "text": part}
+        for part in parts
+    ]
+    messages = [{"role": "user", "content": content}]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    paths = [str(ROOT / part["image"]) for part in content if part["type"] == "image"]
+    images = [transformers.image_utils.load_image(path) for path in paths]
+    size = {"longest_edge": edge}
+    inputs = processor(text=text, images=images or None, size=size, return_tensors="pt")
+    output = model.generate(
+        **inputs,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        eos_token_id=[],  # always all 32
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, -NEW_TOKENS:]
+    logprobs = torch.cat(output.logits).log_softmax(-1)[range(NEW_TOKENS), tokens]
+    return {
+        "messages": messages,
+        "mm_processor_kwargs": {"size": size},
+        "prompt_ids": inputs["input_ids"][0].tolist(),
+        "token_ids": tokens.tolist(),
+        "logprobs": [round(value, 6) for value in logprobs.tolist()],
+        "text": processor.decode(tokens, skip_special_tokens=True),
+    }
+
+
+def write(path, entries):
+    lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def write_expected(name, path):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    processor.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(name)
+    tile = model.config.vision_config.image_size
+    write(path, {key: generate(model, processor, *case) for key, case in cases(tile).items()})
+
+
+def tiny_tokenizer():
+    """One token a byte, and Idefics3's markers."""
+    letters = bytes_to_unicode()
+    vocab = {letters[byte]: byte for byte in range(256)}
+    tokenizer = transformers.GPT2Tokenizer(
+        vocab, [], unk_token=None, bos_token=None, eos_token="<end>"
+    )
+    grid = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
+    tokenizer.add_tokens(["<global-img>", *grid], special_tokens=True)
+    return tokenizer
+
+
+def save_tiny_idefics3(folder):
+    """Real head sizes, llama3 rotary scaling, a tied head, and a colour scale that is not grey."""
+    images = transformers.Idefics3ImageProcessorPil(
+        size={"longest_edge": 256},
+        max_image_size={"longest_edge": 64},
+        image_mean=[0.4, 0.5, 0.6],
+        image_std=[0.3, 0.5, 0.4],
+    )
+    template = (
+        "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
+        "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    processor = transformers.Idefics3Processor(images, tiny_tokenizer(), 16, template)
+    rope = {
+        "rope_type": "llama3",
+        "rope_theta": 10000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 256,
+    }
+    ids = {
+        "bos_token_id": None,
+        "eos_token_id": processor.tokenizer.eos_token_id,
+        "pad_token_id": 0,
+    }
+    config = transformers.Idefics3Config(
+        vision_config={
+            "hidden_size": 144,
+            "num_attention_heads": 2,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "image_size": 64,
+            "patch_size": 8,
+        },
+        text_config={
+            "model_type": "llama",
+            "vocab_size": len(processor.tokenizer),
+            "hidden_size": 64,
+            "intermediate_size": 96,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "max_position_embeddings": 2048,
+            "rope_parameters": rope,
+            **ids,
+        },
+        image_token_id=processor.image_token_id,
+        scale_factor=2,
+        tie_word_embeddings=True,
+        pad_token_id=0,
+    )
+    torch.manual_seed(0)
+    model = transformers.Idefics3ForConditionalGeneration(config)
+    # Weights of unit gain, so that every input sways the output and a mistake cannot hide.
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(0, (2 / weight[0].numel()) ** 0.5)
+        else:
+            weight.data.normal_(float(name.endswith("weight")), 0.2)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    processor.save_pretrained(folder)
+
+
+def write_sizes(path):
+    """Rows of width, height, longest edge, tile rows and tile columns, for 16-pixel tiles."""
+    rng, rows = random.Random(0), []
+    images = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": 16})
+    for _ in range(300):
+        width, height, edge = rng.randint(4, 400), rng.randint(4, 400), rng.randint(8, 100)
+        picture = torch.zeros(3, height, width, dtype=torch.uint8).numpy()
+        out = images(picture, size={"longest_edge": edge}, return_row_col_info=True)
+        rows.append([width, height, edge, int(out["rows"][0][0]), int(out["cols"][0][0])])
+    write(path, {"sizes": rows})
+
+
+if __name__ == "__main__":
+    write_sizes(DATA / "idefics3-sizes.json")
+    save_tiny_idefics3(DATA / "tiny-idefics3")
+    write_expected(DATA / "tiny-idefics3", DATA / "tiny-idefics3/expected.json")
+    write_expected(SMOLVLM, DATA / "smolvlm.json")

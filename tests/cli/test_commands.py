@@ -1,0 +1,81 @@
+import json
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, TINY, needs_gpu_compiler
+
+SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-tokens", "16"]
+PARTS = ["weights", "kv_cache", "image_cache", "state", "activation", "reserve"]
+
+
+def jaxmm(*arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_PLATFORMS"}  # as a user has it
+    command = [sys.executable, "-m", "jaxmm", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_the_readmes_first_command_shows_the_plan_and_answers_rightly(smolvlm):
+    command = re.search("^scripts/run jaxmm (generate .*)$", (ROOT / "README.md").read_text(), re.M)
+    done = jaxmm(*shlex.split(command[1]))
+    assert done.returncode == 0 and "KV cache" in done.stderr
+    assert re.search(r"\bred\b", done.stdout.lower()) and len(done.stdout.splitlines()) == 1
+
+
+@pytest.mark.parametrize("gpu", [None, pytest.param("l4", marks=needs_gpu_compiler)])
+def test_profile_prints_one_json_object_from_a_config_alone(tmp_path, gpu):
+    shutil.copy(TINY / "config.json", tmp_path)
+    where = ["--gpu", gpu] if gpu else []
+    done = jaxmm(
+        "profile", tmp_path, "--json", *where, "--max-model-len", 9, *SMALL, "--max-model-len", 512
+    )
+    plan = json.loads(done.stdout)
+    assert (done.returncode, plan["fits"], plan["device"]) == (0, True, gpu or "cpu")
+    assert sum(plan[f"{part}_bytes"] for part in PARTS) <= plan["budget_bytes"]
+    assert (plan["max_model_len"], plan["max_image_tokens"]) == (512, 16)
+    assert plan["kernels"]["decode_attention"] == ("triton" if gpu else "xla")
+    assert plan["activation_bytes"] > max(program["temp_bytes"] for program in plan["programs"]) > 0
+
+
+def test_profile_exits_with_1_and_a_suggestion_that_fits():
+    command = ["profile", TINY, *SMALL, "--memory", "3MiB", "--max-model-len", 2048]
+    refused = jaxmm(*command, "--json")
+    assert refused.returncode == 1
+    accepted = jaxmm(*command, *json.loads(refused.stdout)["suggestions"][0].split())
+    assert accepted.returncode == 0 and "It fits" in accepted.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["profile", TINY, "--gpu", "h1000"], "Choose from a100-40gb"),
+        (["profile", "./nowhere"], "is not a folder"),
+        (["profile", TINY, "--mm-processor-kwargs", "{size"], "not JSON"),
+        (["generate", TINY, "--image", "nothing.png", "Hi"], "nothing.png"),
+        (["generate", "what", "is", "this"], "in quotes"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(arguments, message):
+    done = jaxmm(*arguments)
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+def test_a_port_in_use_is_reported_before_the_model_starts():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = jaxmm("serve", TINY, "--port", taken.getsockname()[1])
+    assert done.returncode == 2 and done.stderr.startswith("jaxmm: Cannot listen")
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys, jaxmm.cli; sys.exit(bool({'jax', 'fastapi', 'transformers'} & {*sys.modules}))"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

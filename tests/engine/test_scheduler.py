@@ -1,0 +1,247 @@
+"""Seeded property tests of the scheduler, its allocators and the packer, with no JAX.
+
+A model device runs the packed buffers. Each KV cell holds a hash of everything before it, so a
+wrong page, a stale image row or a false cache hit changes the tokens that come out.
+"""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from jaxmm.engine.buckets import choose_buckets
+from jaxmm.engine.packing import pack_text, pack_vision
+from jaxmm.engine.request import Request, Sampling
+from jaxmm.engine.scheduler import Capacity, Scheduler
+from jaxmm.engine.wire import SAMPLING
+from jaxmm.inputs.prompt import Prompt, PromptImage
+from jaxmm.inputs.rule import Crop
+from jaxmm.units import PAGE
+
+IMAGE_TOKEN, CROP = 99, 8  # a crop's patches, each of which is one embedding
+
+
+def make_request(parts, new_tokens):
+    """A part is a list of ids, or an image as (identity, crops). A marker follows each crop."""
+    ids, images = [], []
+    for part in parts:
+        if isinstance(part, list):
+            ids += part
+            continue
+        identity, count = part
+        indices, crops = [], []
+        for crop in range(count):
+            indices += range(len(ids), len(ids) + CROP)
+            ids += [IMAGE_TOKEN] * CROP + [98]
+            pixels = np.array([(identity, crop, patch) for patch in range(CROP)], np.uint8)
+            crops.append(Crop(pixels, np.zeros((CROP, 2), np.int32)))
+        images.append(PromptImage(repr(part).encode(), crops, np.array(indices)))
+    positions = np.tile(np.arange(len(ids)) + 5, (3, 1))
+    return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling())
+
+
+def embedding(pixel):
+    return hash(tuple(pixel.tolist()))
+
+
+def expected_tokens(request):
+    """The request run alone, with no pages, chunks or caches."""
+    ids = list(request.prompt.token_ids)
+    values = list(ids)
+    for image in request.prompt.images:
+        pixels = np.concatenate([crop.pixels for crop in image.crops])
+        for index, pixel in zip(image.indices, pixels, strict=True):
+            values[index] = embedding(pixel)
+    cells = []
+    while len(ids) < request.max_length:
+        for index in range(len(cells), len(ids)):
+            cells.append(hash((cells[-1] if cells else 0, values[index], index + 5)))
+        ids.append(hash(tuple(cells)) % 90)
+        values.append(ids[-1])
+    return ids
+
+
+class Device:
+    def __init__(self, capacity):
+        self.buckets = choose_buckets(
+            gpu=True,
+            requests=capacity.requests,
+            step_tokens=capacity.step_tokens,
+            min_crop_patches=CROP,
+            max_crop_patches=CROP,
+            patches_per_row=1,
+        )
+        self.kv = [None] * (capacity.pages * PAGE)
+        self.images = [None] * capacity.image_rows
+        self.table = [{} for _ in range(capacity.requests)]
+        self.last = [None] * capacity.requests
+
+    def run(self, step):
+        for request in step.prefix_hits:
+            self.table[request.slot] = dict(enumerate(request.pages))
+        for pixels, buffer in pack_vision(step.encodes, self.buckets):
+            rows = self.buckets.vision_layout(len(pixels)).split(buffer)["image_rows"]
+            for row, pixel in zip(rows[rows >= 0], pixels[rows >= 0], strict=True):
+                self.images[row] = embedding(pixel)
+        call = pack_text(step.chunks, self.buckets)
+        f = {
+            k: v.tolist()
+            for k, v in self.buckets.text_layout(call.bucket).split(call.buffer).items()
+        }
+        outputs = {}
+        for r, (slot, length) in enumerate(zip(f["request_slots"], f["kv_lengths"], strict=True)):
+            start, end = f["query_starts"][r : r + 2]
+            assert end - start == 1 or r >= f["num_decodes"][0]
+            for t in range(start, end):
+                index, token, row = length - end + t, f["token_ids"][t], f["image_rows"][t]
+                self.table[slot][index // PAGE] = f["kv_slots"][t] // PAGE
+                value = (
+                    self.images[row] if row >= 0 else token if token >= 0 else self.last[-1 - token]
+                )
+                before = self.cell(slot, index - 1) if index else 0
+                self.kv[f["kv_slots"][t]] = hash((before, value, f["positions"][2][t]))
+            if end > start:
+                outputs[end - 1] = hash(tuple(self.cell(slot, i) for i in range(length))) % 90
+        table = np.array(f["sampling"], np.int32).view(SAMPLING)[: len(call.sampling), 0]
+        for entry in table:
+            self.last[entry["slot"]] = outputs[entry["row"]]
+        return [(r, outputs[entry["row"]]) for r, entry in zip(call.sampling, table, strict=True)]
+
+    def cell(self, slot, index):
+        return self.kv[self.table[slot][index // PAGE] * PAGE + index % PAGE]
+
+
+def check_budgets(scheduler, step):
+    capacity = scheduler.capacity
+    assert sum(chunk.end - chunk.start for chunk in step.chunks) <= capacity.step_tokens
+    assert len({r.slot for r in scheduler.running}) == len(scheduler.running) <= capacity.requests
+    patches = sum(placed.image.patches for placed in step.encodes)
+    assert patches <= capacity.step_patches or len(step.encodes) == 1
+    held = {page for request in scheduler.running for page in request.pages}
+    assert len(held) + scheduler.pages.available == capacity.pages
+
+
+def drive(capacity, requests, rng, overlap=True, abort_rate=0.0):
+    """Runs all requests to their end, and returns the scheduler and those that were aborted."""
+    scheduler, device = Scheduler(capacity), Device(capacity)
+    arriving, aborted, unread = list(requests), set(), []
+    for _ in range(50_000):
+        while arriving and rng.random() < 0.5:
+            scheduler.add(arriving.pop(0))
+        alive = [*scheduler.running, *scheduler.waiting]
+        if alive and rng.random() < abort_rate:
+            aborted.add(victim := rng.choice(alive))
+            scheduler.finish(victim)
+        step = scheduler.schedule()
+        check_budgets(scheduler, step)
+        assert step.chunks or unread or not (scheduler.running or scheduler.waiting), "stalled"
+        sampled = device.run(step) if step.chunks else []
+        ready, unread = (unread, sampled) if overlap else (sampled, [])
+        for request, token in ready:
+            if not request.finished:
+                scheduler.append(request, token)
+                if len(request.token_ids) == request.max_length:
+                    scheduler.finish(request)
+        if all(request.finished for request in requests):
+            return scheduler, aborted
+    pytest.fail("some request never finished")
+
+
+def random_case(rng):
+    most_crops, step_tokens = rng.randint(1, 12), rng.choice([3, 16, 64, 65, 200])
+    openings = [[rng.randrange(90) for _ in range(rng.choice([1, 63, 64, 130]))] for _ in range(2)]
+    requests = []
+    for _ in range(rng.randint(4, 14)):
+        parts = [rng.choice(openings)]
+        for _ in range(rng.randint(0, 3)):
+            parts += [(rng.randrange(3), rng.choice([1, most_crops])), [7] * rng.choice([0, 2, 40])]
+        requests.append(make_request(parts, rng.choice([1, 2, 30, 140])))
+    longest = max(request.max_length for request in requests)
+    capacity = Capacity(
+        requests=rng.randint(1, min(6, step_tokens)),
+        step_tokens=step_tokens,
+        step_patches=CROP * rng.choice([1, 6, 30]),
+        pages=-(-longest // PAGE) + rng.choice([0, 0, 2, 20]),
+        image_rows=CROP * most_crops + rng.choice([0, 0, 11, 200]),
+        prefix_caching=rng.random() < 0.7,
+    )
+    return capacity, requests
+
+
+@pytest.mark.parametrize("block", range(8))
+def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
+    preemptions = hits = aborts = 0
+    for seed in range(block * 25, block * 25 + 25):
+        rng = random.Random(seed)
+        capacity, requests = random_case(rng)
+        scheduler, aborted = drive(capacity, requests, rng, seed % 4 > 0, rng.choice([0, 0.02]))
+        for request in requests:
+            expected = expected_tokens(request)
+            length = len(request.token_ids) if request in aborted else len(expected)
+            assert request.token_ids == expected[:length], f"seed {seed}"
+
+        assert not scheduler.running and not scheduler.waiting
+        assert sorted(scheduler._free_slots) == list(range(capacity.requests))
+        assert sorted(scheduler.pages.take(capacity.pages)) == list(range(capacity.pages))
+        assert sorted(scheduler.images.add(b"", capacity.image_rows)) == [
+            *range(capacity.image_rows)
+        ]
+        preemptions += scheduler.preemptions
+        hits += sum(bool(request.cached_tokens) for request in requests)
+        aborts += len(aborted)
+    assert preemptions and hits and aborts  # the cases do reach the hard paths
+
+
+def test_decodes_keep_running_through_a_long_prefill():
+    scheduler = Scheduler(Capacity(4, 64, 64, 40, 64))
+    scheduler.add(talker := make_request([[1, 2]], 100))
+    scheduler.add(make_request([[3] * 1000], 1))
+    for _ in range(10):
+        step = scheduler.schedule()
+        assert step.chunks[0].request is talker and step.chunks[0].samples and step.tokens == 64
+        scheduler.append(talker, 0)
+
+
+def test_a_chunk_ends_before_an_image_that_has_no_room():
+    scheduler = Scheduler(Capacity(1, 200, 200, 10, image_rows=2 * CROP))
+    scheduler.add(request := make_request([[1], (0, 2), [2], (1, 2)], 1))
+    assert scheduler.schedule().chunks[0].end == request.prompt.images[1].start
+    assert scheduler.schedule().chunks[0].samples
+
+
+def test_the_prefix_cache_evicts_the_oldest_tail_first():
+    scheduler = Scheduler(Capacity(1, 500, 1, pages=7, image_rows=1))
+
+    def hit(token):
+        scheduler.add(request := make_request([[token] * (3 * PAGE + 1)], 1))
+        scheduler.schedule()
+        scheduler.finish(request)
+        return request.cached_tokens // PAGE
+
+    assert [hit(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 3, 0, 3, 0]
+
+
+def test_tiles_are_packed_with_little_padding():
+    buckets = choose_buckets(
+        gpu=True,
+        requests=1,
+        step_tokens=128,
+        min_crop_patches=8,
+        max_crop_patches=8,
+        patches_per_row=1,
+    )
+    for crops in range(1, 40):
+        scheduler = Scheduler(Capacity(1, 128, 1, 10, 400))
+        scheduler.add(make_request([(0, crops)], 1))
+        calls = list(pack_vision(scheduler.schedule().encodes, buckets))
+        assert crops * CROP >= 0.85 * sum(len(call.pixels) for call in calls)
+        assert len(calls) <= 5
+
+
+def test_these_modules_import_no_jax():
+    code = (
+        "import sys, jaxmm.engine.packing, jaxmm.engine.detokenizer; sys.exit('jax' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

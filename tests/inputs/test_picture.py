@@ -1,0 +1,105 @@
+import base64
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from jaxmm import RequestError
+from jaxmm.inputs.picture import Picture
+from tests.support import SHARED, data_url, encoded, noise
+
+
+def pixels(source):
+    picture = Picture(source)
+    image = picture.decode()
+    assert (image.mode, image.size) == ("RGB", picture.size)
+    return np.asarray(image)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
+def test_formats_are_read_by_content(format):
+    data = encoded(Image.new("RGB", (64, 48), (200, 30, 90)), format)
+    np.testing.assert_allclose(pixels(data_url(data))[20, 20], (200, 30, 90), atol=4)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format", ["WEBP", "PNG", "TIFF"])
+def test_exif_orientation_is_applied(format, orientation):
+    image = noise(6, 4)
+    image.getexif()[0x0112] = orientation
+    data = encoded(image, format, exif=image.getexif(), lossless=True)
+    np.testing.assert_array_equal(pixels(data), ImageOps.exif_transpose(image))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_damaged_exif_is_ignored():
+    assert pixels(encoded(noise(6, 4), "JPEG", exif=b"Exif\0\0garbage")).shape == (4, 6, 3)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparent_black_becomes_white(mode):
+    image = Image.new("RGBA", (2, 1))
+    image.putpixel((0, 0), (0, 0, 0, 255))
+    assert pixels(encoded(image.convert(mode))).tolist() == [[[0, 0, 0], [255, 255, 255]]]
+
+
+def test_16_bit_grey_is_divided_by_257():
+    ramp = np.arange(100, dtype=np.uint16)[None]
+    np.testing.assert_array_equal(pixels(encoded(Image.fromarray(ramp * 257)))[..., 0], ramp)
+
+
+def test_a_very_thin_image_is_padded():
+    assert pixels(noise(1093, 5)).shape == (6, 1093, 3)
+
+
+def test_every_way_to_give_an_image_agrees(tmp_path):
+    image = noise(5, 5)
+    data = encoded(image) + b"\0" * (1 - len(encoded(image)) % 3 + 3)
+    (path := tmp_path / "a.jpg").write_bytes(data)
+    wrapped = "DATA:image/jpeg;charset=utf-8;base64," + base64.encodebytes(data).decode()
+    for source in (data, path, str(path), wrapped, data_url(data).rstrip("=")):
+        np.testing.assert_array_equal(pixels(source), image)
+
+
+def png_header(width, height):
+    chunk = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return (
+        b"\x89PNG\r\n\x1a\n\0\0\0\r"
+        + chunk
+        + struct.pack(">I", zlib.crc32(chunk))
+        + b"\0\0\0\0IDAT"
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (b"%PDF-1.7", "not a readable PNG, JPEG"),
+        (encoded(noise(4, 4), "PPM"), "not a readable PNG, JPEG"),
+        (encoded(noise(64, 64), "JPEG")[:-128], "damaged or cut short"),
+        (data_url(encoded(noise(64, 64)))[:-2001], "cut short"),
+        ("data:image/png;base64,@@@@", "base64"),
+        (png_header(20000, 20000), "limit"),
+        (png_header(12000, 12000), "12000x12000"),
+        (png_header(1_000_000, 1), "too thin"),
+        ("missing.png", "cannot read 'missing.png'"),
+        (3, "not int"),
+    ],
+    ids=range(10),
+)
+def test_bad_images_name_their_fault(source, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        pixels(source)
+    assert "0x" not in str(caught.value).replace("12000x", "").replace("1000000x", "")
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared images are absent")
+def test_real_images_decode_upright():
+    files = [f for f in (SHARED / "images").glob("*/*") if f.suffix != ".txt"]
+    decoded = {file.name: pixels(file) for file in files}
+    for n in range(2, 9):
+        difference = decoded[f"Landscape_{n}.jpg"].astype(int) - decoded["Landscape_1.jpg"]
+        assert np.abs(difference).mean() < 5  # each has its own digit drawn on it

@@ -1,0 +1,107 @@
+"""The solver over a model whose costs are simple arithmetic."""
+
+import shlex
+
+import pytest
+
+from jaxmm import PlanError
+from jaxmm.config import Settings
+from jaxmm.memory.cards import CARDS
+from jaxmm.memory.plan import Footprint, ProgramMemory
+from jaxmm.memory.solver import solve
+from jaxmm.memory.target import Target
+from jaxmm.units import GIB, MIB
+
+
+class Model:
+    """A page costs 1 MiB. So do 16 image tokens, or 16 step tokens if those are more."""
+
+    context_limit, lowest_image_cap = 131_072, 256
+    weights_bytes, page_bytes, request_bytes = 8 * GIB, MIB, 0
+    surprise = growth = 0
+
+    def image_tokens(self, cap):
+        return min(cap or 16_384, 16_384)
+
+    def probe(self, limits):
+        temp = max(limits.max_image_tokens, limits.max_num_batched_tokens) * MIB // 16
+        return Footprint(0, 0, temp, (ProgramMemory("largest", temp, 0),))
+
+    def measure(self, limits, pages):
+        temp = self.probe(limits).activation_bytes + self.growth * pages
+        programs = ProgramMemory("largest", temp, 0), ProgramMemory("odd", temp + self.surprise, 0)
+        return Footprint(0, 0, temp + self.surprise, programs)
+
+    def kernels(self):
+        return {}
+
+
+def plan(spare_mib, model=None, **given):
+    settings = Settings.parse(given)
+    budget = settings.memory or 9 * GIB + spare_mib * MIB
+    target = Target("card", None, CARDS["l4"].chip, budget, 24 * GIB, reserve_bytes=GIB)
+    return solve(model or Model(), settings, target, "model", "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("spare_mib", "context", "image_cap"),
+    [
+        (4096, 131_072, 16_384),
+        (2048, 65_536, 16_384),
+        (1536, 32_768, 16_384),
+        (1535, 1023 * 64, 8192),
+        (512, 16_384, 256),
+        (288, 2048, 256),
+    ],
+)
+def test_unset_limits_come_down_in_order_and_the_rest_is_kv(spare_mib, context, image_cap):
+    result = plan(spare_mib)
+    assert (result.fits, result.max_model_len, result.max_image_tokens) == (
+        True,
+        context,
+        image_cap,
+    )
+    assert result.total_bytes == result.budget_bytes
+    assert len(result.notes) == (context < 131_072) + (image_cap < 16_384)
+
+
+@pytest.mark.parametrize(
+    ("spare_mib", "given"),
+    [
+        (287, {}),
+        (-3000, {}),
+        (1024, {"max_model_len": 131_072}),
+        (1030, {"max_image_tokens": 16_384}),
+        (1024, {"kv_cache_memory_bytes": "4GiB"}),
+        (4096, {"kv_cache_memory_bytes": "10MiB"}),
+    ],
+)
+def test_explicit_limits_are_never_lowered_and_each_suggestion_fits(spare_mib, given):
+    refused = plan(spare_mib, **given)
+    assert not refused.fits and refused.suggestions
+    for suggestion in refused.suggestions:
+        words = shlex.split(suggestion)
+        flags = {
+            flag[2:].replace("-", "_"): int(value) if value.isdigit() else value
+            for flag, value in zip(words[::2], words[1::2], strict=True)
+        }
+        assert plan(spare_mib, **{**given, **flags}).fits
+
+
+def test_a_final_program_that_needs_more_than_the_probes_costs_pages():
+    model = Model()
+    model.surprise = 100 * MIB
+    assert plan(4096, model).kv_cache_bytes == (4096 - 1024 - 100) * MIB
+
+
+def test_temporaries_that_grow_with_the_pool_are_refused():
+    model = Model()
+    model.growth = MIB // 30  # one layer's pages
+    with pytest.raises(PlanError, match="largest grow with the KV pool"):
+        plan(4096, model)
+
+
+def test_requests_come_down_until_their_state_takes_a_third():
+    model = Model()
+    model.request_bytes = 100 * MIB
+    assert plan(6000, model).max_num_seqs == 20

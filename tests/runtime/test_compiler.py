@@ -1,0 +1,63 @@
+"""Every program of the published model, compiled for real cards."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxmm import PlanError
+from jaxmm.config import Settings
+from jaxmm.memory.target import find_target
+from jaxmm.runtime.compiler import Compiler
+from jaxmm.runtime.engine import make_plan, open_workload
+from jaxmm.runtime.programs import Program
+from jaxmm.units import MIB, PAGE
+from tests.support import needs_gpu_compiler
+
+DECODER_LAYERS, VIT_LAYERS = 30, 12
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(("gpu", "attention"), [("h100", "pallas"), ("a100-80gb", "triton")])
+def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(smolvlm, gpu, attention):
+    workload = open_workload(smolvlm, Settings(), gpu)
+    plan = make_plan(workload)
+    assert plan.fits and plan.budget_bytes - 2 * MIB < plan.total_bytes <= plan.budget_bytes
+    assert plan.kv_cache_bytes == plan.kv_cache_tokens * DECODER_LAYERS * 2 * 3 * 64 * 2
+    assert plan.weights_bytes == 2 * 256_484_928
+    assert len(plan.kernels) == 8
+    for op, backend in plan.kernels.items():
+        assert backend == (attention if op.endswith("attention") else "triton")
+
+    # How often each stage must call attention kernels, and then the others.
+    calls = {
+        "vision": (VIT_LAYERS, 3 * VIT_LAYERS + 1),
+        "decode": (DECODER_LAYERS, 4 * DECODER_LAYERS + 1),
+        "mixed": (2 * DECODER_LAYERS, 4 * DECODER_LAYERS + 1),
+    }
+    executables = workload.build(plan.limits, plan.kv_cache_tokens // PAGE).executables
+    assert [e.program.name for e in executables] == [p.name for p in plan.programs]
+    for program, compiled, _ in executables:
+        targets = re.findall(r'custom_call_target="(mosaic|triton)', compiled.as_text())
+        attentions, others = calls.get(program.name.split("_")[0], (0, 0))
+        if attention == "pallas":
+            assert targets.count("mosaic") >= attentions and targets.count("triton") >= others
+        else:
+            assert targets.count("triton") >= attentions + others and "mosaic" not in targets
+        if program.stage == "text":
+            analysis = compiled.memory_analysis()
+            assert analysis.alias_size_in_bytes >= plan.kv_cache_bytes
+            assert analysis.temp_size_in_bytes < plan.kv_cache_bytes / DECODER_LAYERS / 10
+
+    final = {program.name: program.temp_bytes for program in plan.programs}
+    for probed in workload.probe(plan.limits).programs:  # over a pool of 8 pages
+        assert final[probed.name] <= probed.temp_bytes
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_a_pool_that_is_not_updated_in_place_is_refused():
+    program = Program("shrinks", "text", lambda pool: (pool[1:], None), (), ("caches",), ())
+    resident = {"caches": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+    with pytest.raises(PlanError, match="shrinks would copy caches"):
+        Compiler(find_target(Settings())).compile([program], resident, "Compiling")

@@ -1,0 +1,145 @@
+"""The official client against a real `jaxmm serve` process on loopback."""
+
+import json
+import re
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import numpy as np
+import openai
+import pytest
+
+from tests.support import HOUSE, TINY, data_url, encoded, expected_cases, noise, user, wait_until
+
+PICTURE = {"url": data_url(HOUSE.read_bytes())}
+CASE = expected_cases(TINY / "expected.json")["tiled_image"]
+ASK = {
+    "model": "tiny",
+    "messages": user(PICTURE, CASE["messages"][0]["content"][1]["text"]),
+    "max_tokens": 32,
+    "temperature": 0,
+    "extra_body": {"mm_processor_kwargs": CASE["mm_processor_kwargs"], "ignore_eos": True},
+}
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    flags = "--port 0 --served-model-name tiny --dtype float32 --max-image-tokens 80"
+    flags += " --max-num-seqs 2 --max-num-batched-tokens 32"
+    with log.open("w") as out:
+        command = [sys.executable, "-m", "jaxmm", "serve", TINY, *flags.split()]
+        server = subprocess.Popen(command, stdout=out, stderr=out)
+    try:
+        wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None, 300)
+        found = re.search(r"Serving at (http://127\.0\.0\.1:\d+)", log.read_text())
+        assert found, log.read_text()
+        yield found[1]
+    finally:
+        server.terminate()
+        server.wait(60)
+    assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture
+def client(url):
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def metric(url, name):
+    return float(re.search(rf"^{name}\S* (\S+)$", httpx.get(f"{url}/metrics").text, re.M)[1])
+
+
+def test_a_reply_matches_transformers(client):
+    reply = client.chat.completions.create(**ASK, logprobs=True, top_logprobs=2)
+    [choice] = reply.choices
+    assert (choice.message.role, choice.finish_reason) == ("assistant", "length")
+    assert choice.message.content == CASE["text"]
+    assert reply.usage.prompt_tokens == len(CASE["prompt_ids"])
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + 32
+    entries = choice.logprobs.content
+    np.testing.assert_allclose([entry.logprob for entry in entries], CASE["logprobs"], atol=1e-3)
+    assert all(entry.top_logprobs[0].bytes == entry.bytes for entry in entries)
+    assert all(len(entry.top_logprobs) == 2 for entry in entries)
+
+
+def test_streams_side_by_side_give_the_same_text(client):
+    def stream(_):
+        options = {"include_usage": True}
+        return list(client.chat.completions.create(**ASK, stream=True, stream_options=options))
+
+    with ThreadPoolExecutor(4) as pool:
+        for *chunks, last in pool.map(stream, range(4)):
+            assert "".join(chunk.choices[0].delta.content for chunk in chunks) == CASE["text"]
+            assert chunks[0].choices[0].delta.role == "assistant"
+            assert chunks[-1].choices[0].finish_reason == "length"
+            assert (last.choices, last.usage.completion_tokens) == ([], 32)
+
+
+def test_models_health_and_metrics(client, url):
+    assert [model.id for model in client.models.list()] == ["tiny"]
+    assert httpx.get(f"{url}/health").status_code == 200
+    before = metric(url, "vllm:generation_tokens_total")
+    client.chat.completions.create(**ASK)
+    assert metric(url, "vllm:generation_tokens_total") == before + 32
+    assert metric(url, "jaxmm_compilations_after_ready_total") == 0
+
+
+def test_one_request_can_lower_its_image_tokens(client):
+    def prompt_tokens(image, **body):
+        ask = {**ASK, "messages": user(image), "max_tokens": 1, "extra_body": body}
+        return client.chat.completions.create(**ask).usage.prompt_tokens
+
+    low = prompt_tokens({**PICTURE, "detail": "low"})
+    assert prompt_tokens(PICTURE, max_image_tokens=16) == low < prompt_tokens(PICTURE)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"messages": user("Hi", {"url": data_url(b"%PDF")})}, r"content\[1\]: .*not a readable"),
+        ({"messages": user({"url": data_url(encoded(noise(99, 99), "JPEG")[:-128])})}, "cut short"),
+        ({"messages": user({"url": str(HOUSE)})}, "data URLs"),
+        ({"messages": user({"url": HOUSE.as_uri()})}, "data URLs"),
+        ({"messages": user("x" * 2040)}, "^This model's maximum context length is 2048 tokens"),
+        ({"extra_body": {"max_image_tokens": 272}}, "planned for 80"),
+        ({"temperature": -1}, "temperature"),
+        ({"max_tokens": "many"}, "max_tokens"),
+        ({"top_logprobs": 3}, "top_logprobs"),
+        ({"n": 2}, "option n"),
+    ],
+)
+def test_bad_requests_get_a_400_that_names_the_cause(client, change, message, stream):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(**{**ASK, **change}, stream=stream)
+    assert re.search(message, caught.value.body["message"])
+    assert client.chat.completions.create(**{**ASK, "max_tokens": 1}).choices
+
+
+def test_another_model_and_a_body_that_is_not_json_are_refused(client, url):
+    with pytest.raises(openai.NotFoundError, match="tiny"):
+        client.chat.completions.create(**{**ASK, "model": "other"})
+    headers = {"content-type": "application/json"}
+    reply = httpx.post(f"{url}/v1/chat/completions", content="{", headers=headers)
+    assert reply.status_code == 400 and "JSON" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_clients_that_leave_are_aborted_whether_running_or_queued(url, stream):
+    body = json.dumps({"messages": user("Go"), "ignore_eos": True, "stream": stream})
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    before = metric(url, "vllm:generation_tokens_total")
+    connections = [socket.create_connection(("127.0.0.1", httpx.URL(url).port)) for _ in range(12)]
+    for connection in connections:
+        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    wait_until(lambda: metric(url, "vllm:num_requests_waiting") > 0)
+    for connection in connections:
+        connection.close()
+    gauges = ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc")
+    wait_until(lambda: not any(metric(url, f"vllm:{name}") for name in gauges))
+    assert metric(url, "vllm:generation_tokens_total") - before < 4000  # two would reach 2,000 each

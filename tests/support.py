@@ -1,0 +1,79 @@
+"""Paths and small builders that many tests share."""
+
+import base64
+import io
+import json
+import shutil
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxmm.memory.cards import has_cuda_plugin
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests/data"
+TINY = DATA / "tiny-idefics3"
+HOUSE = ROOT / "docs/house.png"
+SHARED = ROOT.parent / "shared"
+# Settings that give the tiny model few programs, so that it starts in seconds.
+SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
+
+needs_gpu_compiler = pytest.mark.skipif(
+    not (find_spec("jax_triton") and has_cuda_plugin()), reason="needs the plan extra"
+)
+
+
+def user(*parts):
+    """A conversation of one message. A string is text, and anything else is an image."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": part}
+        for part in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def noise(width, height, seed=0):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def expected_cases(path):
+    """What scripts/make_reference.py wrote, with its image paths made absolute."""
+    cases = json.loads(path.read_text())
+    for case in cases.values():
+        for part in case["messages"][0]["content"]:
+            if part["type"] == "image":
+                part["image"] = ROOT / part["image"]
+    return cases
+
+
+def tiny_copy(folder, edit_config=None):
+    shutil.copytree(TINY, folder, dirs_exist_ok=True)
+    if edit_config:
+        config = json.loads((folder / "config.json").read_text())
+        edit_config(config)
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
