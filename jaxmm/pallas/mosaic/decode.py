@@ -1,7 +1,7 @@
 """Attention for decodes, over their pages.
 
 Grid: lanes x KV heads persistent blocks, at most one per SM. The decodes' keys, end to end, are cut
-into equal runs, one per lane, so every block reads the same number of bytes whatever the lengths.
+into equal shares, one per lane, so every block reads the same number of bytes whatever the lengths.
 A task is the part of one request that lies in one lane, `columns` keys at a time. All the query
 heads of a KV head are rows of one 64-row tile, so each page is read once.
 
@@ -57,33 +57,33 @@ class _GroupQueries(NamedTuple):
         out.log_totals[task.tile, task.head] = softmax.top + jnp.log2(softmax.total)
 
 
-def _split(keys: PagedKeys, lanes: int, heads: int, columns: int) -> tuple[Schedule, Array]:
+def split(keys: PagedKeys, lanes: int, heads: int, columns: int) -> tuple[Schedule, Array]:
     """The schedule, and the first and last part of each request, `int32[requests, 2]`.
 
     Along the keys, each new part begins a lane or a request or both. Lane plus request therefore
     numbers the parts in order, and skips a number where both begin.
     """
     requests, total = len(keys.ends), keys.starts[-1]
-    run = jnp.maximum(pl.cdiv(total, lanes * columns), 1) * columns
+    share = jnp.maximum(pl.cdiv(total, lanes * columns), 1) * columns
     lane = jnp.arange(lanes)
-    first_part = lane + owners(keys.starts[:-1], lane * run)
-    last_part = lane + owners(keys.starts[:-1], jnp.minimum((lane + 1) * run, total) - 1)
-    end_part = jnp.where(lane * run < total, last_part + 1, first_part)
+    first_part = lane + owners(keys.starts[:-1], lane * share)
+    last_part = lane + owners(keys.starts[:-1], jnp.minimum((lane + 1) * share, total) - 1)
+    end_part = jnp.where(lane * share < total, last_part + 1, first_part)
 
     part = jnp.arange(lanes + requests - 1)
     its_lane = owners(first_part, part)
     request = part - its_lane
-    start = jnp.maximum(keys.starts[request], its_lane * run)
-    end = jnp.minimum(keys.ends[request], (its_lane + 1) * run)
+    start = jnp.maximum(keys.starts[request], its_lane * share)
+    end = jnp.minimum(keys.ends[request], (its_lane + 1) * share)
     head = jnp.arange(heads)[:, None]
     tasks = tabulate(Task(part, head, request, start, pl.cdiv(end - start, columns), start, end))
-    starts, ends = ((head * len(part) + x).ravel() for x in (first_part, end_part))
+    runs = head[..., None] * len(part) + jnp.stack([first_part, end_part], axis=1)
 
     # A request with no keys here ends before it starts.
-    lanes_of = jnp.stack([keys.starts[:-1], keys.ends - 1], axis=1) // run
+    lanes_of = jnp.stack([keys.starts[:-1], keys.ends - 1], axis=1) // share
     parts = jnp.arange(requests)[:, None] + lanes_of
     parts = jnp.where((keys.ends > keys.starts[:-1])[:, None], parts, jnp.array([0, -1]))
-    return Schedule(tasks, starts, ends), parts
+    return Schedule(tasks, runs.reshape(-1, 2)), parts
 
 
 @partial(jax.jit, static_argnames=("scale", "launch"))
@@ -95,7 +95,7 @@ def decode_attention(
     keys = PagedKeys.line_up(pages, batch, jnp.arange(requests) < batch.num_decodes, columns)
     most_steps = requests * cdiv(batch.page_table.shape[1], keys.copies)
     lanes = min(max(launch.chip.sms // kv_heads, 1), most_steps)
-    schedule, parts = _split(keys, lanes, kv_heads, columns)
+    schedule, parts = split(keys, lanes, kv_heads, columns)
 
     queries = _GroupQueries(q)
     shape = lanes + requests - 1, kv_heads
@@ -108,7 +108,8 @@ def decode_attention(
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    whole_runs = site.group <= ROW_ALIGNMENT or site.group % ROW_ALIGNMENT == 0
-    if not whole_runs or site.group > WGMMA_ROWS or site.width % 32:
+    # TMA can overhang an axis of under 8 rows, but not a longer one. The merge takes 32 columns.
+    aligned = site.group <= ROW_ALIGNMENT or site.group % ROW_ALIGNMENT == 0
+    if not aligned or site.group > WGMMA_ROWS or site.width % 32:
         return []
     return tiling.fit(site, chip, [(64, 128), (64, 64)])

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmm.pallas.layout import PagedBatch
-from jaxmm.pallas.mosaic.pipeline import KeyTile
+from jaxmm.pallas.mosaic.block import KeyTile
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.units import PAGE
 

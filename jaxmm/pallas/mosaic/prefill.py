@@ -43,7 +43,7 @@ def prefill_attention(
 
     tiles = queries.tasks(columns)
     tiles = tiles._replace(request=owners(keys.starts, tiles.first_key))
-    schedule = deal(tiles, kv_heads, launch.chip.sms, tiling.cached_steps(columns, width))
+    schedule = deal(tiles, kv_heads, launch.chip.sms)
     out_type = jax.ShapeDtypeStruct(flat.shape, q.dtype)
     out = attend("prefill_attention", schedule, queries, keys, out_type, scale, launch)
     return out[:tokens].reshape(q.shape)

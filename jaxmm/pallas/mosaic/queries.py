@@ -7,8 +7,9 @@ The query heads of one KV head share tiles. Their rows come in slabs of 8 tokens
 of each head in the group, then the next 8. Each slab is one copy, so nothing is transposed.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
@@ -21,6 +22,8 @@ from jaxmm.pallas.layout import Segments
 from jaxmm.pallas.mosaic.softmax import ROW, Softmax
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
+
+type _Place = tuple[Any, Array]  # a slab's tokens and its head
 
 
 def pad_rows(x: Array, multiple: int = ROW_ALIGNMENT) -> Array:
@@ -68,8 +71,10 @@ class TiledQueries:
         return 1 if self.group == 1 else WGMMA_ROWS // ROW_ALIGNMENT
 
     def load(self, task: Task, consumer: int, slot: Ref, barrier: Ref) -> None:
-        for rows, place in self._slabs(task, consumer):
-            plgpu.copy_gmem_to_smem(self.q.at[place], slot.at[rows], barrier)
+        def copy(slab: Ref, place: _Place) -> None:
+            plgpu.copy_gmem_to_smem(self.q.at[place], slab, barrier)
+
+        self._each_slab(task, consumer, slot, copy)
 
     def bounds(self, task: Task, consumer: Array) -> tuple[Array, Array]:
         starts, ends = (
@@ -79,17 +84,22 @@ class TiledQueries:
         return starts, ends
 
     def store(self, task: Task, consumer: Array, slot: Ref, softmax: Softmax, out: Ref) -> None:
-        for rows, place in self._slabs(task, consumer):
-            plgpu.copy_smem_to_gmem(slot.at[rows], out.at[place])
+        def copy(slab: Ref, place: _Place) -> None:
+            plgpu.copy_smem_to_gmem(slab, out.at[place])
 
-    def _slabs(self, task: Task, consumer: Array | int) -> Iterator[tuple[pl.Slice, tuple]]:
-        """Each slab's rows in the slot, and its tokens and head in the array.
+        self._each_slab(task, consumer, slot, copy)
 
-        The last tile may pass the array's end, where TMA reads zeros and drops writes.
-        """
+    def _each_slab(
+        self, task: Task, consumer: Array | int, slot: Ref, copy: Callable[[Ref, _Place], None]
+    ) -> None:
+        """The last tile may pass the array's end, where TMA reads zeros and drops writes."""
         height = WGMMA_ROWS // self.copies
         first = (task.tile * self.starts.shape[1] + consumer) * self.copies
-        for i in range(self.copies):
+        # Or LLVM works out every slab's place ahead of the products, and the registers spill.
+        first = lax.optimization_barrier(first)
+
+        @pl.loop(0, self.copies)
+        def _(i: Array) -> None:
             tokens = pl.ds(lax.div(first + i, self.group) * height, height)
             head = task.head * self.group + lax.rem(first + i, self.group)
-            yield pl.ds(i * height, height), (tokens, head)
+            copy(slot.at[pl.ds(i * height, height)], (tokens, head))

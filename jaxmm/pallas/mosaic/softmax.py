@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxmm.pallas.mosaic.tiling import WGMMA_ROWS
 
@@ -17,14 +18,17 @@ def per_row(x: Array, like: Array) -> Array:
     return lax.broadcast_in_dim(x, like.shape, [0])
 
 
-def rows_of(value: Array | float, dtype: type) -> Array:
+def rows_of(value: Array | float, dtype: DTypeLike) -> Array:
     return plgpu.layout_cast(jnp.full((WGMMA_ROWS,), value, dtype), ROW)
 
 
 def mask(scores: Array, starts: Array, ends: Array) -> Array:
     """Keep each row's columns from its start up to its end. A select also removes NaN."""
     column = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=MATRIX)
-    visible = (column >= per_row(starts, scores)) & (column < per_row(ends, scores))
+    # Bits 1 and 2 of a column come from the thread, and the rest are constants. Split so, the
+    # comparisons take immediates, and no column number is held in a register across the loop.
+    own, fixed = column & 6, column & ~6
+    visible = (fixed >= per_row(starts, scores) - own) & (fixed < per_row(ends, scores) - own)
     return jnp.where(visible, scores, -jnp.inf)
 
 

@@ -10,6 +10,8 @@ from jax import Array
 
 from jaxmm.units import cdiv
 
+_MIN_BAND = 8
+
 type Ref = Any  # Pallas has no public type that covers both a reference and its views
 type Buffer = Any  # an array outside a kernel, and a reference to it inside
 
@@ -28,11 +30,10 @@ class Task(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """Block b does the tasks from `starts[b]` up to `ends[b]`, which may be none."""
+    """Block b does the tasks from `runs[b, 0]` up to `runs[b, 1]`, which may be none."""
 
     tasks: Buffer  # int32[tasks, fields of Task]
-    starts: Buffer  # int32[blocks]
-    ends: Buffer  # int32[blocks]
+    runs: Buffer  # int32[blocks, 2]
 
     def task(self, index: Array) -> Task:
         return Task(*(self.tasks[index, field] for field in range(len(Task._fields))))
@@ -47,12 +48,12 @@ def owners(starts: Array, positions: Array) -> Array:
     return jnp.sum(starts <= positions[..., None], axis=-1, dtype=jnp.int32) - 1
 
 
-def deal(tiles: Task, heads: int, sms: int, cached_steps: int) -> Schedule:
+def deal(tiles: Task, heads: int, sms: int) -> Schedule:
     """Share out each tile that has steps, once per head, among at most `sms` blocks.
 
     The longest go first, and the deal changes direction each round, which evens out a causal
-    triangle. Tasks that run together should share keys: if the L2 cache holds no more than
-    `cached_steps` key tiles, and all heads of the longest tile exceed that, heads take turns.
+    triangle. A band of tiles is dealt for one head before the next, so that tasks which run
+    together find their keys in the L2 cache. Long tasks drift further apart, so get wider bands.
     """
     blocks = min(sms, len(tiles.steps) * heads)
     rounds = jnp.arange(cdiv(len(tiles.steps) * heads, blocks))
@@ -60,11 +61,12 @@ def deal(tiles: Task, heads: int, sms: int, cached_steps: int) -> Schedule:
     place = rounds * blocks + jnp.where(rounds % 2, blocks - 1 - block, block)
 
     live = jnp.sum(tiles.steps > 0, dtype=jnp.int32)
-    together = tiles.steps.max() * heads <= cached_steps
-    rank = jnp.where(together, place // heads, place % jnp.maximum(live, 1))
-    head = jnp.where(together, place % heads, place // jnp.maximum(live, 1))
-    chosen = jnp.argsort(-tiles.steps)[rank]
+    band = jnp.maximum(_MIN_BAND, tiles.steps.max() // 4)
+    first, offset = place // (band * heads) * band, place % (band * heads)
+    head, within = jnp.divmod(offset, jnp.clip(live - first, 1, band))
+    chosen = jnp.argsort(-tiles.steps)[first + within]
     tasks = Task(*(field[chosen] for field in tiles))._replace(head=head)
 
     starts = jnp.arange(blocks) * len(rounds)
-    return Schedule(tabulate(tasks), starts, starts + jnp.sum(place < live * heads, axis=1))
+    ends = starts + jnp.sum(place < live * heads, axis=1)
+    return Schedule(tabulate(tasks), jnp.stack([starts, ends], axis=1))

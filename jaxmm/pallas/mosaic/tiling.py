@@ -4,30 +4,36 @@
 the slots in the ring, each of which holds one tile of keys or one of values.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import Array
 
 from jaxmm.pallas.kernel import Chip, Site, Tiles
-from jaxmm.units import MIB
 
 WGMMA_ROWS = 64
 # TMA moves swizzled rows in runs of 8. A copy that starts inside a run compiles, and is wrong.
 ROW_ALIGNMENT = 8
 # (rows, columns) for long sequences, in order of preference.
 COMPUTE_BOUND = [(128, 128), (192, 128), (128, 192), (192, 64), (128, 64), (64, 64)]
-# Consumers -> registers per thread of the producer and of a consumer. They add up to no more than
-# the block has at launch, or the increase would wait for ever. One consumer needs no transfer.
-REGISTERS = {1: (255, 255), 2: (40, 232), 3: (32, 160)}
 
 _SPARE_REGISTERS = 32  # for a consumer's softmax state, bounds and addresses
 _MAX_TILINGS = 4
 _ITEM_BYTES = 2
 _RESERVED_BYTES = 2048  # for barriers and alignment
 _MAX_STAGES = 8
-_L2_BYTES = 24 * MIB  # the half of an H100's cache that is near any one SM
+
+
+class Registers(NamedTuple):
+    """Per thread. A block's must not exceed what it has at launch, or it would wait for ever."""
+
+    producer: int
+    consumer: int
+
+
+# By the number of consumers. With one, each warpgroup has the most that a thread can name.
+REGISTERS = {1: Registers(255, 255), 2: Registers(40, 232), 3: Registers(32, 160)}
 
 
 def swizzle_columns(width: int) -> int:
@@ -37,10 +43,9 @@ def swizzle_columns(width: int) -> int:
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the layout that wgmma reads."""
     columns = swizzle_columns(shape[-1])
-    tiling = plgpu.TilingTransform((ROW_ALIGNMENT, columns))
-    return plgpu.SMEM(
-        shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(columns * _ITEM_BYTES))
-    )
+    tiling = plgpu.TilingTransform((ROW_ALIGNMENT, columns))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(columns * _ITEM_BYTES)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
 def overhanging(rows: int, traced: Array) -> pl.Slice:
@@ -56,11 +61,6 @@ def query_slots(rows: int, width: int) -> int:
     return 2 if rows * width <= 128 * 128 else 1
 
 
-def cached_steps(columns: int, width: int) -> int:
-    """How many tiles of keys, with their values, stay in the L2 cache."""
-    return _L2_BYTES // (2 * columns * width * _ITEM_BYTES)
-
-
 def fit(site: Site, chip: Chip, shapes: list[tuple[int, int]]) -> list[Tiles]:
     """Those (rows, columns) that the chip can hold, each with the deepest ring that fits."""
     if chip.capability != 90 or site.dtype not in ("bfloat16", "float16"):
@@ -74,6 +74,6 @@ def fit(site: Site, chip: Chip, shapes: list[tuple[int, int]]) -> list[Tiles]:
         # A thread holds its share of the results and scores in float32, and of the 16-bit weights.
         registers = site.width // 2 + columns // 2 + columns // 4 + _SPARE_REGISTERS
         # A step reads two slots, and the next step's two should be on their way.
-        if stages >= 4 and registers <= REGISTERS[rows // WGMMA_ROWS][1]:
+        if stages >= 4 and registers <= REGISTERS[rows // WGMMA_ROWS].consumer:
             tilings.append(Tiles(rows, columns, stages=min(stages, _MAX_STAGES)))
     return tilings[:_MAX_TILINGS]

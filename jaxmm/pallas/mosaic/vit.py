@@ -16,7 +16,8 @@ from jax import Array
 from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
 from jaxmm.pallas.layout import Segments
 from jaxmm.pallas.mosaic import tiling
-from jaxmm.pallas.mosaic.pipeline import KeyTile, attend
+from jaxmm.pallas.mosaic.block import KeyTile
+from jaxmm.pallas.mosaic.pipeline import attend
 from jaxmm.pallas.mosaic.queries import TiledQueries, pad_rows
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task, deal
 
@@ -40,11 +41,9 @@ class _PackedKeys(NamedTuple):
 @partial(jax.jit, static_argnames=("scale", "launch"))
 def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launch) -> Array:
     rows, _, heads, width = qkv.shape
-    columns = launch.tiles.columns
     qkv = pad_rows(qkv)
     queries = TiledQueries.cut(qkv.reshape(-1, 3 * heads, width), segments, 1, launch.tiles)
-    cached = tiling.cached_steps(columns, width)
-    schedule = deal(queries.tasks(columns), heads, launch.chip.sms, cached)
+    schedule = deal(queries.tasks(launch.tiles.columns), heads, launch.chip.sms)
     keys = _PackedKeys(qkv, segments.ends[-1:])
     out_type = jax.ShapeDtypeStruct((len(qkv), heads, width), qkv.dtype)
     return attend("vit_attention", schedule, queries, keys, out_type, scale, launch)[:rows]
