@@ -1,0 +1,160 @@
+"""The Hopper kernels in the interpreter: races, other tilings, and blocks with many tasks.
+
+tests/ops has the shapes. There a block gets one task at most, so these use chips of a few SMs.
+"""
+
+from functools import partial
+
+import jax
+import jax.experimental.pallas.mosaic_gpu as plgpu
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxmm import compat
+from jaxmm.memory.cards import CARDS
+from jaxmm.ops import samples
+from jaxmm.pallas.kernel import Launch, Site, Tiles
+from jaxmm.pallas.mosaic import KERNELS, decode, tasks
+from jaxmm.pallas.mosaic.pages import PagedKeys
+from jaxmm.pallas.mosaic.queries import TiledQueries
+from tests.ops import float64
+from tests.ops.test_backends import TOLERANCE
+
+H100 = CARDS["h100"].chip
+# The detector takes the registers of two blocks for one buffer, and reports their writes.
+REGISTERS = "memory_space_id=3"
+
+
+@pytest.fixture
+def check(monkeypatch, caplog):
+    """Runs a kernel against float64, and fails on a race."""
+    if jax.__version_info__ < (0, 12):
+        pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
+    strict = partial(compat.mosaic_interpreter, detect_races=True, on_race="warn")
+    monkeypatch.setattr(compat, "mosaic_interpreter", strict)
+    wgmma = plgpu.wgmma
+
+    def visible_wgmma(acc, a, b):
+        """The detector ignores wgmma's reads, so make the same reads where it sees them."""
+        for operand in (a, b):
+            if not isinstance(operand, jax.Array) or isinstance(operand, jax.Ref):
+                plgpu.load(operand)
+        plgpu.commit_smem()
+        wgmma(acc, a, b)
+
+    monkeypatch.setattr(plgpu, "wgmma", visible_wgmma)
+
+    def run(site, sample, tiles, sms):
+        launch = Launch(H100._replace(sms=sms), tiles, interpret=True)
+        # Past the kernel's own jit, whose cache must not keep a trace made under these patches.
+        kernel = partial(KERNELS[site.op].run.__wrapped__, launch=launch, **sample.options)
+        result = jax.jit(kernel)(*sample.args)
+        exact = jax.tree.map(lambda x: x if x.dtype == np.int32 else np.float64(x), sample.args)
+        expected = getattr(float64, site.op)(*exact, **sample.options)
+        (got,), (wanted,) = sample.defined(result), sample.defined(expected)
+        error = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        assert error.max() < TOLERANCE[site.dtype]
+        assert not [x for x in caplog.messages if "RACE DETECTED" in x and REGISTERS not in x]
+
+    return run
+
+
+def tilings(site):
+    return KERNELS[site.op].tilings(site, H100)
+
+
+def every_tiling(*sites):
+    cases = [(site, tiles) for site in sites for tiles in tilings(site)]
+    names = [f"{site.width}-{tiles.rows}x{tiles.columns}" for site, tiles in cases]
+    return pytest.mark.parametrize(("site", "tiles"), cases, ids=names)
+
+
+@every_tiling(Site("vit_attention", "float16", 64))
+def test_vit_wraps_both_rings_without_a_race(check, site, tiles):
+    check(site, samples.packed(site, [3, 410, 150], rows=581), tiles, sms=1)
+
+
+@every_tiling(Site("vit_attention", "float16", 80, span=64))
+def test_vit_windows_have_no_race(check, site, tiles):
+    check(site, samples.packed(site, [64, 24, 64, 4, 64, 48, 16], rows=320), tiles, sms=1)
+
+
+@pytest.mark.parametrize(
+    ("width", "group", "choice"), [(128, 3, 0), (96, 1, 1), (128, 2, 1), (256, 2, 0)]
+)
+def test_prefill_wraps_both_rings_without_a_race(check, width, group, choice):
+    site = Site("prefill_attention", "float16", width, 1, group)
+    chunks = [(1, 129), (60, 384), (3, 3), (66, 270)]
+    sample = samples.paged(site, [70, 1, 9], chunks, requests=8, tokens=141)
+    check(site, sample, tilings(site)[choice], sms=1)
+
+
+@every_tiling(Site("decode_attention", "float16", 128, 2, 7))
+def test_decode_lanes_cut_across_requests_without_a_race(check, site, tiles):
+    sample = samples.paged(site, [1, 700, 128, 65, 256, 300], [(2, 9)], requests=8, tokens=8)
+    check(site, sample, tiles, sms=4)
+
+
+def test_the_race_check_sees_a_missing_fence(check, monkeypatch):
+    monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
+    site = Site("vit_attention", "float16", 64)
+    with pytest.raises(AssertionError, match="RACE DETECTED"):
+        check(site, samples.packed(site, [30], rows=32), tilings(site)[0], sms=1)
+
+
+def test_large_scores_that_keep_rising_do_not_overflow(check):
+    site = Site("vit_attention", "float16", 64)
+    sample = samples.packed(site, [300], rows=304)
+    sample.args[0][:, 1] *= np.linspace(1, 60, 304, dtype=np.float16)[:, None, None]
+    check(site, sample, tilings(site)[0], sms=3)
+
+
+def by_block(schedule):
+    table = np.asarray(schedule.tasks)
+    return [[tasks.Task(*row) for row in table[start:end]] for start, end in schedule.runs.tolist()]
+
+
+def test_vit_tiles_visit_only_their_own_segments():
+    qkv, segments = samples.packed(Site("vit_attention", "float16", 64), [256, 300], 1024).args
+    tiles = TiledQueries.cut(qkv[:, 0], segments, 1, Tiles(rows=128)).tasks(columns=128)
+    assert tiles.steps.tolist() == [2, 2, 3, 3, 3, 0, 0, 0]
+    assert tiles.first_key[:5].tolist() == [0, 0, 256, 256, 256]
+
+
+@pytest.mark.parametrize(("tokens", "heads", "group"), [(4096, 4, 7), (8192, 8, 4), (8064, 32, 1)])
+def test_a_causal_triangle_is_dealt_once_and_evenly(tokens, heads, group):
+    live = tokens * group // 128
+    steps = jnp.pad(jnp.arange(live) // group + 1, (0, 9))
+    tiles = tasks.Task(*[jnp.arange(live + 9)] * 7)._replace(steps=steps)
+    blocks = by_block(tasks.deal(tiles, heads, sms=132))
+    dealt = sorted((task.tile, task.head) for block in blocks for task in block)
+    assert dealt == [(tile, head) for tile in range(live) for head in range(heads)]
+    loads = [sum(task.steps for task in block) for block in blocks]
+    assert max(loads) < 1.1 * np.mean(loads)
+
+
+@pytest.mark.parametrize("lengths", [[32768], [4096] * 64, [1, 20000, 128, 5, 640], [3], []])
+def test_decode_lanes_cover_each_key_once_and_evenly(lengths):
+    site = Site("decode_attention", "float16", 1)
+    _, pages, batch = samples.paged(site, lengths, [(2, 900)], requests=66, tokens=66).args
+    keys = PagedKeys.line_up(pages, batch, np.arange(66) < len(lengths), 128)
+    schedule, parts = decode.split(keys, lanes=33, heads=1, columns=128)
+    blocks = by_block(schedule)
+    loads = [sum(task.steps for task in block) for block in blocks]
+    assert max(loads) == -(-sum(-(-length // 128) for length in lengths) // 33)
+    for request, (first, last) in enumerate(parts.tolist()):
+        own = [task for block in blocks for task in block if task.request == request]
+        assert [task.tile for task in own] == list(range(first, last + 1))
+        covered = sum(task.shared_end - task.first_key for task in own)
+        assert covered == (lengths[request] if request < len(lengths) else 0)
+
+
+@pytest.mark.parametrize("op", KERNELS)
+def test_only_hopper_in_16_bits_is_served(op):
+    site = Site(op, "bfloat16", 128, 4, 7)
+    assert 1 <= len(tilings(site)) <= 4
+    assert not tilings(site._replace(dtype="float32"))
+    assert not tilings(site._replace(width=72))
+    assert not tilings(site._replace(width=512))
+    assert not any(KERNELS[op].tilings(site, CARDS[card].chip) for card in ("a100-80gb", "b200"))
