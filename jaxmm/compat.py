@@ -61,8 +61,11 @@ def jax_triton() -> ModuleType:
     if not hasattr(driver, "TMA_TF32"):
         driver.TMA_TF32 = None
     # Its import deletes this variable, which a host program's own Triton may rely on.
-    with patch.dict(os.environ):
+    cache_dir = os.environ.get("TRITON_CACHE_DIR")
+    with _TRITON_LANGUAGE:
         import jax_triton as module
+    if cache_dir is not None:
+        os.environ["TRITON_CACHE_DIR"] = cache_dir
 
     # Its dead-code rule has a signature that JAX 0.12 changed. JAX's default rule serves.
     partial_eval.dce_rules.pop(module.triton_lib.triton_kernel_call_p, None)
@@ -128,7 +131,7 @@ def _interpreted_language() -> Iterator[None]:
         scope = interpreter._patch_lang(SimpleNamespace(__globals__={"core": tl.core}))
         undo.callback(scope.restore)
         undo.enter_context(patch.object(triton.JITFunction, "__call__", call))
-        # Triton 3.6 converts a loop bound with `int(array)`, which NumPy 2.4 refuses.
+        # Triton 3.6 converts a loop bound with `int(array)`, which newer NumPy refuses.
         patch_tensor = interpreter._patch_lang_tensor
 
         def patch_tensor_index(tensor: Any, scope: Any) -> None:

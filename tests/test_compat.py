@@ -64,6 +64,11 @@ def test_jax_starts_quietly_and_without_triton():
     assert "Traceback" not in stderr
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
+def test_the_mosaic_interpreter_takes_options():
+    assert compat.mosaic_interpreter(detect_races=True).detect_races
+
+
 def test_importing_jax_triton_keeps_the_triton_cache_setting(tmp_path):
     code = "compat.jax_triton(); assert 'TRITON_CACHE_DIR' in os.environ"
     in_fresh_process(code, TRITON_CACHE_DIR=str(tmp_path))

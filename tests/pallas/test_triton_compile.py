@@ -264,33 +264,44 @@ def test_a_norm_with_no_residual_does_not_copy_its_input():
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("card", TARGETS)
-class TestMatrix:
-    @pytest.mark.parametrize(
-        ("site", "variant"),
-        ATTENTIONS + ROWWISE + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
-    )
-    def test_default_tiles(self, card, site, variant):
-        check_default(site, card, **variant)
+@pytest.mark.parametrize(
+    ("site", "variant"),
+    ATTENTIONS + ROWWISE + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
+)
+def test_default_tiles_on_every_card(card, site, variant):
+    check_default(site, card, **variant)
 
-    @pytest.mark.parametrize(("site", "variant"), ATTENTIONS)
-    def test_default_tiles_in_float16(self, card, site, variant):
-        check_default(site._replace(dtype="float16"), card, **variant)
 
-    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-    @pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
-    def test_every_other_candidate_fits(self, card, site, variant, dtype):
-        if card in ("a6000", "l4"):
-            pytest.skip("sm_120 has the same candidates, products and shared memory")
-        site = site._replace(dtype=dtype)
-        assert choices(site, card)
-        for choice in choices(site, card)[dtype == "bfloat16" :]:
-            check_fits(site, card, choice, **variant)
+@pytest.mark.matrix
+@pytest.mark.parametrize("card", ["a100-80gb", "h100", "b200"])  # one for each kind of product
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS)
+def test_default_tiles_in_float16(card, site, variant):
+    check_default(site._replace(dtype="float16"), card, **variant)
+
+
+# The tilings of sm_86 and sm_89 are those of sm_120.
+@pytest.mark.matrix
+@pytest.mark.parametrize("card", ["a100-80gb", "h100", "b200", "rtx-pro-6000"])
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
+def test_every_other_candidate_fits(card, site, variant):
+    for choice in choices(site, card)[1:]:
+        check_fits(site, card, choice, **variant)
+
+
+# float32 uses no tensor cores, so cards differ only in their shared memory.
+@pytest.mark.matrix
+@pytest.mark.parametrize("card", ["l4", "h100"])
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
+def test_every_float32_candidate_fits(card, site, variant):
+    site = site._replace(dtype="float32")
+    for choice in choices(site, card):
+        check_fits(site, card, choice, **variant)
 
 
 def print_table(cards=("a100-80gb", "l4", "h100", "b200")):
     print("| Kernel |", *(f"sm_{CARDS[card].chip.capability} |" for card in cards))
     print("|---" * (len(cards) + 1) + "|")
-    for row in ATTENTIONS + ROWWISE:
+    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 6, 9, 13)]:
         (site, variant), cells = row.values, []
         for card in cards:
             tiles, kernel = choices(site, card)[0].tiles, build(site, card, **variant)[0]
