@@ -54,7 +54,7 @@ def arguments(site, card, pool_bytes=6 * GIB, form="erf", residual=True, half=0,
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
 
     ints = partial(array, dtype="int32")
-    _, _, width, heads, group, _ = site
+    width, heads, group = site.width, site.heads, site.group
     page_bytes = 2 * heads * PAGE * width * jnp.dtype(site.dtype).itemsize
     pages = array(pool_bytes // page_bytes, 2, heads, PAGE, width)
     batch = PagedBatch(ints(REQUESTS + 1), ints(REQUESTS), ints(REQUESTS, MAX_PAGES), ints(1))
@@ -123,7 +123,7 @@ def build(site, card, choice=None, **variant):
 
 
 def case(op, width, heads=1, group=1, span=0, **variant):
-    site = Site(op, "bfloat16", width, heads, group, span)
+    site = Site(op, "bfloat16", width, heads=heads, group=group, span=span)
     words = [op, width, f"{heads}x{group}", *["windows"] * bool(span)]
     words += [f"{key}={value}" for key, value in variant.items()]
     return pytest.param(site, variant, id="-".join(map(str, words)))
