@@ -137,9 +137,10 @@ def check(tmp_path, monkeypatch):
         ptx = binaries[0].ptx
         assert "wgmma.mma_async" in ptx
         assert "cp.async.bulk.tensor" in ptx
-        # The softmax, and then a branch, must come between the waits for a step's two products.
-        overlapped = re.search(r"wait_group\S* 1;(.*?)wgmma\.wait_group\S* 0;", ptx, re.DOTALL)[1]
-        assert 0 < overlapped.rfind("ex2.approx") < overlapped.rfind("mbarrier.try_wait")
+        # A branch must part the softmax from the wait for the product that it overlaps.
+        assert "wgmma.wait_group.sync.aligned 1;" in ptx
+        for straight in re.split(r"\bbra\b", ptx):
+            assert not ("ex2.approx" in straight and "wait_group.sync.aligned 0;" in straight)
         # A consumer that asks for more registers than the producer gave up would wait for ever.
         if moved := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", ptx)):
             groups = int(re.search(r"\.maxntid (\d+)", ptx)[1]) // 128
