@@ -7,6 +7,7 @@ from jaxmm.config import SamplingParams
 from jaxmm.errors import (
     EngineError,
     JaxmmError,
+    KernelError,
     ModelError,
     PlanError,
     RequestError,
@@ -22,6 +23,7 @@ __all__ = [
     "AsyncLLM",
     "EngineError",
     "JaxmmError",
+    "KernelError",
     "ModelError",
     "Plan",
     "PlanError",

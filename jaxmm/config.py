@@ -11,6 +11,7 @@ from jaxmm.units import parse_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MAX_TOP_LOGPROBS = 20
+_MAX_STOPS, _MAX_STOP_LENGTH = 64, 256  # they are matched on the thread that all requests share
 
 _CHOICES = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
@@ -113,6 +114,11 @@ class SamplingParams:
             isinstance(text, str) and text for text in self.stop_strings
         ):
             raise RequestError("stop must be a string or a list of strings, none of them empty.")
+        stops = self.stop_strings
+        if len(stops) > _MAX_STOPS or any(len(text) > _MAX_STOP_LENGTH for text in stops):
+            raise RequestError(
+                f"stop takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters."
+            )
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

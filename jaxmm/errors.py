@@ -21,5 +21,9 @@ class PlanError(JaxmmError):
     """The model does not fit, or XLA's figures cannot be trusted."""
 
 
+class KernelError(JaxmmError):
+    """A back end that was asked for by name does not work on this GPU."""
+
+
 class EngineError(JaxmmError):
     """A request that was accepted could not be finished."""

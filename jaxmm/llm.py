@@ -13,7 +13,7 @@ from jaxmm.errors import EngineError, RequestError
 from jaxmm.inputs.messages import Messages
 from jaxmm.memory.plan import Plan
 from jaxmm.reply import Reply, join
-from jaxmm.runtime.engine import Engine, make_plan, open_workload
+from jaxmm.runtime.engine import Engine, make_plan, open_model
 from jaxmm.runtime.loop import Job, Stats
 
 type Model = str | os.PathLike[str]
@@ -23,7 +23,8 @@ type Event = tuple[int, Reply | EngineError]  # with the index of its job
 
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
     """The memory plan for this machine, or for the card named `gpu`. It reads no weights."""
-    return make_plan(open_workload(model, Settings.parse(settings), gpu))
+    parsed = Settings.parse(settings)
+    return make_plan(open_model(model, parsed), parsed, gpu)[0]
 
 
 class _Client:

@@ -239,6 +239,7 @@ def test_wrong_settings_are_named(settings, message):
         {"seed": 2**64},
         {"logprobs": 21},
         {"stop": [""]},
+        {"stop": ["a"] * 65},
     ],
 )
 def test_wrong_sampling_params_are_named(params):

@@ -4,10 +4,12 @@ import sys
 
 import typer
 
+from jaxmm.cli.bench import bench
+from jaxmm.cli.doctor import doctor
 from jaxmm.cli.generate import generate
 from jaxmm.cli.profile import profile
 from jaxmm.cli.serve import serve
-from jaxmm.errors import EngineError, JaxmmError, PlanError
+from jaxmm.errors import EngineError, JaxmmError, KernelError, PlanError
 
 app = typer.Typer(
     help="Vision-language models on JAX, with memory planned exactly before they serve.",
@@ -15,8 +17,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, profile, serve):
+for command in (generate, profile, serve, doctor):
     app.command()(command)
+app.add_typer(bench, name="bench")
 
 
 def main() -> None:
@@ -25,4 +28,4 @@ def main() -> None:
         app(prog_name="jaxmm")
     except JaxmmError as error:
         print(f"jaxmm: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, PlanError | EngineError) else 2)
+        sys.exit(1 if isinstance(error, PlanError | KernelError | EngineError) else 2)

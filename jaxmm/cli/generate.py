@@ -35,12 +35,12 @@ def generate(
     params = SamplingParams(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
     )
-    parts: list[dict[str, Any]] = []
     for path in image or ():
         try:  # now, so that a wrong path does not cost a whole start-up
-            parts.append({"type": "image", "image": Picture(path).decode()})
+            Picture(path)
         except RequestError as error:
             raise RequestError(f"--image {path:.200}: {error}.") from None
+    parts = [{"type": "image", "image": path} for path in image or ()]
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
 
     from jaxmm.llm import LLM

@@ -44,6 +44,12 @@ class PagePool:
         if digest not in self._page_of:
             self._page_of[digest], self._hash_of[page] = page, digest
 
+    def withdraw(self, pages: Sequence[int]) -> None:
+        """Stop offering pages that are still held."""
+        for page in pages:
+            if page in self._hash_of:
+                del self._page_of[self._hash_of.pop(page)]
+
     def release(self, pages: Sequence[int]) -> None:
         # Last page first: a prefix's tail is of no use without its head, so it is evicted sooner.
         for page in reversed(pages):

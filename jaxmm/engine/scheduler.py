@@ -82,9 +82,12 @@ class Scheduler:
         request.token_ids.append(token_id)
         request.unread -= 1
 
-    def finish(self, request: Request) -> None:
-        """Free all that a request holds, whether it is done, failed or abandoned."""
+    def finish(self, request: Request, *, spoilt: bool = False) -> None:
+        """Free all that a request holds. If it is `spoilt`, its pages may hold NaN."""
         request.finished = True
+        if spoilt:
+            self._publish(request)
+            self.pages.withdraw(request.pages)
         if request.slot < 0:
             self.waiting.remove(request)
         else:

@@ -17,12 +17,7 @@ _FENCE = "<fake_token_around_image>"
 
 class Idefics3Rule(ImageRule):
     placeholder = image_token = "<image>"
-    options = {  # noqa: RUF012
-        "size": True,
-        "max_pixels": True,
-        "max_dynamic_patch": True,
-        "do_image_splitting": False,
-    }
+    options = "size", "max_pixels", "max_dynamic_patch", "do_image_splitting"
 
     def __init__(self, folder: ModelFolder) -> None:
         config, processor = folder.config, folder.image_processor

@@ -6,22 +6,19 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxmm.errors import RequestError
 from jaxmm.units import cdiv
 
-pillow_heif.register_heif_opener()
-
 MAX_PIXELS = 120_000_000
 _MAX_ASPECT_RATIO = 200
-_DECODERS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")  # JPEG's reads MPO
 _FORMATS = "PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC or MPO"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,7 +43,7 @@ class Picture:
                     source.load()
                 self._image = source
             else:
-                self._image = Image.open(io.BytesIO(_read(source)), formats=_DECODERS)
+                self._image = Image.open(io.BytesIO(_read(source)), formats=_decoders())
         width, height = self._image.size
         if not 0 < width * height <= MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
@@ -71,6 +68,14 @@ class Picture:
             image, ((padded.width - image.width) // 2, (padded.height - image.height) // 2)
         )
         return padded
+
+
+@cache
+def _decoders() -> tuple[str, ...]:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+    return "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"  # JPEG's also reads MPO
 
 
 @contextmanager

@@ -90,7 +90,7 @@ class PromptBuilder:
         self.rule.check(ImageSizing(cap, kwargs))
         if part.detail == "low":
             cap = min(cap or self.max_image_tokens, self.rule.low_detail_embeddings)
-        if cap is None and not any(self.rule.options[key] for key in kwargs):
+        if cap is None and not kwargs:  # explicit settings are refused, never overruled
             cap = self.max_image_tokens
         sizing = ImageSizing(cap, {**self.processor_kwargs, **kwargs})
         layout = self.rule.layout(*picture.size, sizing)

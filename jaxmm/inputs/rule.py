@@ -42,8 +42,7 @@ class LargestImage(NamedTuple):
 class ImageRule(ABC):
     placeholder: ClassVar[str]  # what the chat template writes for an image
     image_token: ClassVar[str]  # the token whose place an embedding takes
-    # The mm_processor_kwargs that it honours, each with whether it sets an image's largest size.
-    options: ClassVar[Mapping[str, bool]]
+    options: ClassVar[tuple[str, ...]]  # the mm_processor_kwargs that it honours
 
     patch_size: int
     merge: int  # a square of this many patches a side becomes one embedding

@@ -1,7 +1,7 @@
 """The GPUs that jaxmm can plan and compile for on a machine that has none."""
 
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.experimental import topologies
 from jax.sharding import Mesh
@@ -40,6 +40,22 @@ def find_card(name: str) -> Card:
     return CARDS[name.lower()]
 
 
+def compiler_options(*, graph_loops: bool = False) -> dict[str, Any]:
+    """XLA's options for any GPU program, be it a server's, a forecast's or a trial's."""
+    options: dict[str, Any] = {
+        # Without a card XLA cannot tune its own Triton products, and picks poor tiles.
+        "xla_gpu_enable_triton_gemm": False,
+        # A slice fused into a kernel's call would cut the step's CUDA graph at every layer.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
+        # A full pool is the plan. XLA must not take it for a reason to recompute values.
+        "xla_gpu_memory_limit_slop_factor": 1000,
+    }
+    if graph_loops:  # outside a graph, each turn of a loop makes the host wait for the device
+        kinds = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE"
+        options["xla_gpu_enable_command_buffer"] = kinds
+    return options
+
+
 def has_cuda_plugin() -> bool:
     return any(find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
 
@@ -55,16 +71,19 @@ def compile_only_mesh(card: Card, count: int = 1) -> Mesh:
     chip = card.chip
     major, minor = divmod(chip.capability, 10)
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
-    # The figures that do not come from the card only steer XLA's cost model.
+    # The figures that do not come from the card only steer XLA's cost model. The memory is
+    # overstated because, with no pool to go by, XLA confines a program to four fifths of it.
     description = f"""
         platform_name: "CUDA"
         device_description_str: "{card.title}"
         runtime_version {{ major: 12 minor: 9 }}
         dnn_version_info {{ major: 9 minor: 10 }}
         gpu_device_info {{
+            driver_version: "12.9.0"
+            runtime_version: "12.9.0"
             cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
             core_count: {chip.sms}
-            device_memory_size: {card.memory_bytes}
+            device_memory_size: {card.memory_bytes * 5 // 4}
             memory_bandwidth: {card.bandwidth_gb_s * 10**9}
             shared_memory_per_block: {48 * 1024}
             shared_memory_per_block_optin: {chip.shared_memory_bytes}

@@ -26,6 +26,11 @@ class Driver:
         self._call("cuDeviceGetName", text, len(text), self._device)
         return text.value.decode()
 
+    def cuda_version(self) -> str:
+        version = ctypes.c_int()
+        self._call("cuDriverGetVersion", ctypes.byref(version))
+        return f"{version.value // 1000}.{version.value % 1000 // 10}"
+
     def chip(self) -> Chip:
         major, minor, sms, shared = map(
             self._attribute, (_MAJOR, _MINOR, _SM_COUNT, _SHARED_MEMORY_OPT_IN)
@@ -33,7 +38,7 @@ class Driver:
         return Chip(10 * major + minor, sms, shared)
 
     def memory(self) -> tuple[int, int]:
-        """Free and total bytes. It makes the context that JAX will share, which is then not free."""
+        """Free and total bytes, after making the context that JAX will share."""
         context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), self._device)
         self._call("cuCtxPushCurrent_v2", context)

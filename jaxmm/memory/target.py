@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -18,9 +19,11 @@ from jaxmm.units import MIB, format_bytes
 _CONTEXT_BYTES = 512 * MIB
 _CODE_BYTES = 768 * MIB  # loaded kernels, cuBLAS's handles and CUDA graphs
 # Inside the pool, the allocator rounds sizes up, and does not split off a remainder under 128 MiB.
-_ALLOCATOR_BYTES = 128 * MIB
+ALLOCATOR_BYTES = 128 * MIB
 _GRAIN = 256 * MIB  # a restart then gets the same shapes, though free memory wavers
-_POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_USABLE_SHARE_OF_A_GROWING_POOL = 0.8
+POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,20 @@ class Target:
         return None if self.outside_at_start is None else _outside_pool() - self.outside_at_start
 
 
+def attached_gpu() -> Driver | None:
+    """The GPU that JAX will run on. Asking starts neither JAX nor a CUDA context."""
+    wanted = (jax.config.jax_platforms or "cuda").startswith(("cuda", "gpu"))
+    return Driver() if wanted and has_cuda_plugin() and compat.has_nvidia_driver() else None
+
+
 def find_target(settings: Settings, gpu: str | None = None) -> Target:
     """The named card, or else the attached GPU, or else the CPU."""
     if gpu is not None:
         return _absent_card(settings, gpu)
-    platforms = jax.config.jax_platforms or "cuda"
-    if compat.has_nvidia_driver() and platforms.startswith(("cuda", "gpu")):
-        if not has_cuda_plugin():
-            return _cpu(
-                settings, "A GPU is attached, but using it needs jaxmm's cuda12 or cuda13 extra."
-            )
-        return _attached_card(settings)
+    if driver := attached_gpu():
+        return _attached_card(settings, driver)
+    if compat.has_nvidia_driver() and not has_cuda_plugin():
+        return _cpu(settings, "A GPU is attached, but using it needs the cuda12 or cuda13 extra.")
     return _cpu(settings)
 
 
@@ -90,35 +96,30 @@ def _cpu(settings: Settings, *notes: str) -> Target:
 def _absent_card(settings: Settings, name: str) -> Target:
     card = find_card(name)
     budget = _budget(settings, card.memory_bytes, card.memory_bytes)
-    if compat.has_nvidia_driver() and not compat.jax_has_started():
-        # A forecast must not take three quarters of a card that happens to be attached.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    reserve = _CONTEXT_BYTES + _CODE_BYTES + _ALLOCATOR_BYTES
+    reserve = _CONTEXT_BYTES + _CODE_BYTES + ALLOCATOR_BYTES
     note = "This is a forecast: the programs were compiled for the card, but have not run on it."
     mesh = compile_only_mesh(card)
     return Target(name.lower(), mesh, card.chip, budget, card.memory_bytes, reserve, notes=(note,))
 
 
-def _attached_card(settings: Settings) -> Target:
-    driver = Driver()
+def _attached_card(settings: Settings, driver: Driver) -> Target:
     free, total = driver.memory()
     notes: tuple[str, ...] = ()
-    if not compat.jax_has_started() and not any(name in os.environ for name in _POOL_VARIABLES):
-        available = free
-        pool = max(_budget(settings, total, free) - _CODE_BYTES, _GRAIN)
-        os.environ[_POOL_VARIABLES[0]] = repr((pool + MIB) / total)
-        try:
-            device = jax.devices()[0]
-        finally:  # a child process must make its own plan
-            del os.environ[_POOL_VARIABLES[0]]
-    else:
-        device = jax.devices()[0]
+    started = compat.jax_has_started()
+    if started or any(name in os.environ for name in POOL_VARIABLES):
+        device = jax.devices()[0] if started else _start_jax({})
         stats = device.memory_stats() or {}
-        # The pool is fixed by now. What it has not yet taken from the driver must still be there.
         left = stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0)
+        if started and os.environ.get(_PREALLOCATE, "").lower() in ("false", "0"):
+            left = int(left * _USABLE_SHARE_OF_A_GROWING_POOL)
+        # What the pool has not yet taken from the driver must still be there.
         taken = stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0)
         available = min(left + _CODE_BYTES, taken + max(driver.memory()[0], _CODE_BYTES))
         notes = ("JAX's memory pool was sized before jaxmm could, so the plan stays within it.",)
+    else:
+        available = free
+        pool = max(_budget(settings, total, free) - _CODE_BYTES, _GRAIN)
+        device = _start_jax({POOL_VARIABLES[0]: repr((pool + MIB) / total)})
     if device.platform != "gpu":
         return _cpu(settings, "A GPU is attached, but JAX could not start on it.")
     return Target(
@@ -127,10 +128,24 @@ def _attached_card(settings: Settings) -> Target:
         driver.chip(),
         _budget(settings, total, available),
         available,
-        _CODE_BYTES + _ALLOCATOR_BYTES,
+        _CODE_BYTES + ALLOCATOR_BYTES,
         _outside_pool(),
         notes,
     )
+
+
+def _start_jax(variables: dict[str, str]) -> Any:
+    """The variables hold only while JAX reads them, since a child must make its own plan."""
+    # A pool that grows does so in separate regions, and strands a layer's worth in each.
+    variables = {**variables, _PREALLOCATE: "true"}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        return jax.devices()[0]
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _outside_pool() -> int:

@@ -54,7 +54,7 @@ class DecoderSpec(NamedTuple):
 
 
 class CacheSpec(NamedTuple):
-    """What one layer keeps between steps: an entry of `shape` for each page, or for each request."""
+    """What one layer keeps between steps: an entry of `shape` for each page or each request."""
 
     per: Literal["page", "request"]
     shape: tuple[int, ...]

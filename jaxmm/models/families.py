@@ -39,7 +39,7 @@ class Blueprint:
         self.rule = family.rule(folder)
         self.model = nnx.eval_shape(lambda: family.model(Scope(self.dtype), folder))
         self._graph, state = nnx.split(self.model)
-        self._tree = jax.tree.structure(state)
+        self._tree: Any = jax.tree.structure(state)
         self.weights: list[Weight] = jax.tree.leaves(state, lambda x: isinstance(x, Weight))
 
     def with_weights(self, arrays: Sequence[Any]) -> VisionLanguageModel:

@@ -5,6 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from jaxmm import compat
 from jaxmm.errors import SettingsError
 from jaxmm.ops import attention, rowwise
 from jaxmm.pallas.kernel import Chip, Kernel, Launch, Site, Tiles
@@ -34,6 +35,8 @@ XLA = Choice("xla")
 
 def kernels_of(backend: str) -> dict[str, Kernel]:
     try:
+        if backend == "triton":
+            compat.jax_triton()  # the kernels would not miss it until they were traced
         return import_module(_PACKAGES[backend]).KERNELS
     except ModuleNotFoundError as error:
         raise SettingsError(

@@ -32,7 +32,7 @@ class Ops:
         return y.astype(dtype).reshape(len(x), *weight.shape[:-1])
 
     def gelu(self, x: Array, bias: Array, form: GeluForm) -> Array:
-        return self._kernel("gelu", x)(x, bias, self.live, form=form)
+        return self._kernel("gelu", x, form=form)(x, bias, self.live, form=form)
 
     def gated_silu(self, x: Array) -> Array:
         return self._kernel("gated_silu", x)(x, self.live)
@@ -69,7 +69,6 @@ class Ops:
         merged = jnp.where(is_decode, decoded, out[:requests])
         return lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)
 
-    def _kernel(
-        self, op: str, x: Array, heads: int = 1, group: int = 1, span: int = 0
-    ) -> Callable[..., Any]:
-        return self.selection.bind(Site(op, x.dtype.name, x.shape[-1], heads, group, span))
+    def _kernel(self, op: str, x: Array, *heads: int, **details: Any) -> Callable[..., Any]:
+        site = Site(op, x.dtype.name, x.shape[-1], *heads, **details)  # type: ignore[arg-type]
+        return self.selection.bind(site)

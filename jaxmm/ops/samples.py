@@ -3,6 +3,7 @@
 They are as hostile as the contracts allow: pages are shuffled, and all unused memory holds NaN.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,16 +22,16 @@ class Sample(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
     rows: slice  # where the results are defined
+    in_place: int | None = None  # the argument that is updated, and returned last
 
-    def defined(self, result: Any) -> list[np.ndarray]:
-        """The parts of a result that the contract defines, in float32. KV pages count whole."""
-        leaves = (np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(result))
-        return [leaf if leaf.ndim == 5 else leaf[self.rows] for leaf in leaves]
+    def defined(self, result: Any) -> list[Any]:
+        """The parts of a result that the contract defines. KV pages count whole."""
+        return [leaf if leaf.ndim == 5 else leaf[self.rows] for leaf in jax.tree.leaves(result)]
 
 
 def _normal(site: Site, seed: int, *shape: int, live: int | None = None) -> np.ndarray:
     # A pool of a prime size, repeated, is far quicker than gigabytes of fresh numbers.
-    pool = np.random.default_rng(seed).standard_normal(min(np.prod(shape), 1_000_003), np.float32)
+    pool = np.random.default_rng(seed).standard_normal(min(math.prod(shape), 1_000_003), np.float32)
     x = np.resize(pool.astype(jnp.dtype(site.dtype)), shape)
     if live is not None:
         x[live:] = np.nan
@@ -41,18 +42,19 @@ def _ints(values: Any) -> Any:
     return np.asarray(values, np.int32)
 
 
-def rowwise(site: Site, rows: int, live: int, form: str = "tanh", residual: bool = True) -> Sample:
+def rowwise(site: Site, rows: int, live: int, residual: bool = True) -> Sample:
     """For the norms and activations."""
     middle = (2,) if site.op == "gated_silu" else (site.heads,) if site.heads > 1 else ()
     x, other = (_normal(site, seed, rows, *middle, site.width, live=live) for seed in (0, 1))
     weight, bias = (_normal(site, seed, site.width) for seed in (2, 3))
     added = other if residual else None
-    args, options = {
-        "gelu": ((x, bias), {"form": form}),
+    calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
+        "gelu": ((x, bias), {"form": site.form}),
         "gated_silu": ((x,), {}),
         "rms_norm": ((x, added, weight), {"eps": 1e-5}),
         "layer_norm": ((x, added, weight, bias), {"eps": 1e-5}),
-    }[site.op]
+    }
+    args, options = calls[site.op]
     return Sample((*args, _ints([live])), options, slice(live))
 
 
@@ -66,7 +68,7 @@ def rotary(site: Site, tokens: int, live: int, half: int = 0, qk_norm: bool = Fa
     slots[live:] = -1
     weights = _normal(site, 2, 2, site.width) if qk_norm else None
     args = qkv, np.cos(angles), np.sin(angles), pages, slots, weights
-    return Sample(args, {"eps": 1e-6}, slice(live))
+    return Sample(args, {"eps": 1e-6}, slice(live), in_place=3)
 
 
 def packed(site: Site, lengths: Sequence[int], rows: int) -> Sample:

@@ -1,6 +1,6 @@
 """Chooses a back end for each site, and remembers the choices so that the plan can show them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxmm.errors import SettingsError
@@ -13,11 +13,12 @@ class Selection:
     def __init__(self, setting: str, chip: Chip, *, gpu: bool) -> None:
         """`setting` is --kernels. Without a `gpu`, a kernel asked for by name is interpreted."""
         self.setting, self.chip, self.gpu = setting, chip, gpu
+        self.measured: Mapping[Site, Choice] = {}  # other sites get the presumed best
         self.chosen: dict[Site, Choice] = {}
 
     def bind(self, site: Site) -> Callable[..., Any]:
         if site not in self.chosen:
-            self.chosen[site] = self.candidates(site)[0]
+            self.chosen[site] = self.measured.get(site) or self.candidates(site)[0]
         return backends.bind(site.op, self.chosen[site], self.chip, interpret=not self.gpu)
 
     def candidates(self, site: Site) -> list[Choice]:

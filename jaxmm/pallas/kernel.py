@@ -21,6 +21,7 @@ class Site(NamedTuple):
     heads: int = 1  # KV heads in the decoder
     group: int = 1  # query heads per KV head
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
+    form: str = "tanh"  # of GELU
 
 
 class Tiles(NamedTuple):

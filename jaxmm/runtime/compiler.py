@@ -9,14 +9,12 @@ import jax
 from jax.stages import Compiled, Lowered
 
 from jaxmm.errors import PlanError
+from jaxmm.memory.cards import compiler_options
 from jaxmm.memory.plan import ProgramMemory
 from jaxmm.memory.target import Target
 from jaxmm.progress import progress
 from jaxmm.runtime.programs import Program, byte_size
 
-# Without a card XLA cannot tune its own Triton products, and picks poor tiles. With cuBLAS, a
-# forecast and a server also compile the same program.
-_GPU_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 _THREADS = min(8, os.cpu_count() or 1)
 
 
@@ -36,7 +34,7 @@ class Compiler:
     def compile(
         self, programs: Sequence[Program], resident: Mapping[str, Any], title: str
     ) -> list[Executable]:
-        keys = [(p.name, *jax.tree.leaves(_arguments(p, resident))) for p in programs]
+        keys = [(p.name, *jax.tree.leaves(p.arguments(resident))) for p in programs]
         missing = {key: p for key, p in zip(keys, programs, strict=True) if key not in self._done}
         if missing:
             title = f"{title} {len(missing)} programs"
@@ -58,9 +56,7 @@ class Compiler:
 
     def lower(self, program: Program, resident: Mapping[str, Any]) -> Lowered:
         sharding = self._target.replicated
-        arguments = jax.tree.map(
-            lambda x: x.update(sharding=sharding), _arguments(program, resident)
-        )
+        arguments = jax.tree.map(lambda x: x.update(sharding=sharding), program.arguments(resident))
         donated = range(len(program.reads), len(program.reads) + len(program.updates))
         jitted = jax.jit(program.function, donate_argnums=donated, out_shardings=sharding)
         with jax.set_mesh(self._target.mesh):  # kernels read the GPU's generation from it
@@ -69,12 +65,9 @@ class Compiler:
     def _finish(
         self, program: Program, lowered: Lowered, resident: Mapping[str, Any]
     ) -> Executable:
-        compiled = lowered.compile(_GPU_OPTIONS if self._target.chip else None)
+        options = compiler_options(graph_loops=program.stage == "sample")
+        compiled = lowered.compile(options if self._target.chip else None)
         return Executable(program, compiled, _memory(program, compiled, resident))
-
-
-def _arguments(program: Program, resident: Mapping[str, Any]) -> tuple[Any, ...]:
-    return (*(resident[name] for name in program.reads + program.updates), *program.inputs)
 
 
 def _memory(program: Program, compiled: Compiled, resident: Mapping[str, Any]) -> ProgramMemory:

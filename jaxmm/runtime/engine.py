@@ -17,36 +17,50 @@ from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.report import refusal
 from jaxmm.memory.solver import solve
-from jaxmm.memory.target import find_target
+from jaxmm.memory.target import attached_gpu, find_target
 from jaxmm.models.families import Blueprint
+from jaxmm.ops.selection import Selection
 from jaxmm.runtime.checkpoint import dummy_reader, load_weights, open_checkpoint
 from jaxmm.runtime.loop import Job, StepLoop
+from jaxmm.runtime.programs import sites_of
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.workload import Workload
+from jaxmm.tuning.tuner import Tuned, tune
 from jaxmm.units import PAGE
 
 
-def open_workload(model: Any, settings: Settings, gpu: str | None = None) -> Workload:
-    folder = ModelFolder(model)
-    target = find_target(settings, gpu)  # first, since it sizes XLA's pool before JAX starts
-    return Workload(Blueprint(folder, settings.dtype), settings, target)
+def open_model(model: Any, settings: Settings) -> Blueprint:
+    return Blueprint(ModelFolder(model), settings.dtype)
 
 
-def make_plan(workload: Workload) -> Plan:
-    folder, settings = workload.blueprint.folder, workload.settings
-    notes = []
-    if not folder.image_processor:
-        notes.append("There is no preprocessor_config.json, so the family's usual values apply.")
+def make_plan(blueprint: Blueprint, settings: Settings, gpu: str | None) -> tuple[Plan, Workload]:
+    # Kernels are tried first, while the card's memory is still free. Finding the target takes it.
+    tuned = Tuned({}, [])
+    driver = attached_gpu() if gpu is None and settings.kernels != "xla" else None
+    if driver:
+        selection = Selection(settings.kernels, driver.chip(), gpu=True)
+        tuned = tune(sites_of(blueprint), selection, f"{driver.name()}, {driver.cuda_version()}")
+    workload = Workload(blueprint, settings, find_target(settings, gpu))
+    if workload.target.chip:
+        workload.selection.measured = tuned.choices
+    plan = solve(workload, settings, workload.target, blueprint.folder.name, blueprint.dtype.name)
+
+    notes = [*plan.notes, *tuned.notes]
+    if gpu and settings.kernels == "auto":
+        notes.append(
+            "The kernels are assumed: Pallas attention on Hopper, and Triton otherwise. On the "
+            "card itself they are chosen by measurement."
+        )
     if workload.target.chip is None and settings.kernels in ("pallas", "triton"):
         notes.append("With no GPU the kernels run in their interpreters, which is very slow.")
-    plan = solve(workload, settings, workload.target, folder.name, workload.blueprint.dtype.name)
-    return replace(plan, notes=[*plan.notes, *notes])
+    if not blueprint.folder.image_processor:
+        notes.append("There is no preprocessor_config.json, so the family's usual values apply.")
+    return replace(plan, notes=notes), workload
 
 
 class Engine:
     def __init__(self, model: Any, settings: Settings) -> None:
-        workload = open_workload(model, settings)
-        blueprint, target = workload.blueprint, workload.target
+        blueprint = open_model(model, settings)
         folder, dummy = blueprint.folder, settings.load_format == "dummy"
         if folder.fetch_tokenizer():
             self._tokenizer = Tokenizer.load(folder, blueprint.rule)
@@ -59,7 +73,8 @@ class Engine:
         check_early = not (dummy or folder.on_hub)
         read = open_checkpoint(blueprint) if check_early else None
 
-        self.plan = plan = make_plan(workload)
+        plan, workload = make_plan(blueprint, settings, gpu=None)
+        target = workload.target
         if not plan.fits:
             raise PlanError(refusal(plan))
         build = workload.build(plan.limits, plan.kv_cache_tokens // PAGE)
@@ -81,7 +96,10 @@ class Engine:
         )
         self._generation = folder.read("generation_config.json")
         eos = self._generation.get("eos_token_id")
-        self._eos = {*(eos if isinstance(eos, list) else [eos]), self._tokenizer.eos_token_id}
+        self._eos: set[Any] = {
+            *(eos if isinstance(eos, list) else [eos]),
+            self._tokenizer.eos_token_id,
+        }
         self.loop = StepLoop(Scheduler(build.capacity), runner)
 
     def prepare(

@@ -126,7 +126,7 @@ class StepLoop:
     def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
         detokenizer, listener = self._jobs[request]
         if ids[0] < 0:
-            self._finish(request)
+            self._finish(request, spoilt=True)
             listener(EngineError("The model's logits are not finite. Try a wider --dtype."))
             return
         if len(request.token_ids) == request.prompt_length:
@@ -139,6 +139,6 @@ class StepLoop:
             self._finish(request)
         listener(piece)
 
-    def _finish(self, request: Request) -> None:
+    def _finish(self, request: Request, *, spoilt: bool = False) -> None:
         if self._jobs.pop(request, None):
-            self._scheduler.finish(request)
+            self._scheduler.finish(request, spoilt=spoilt)

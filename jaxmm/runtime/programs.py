@@ -1,6 +1,6 @@
 """The one list of every program that will ever run. Planner, warm-up and runner all use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from jaxmm.models.families import Blueprint
 from jaxmm.models.vit import Patches
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.selection import Selection
+from jaxmm.pallas.kernel import Chip, Site
 from jaxmm.pallas.layout import PagedBatch, Segments
 from jaxmm.runtime import sampler
 from jaxmm.units import PAGE
@@ -40,6 +41,9 @@ class Program(NamedTuple):
     reads: tuple[str, ...]
     updates: tuple[str, ...]
     inputs: tuple[Shape, ...]
+
+    def arguments(self, resident: Mapping[str, Any]) -> tuple[Any, ...]:
+        return (*(resident[name] for name in self.reads + self.updates), *self.inputs)
 
 
 def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
@@ -84,6 +88,21 @@ def program_list(
         *map(sample, buckets.samples),
         Program("map_pages", "table", _map_pages, (), ("page_table",), (row,)),
     ]
+
+
+def sites_of(blueprint: Blueprint) -> list[Site]:
+    """Where the model calls kernels, found by tracing its programs. This does not start JAX."""
+    rule, sizes = blueprint.rule, PoolSizes(1, 1, 1, 1)
+    mixed = TextBucket(PAGE, 1, decode_only=False)
+    buckets = Buckets((), (mixed,), (1,), (rule.min_crop_patches,), rule.merge**2)
+    selection, resident = (
+        Selection("xla", Chip(0, 0, 0), gpu=True),
+        resident_shapes(blueprint, sizes),
+    )
+    for program in program_list(blueprint, selection, buckets, sizes):
+        if program.stage in ("vision", "text"):
+            jax.eval_shape(program.function, *program.arguments(resident))
+    return list(selection.chosen)
 
 
 def _ints(*shape: int) -> Shape:

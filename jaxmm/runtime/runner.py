@@ -10,7 +10,7 @@ from jax.sharding import Sharding
 from jaxmm.engine.packing import pack_text, pack_vision
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Step
-from jaxmm.engine.wire import SAMPLED
+from jaxmm.engine.wire import SAMPLED, SAMPLING
 from jaxmm.progress import progress
 from jaxmm.runtime.workload import Build
 
@@ -42,8 +42,12 @@ class Runner:
         """Runs every program once, so that its code is loaded and its memory is proven."""
         with progress("Warming up", len(self._executables)) as advance:
             for name, (program, *_) in self._executables.items():
-                result = self._call(name, *(np.zeros(x.shape, x.dtype) for x in program.inputs))
-                jax.block_until_ready((result, self._resident))
+                inputs = [np.zeros(x.shape, x.dtype) for x in program.inputs]
+                if program.stage == "sample":  # zeros would take only its greedy branch
+                    options = inputs[-1].view(SAMPLING)
+                    for field in ("temperature", "top_k", "top_logprobs"):
+                        options[field] = 1
+                jax.block_until_ready((self._call(name, *inputs), self._resident))
                 advance(1)
 
     def launch(self, step: Step) -> Launched:

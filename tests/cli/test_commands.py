@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -79,3 +80,20 @@ def test_help_imports_nothing_heavy():
         "import sys, jaxmm.cli; sys.exit(bool({'jax', 'fastapi', 'transformers'} & {*sys.modules}))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@needs_gpu_compiler
+def test_doctor_checks_every_kernel_in_the_interpreters():
+    done = jaxmm("doctor", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"], report["gpu"]) == (0, True, False)
+    assert {"jax", "triton", "python"} <= report["versions"].keys()
+    counts = Counter(row["backend"] for row in report["checks"] if 0 < row["error"] < 0.016)
+    assert counts == Counter(xla=8, triton=8, pallas=0 if report["unavailable"] else 3)
+
+
+@needs_gpu_compiler
+def test_bench_kernels_claims_no_speed_without_a_gpu():
+    done = jaxmm("bench", "kernels", "--only", "gelu", "--all-tiles")
+    assert done.returncode == 0 and "says nothing of speed" in done.stdout
+    assert done.stdout.count("  triton") > 1 and "of the limit" not in done.stdout

@@ -133,7 +133,7 @@ def drive(capacity, requests, rng, overlap=True, abort_rate=0.0):
         alive = [*scheduler.running, *scheduler.waiting]
         if alive and rng.random() < abort_rate:
             aborted.add(victim := rng.choice(alive))
-            scheduler.finish(victim)
+            scheduler.finish(victim, spoilt=rng.random() < 0.5)
         step = scheduler.schedule()
         check_budgets(scheduler, step)
         assert step.chunks or unread or not (scheduler.running or scheduler.waiting), "stalled"
@@ -221,6 +221,15 @@ def test_the_prefix_cache_evicts_the_oldest_tail_first():
         return request.cached_tokens // PAGE
 
     assert [hit(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 3, 0, 3, 0]
+
+
+def test_a_spoilt_requests_pages_are_not_offered_again():
+    scheduler = Scheduler(Capacity(1, 500, 1, pages=7, image_rows=1))
+    for _ in range(2):
+        scheduler.add(request := make_request([[1] * 200], 1))
+        scheduler.schedule()
+        scheduler.finish(request, spoilt=True)
+        assert (request.cached_tokens, scheduler.pages.available) == (0, 7)
 
 
 def test_tiles_are_packed_with_little_padding():

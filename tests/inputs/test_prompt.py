@@ -65,7 +65,6 @@ def test_odd_sizes_give_as_many_embeddings_as_slots(builder, size):
         ({}, {"mm_processor_kwargs": {"size": {"longest_edge": 64}}}, 16),
         ({}, {"mm_processor_kwargs": {"max_pixels": 64 * 64}}, 16),
         ({}, {"mm_processor_kwargs": {"do_image_splitting": False}}, 16),
-        ({}, {"mm_processor_kwargs": {"do_image_splitting": True}}, 80),
     ],
 )
 def test_size_settings_are_honoured(builder, image, request_options, expected):
@@ -80,6 +79,7 @@ def test_size_settings_are_honoured(builder, image, request_options, expected):
         ({"mm_processor_kwargs": {"size": {"longest_edge": 192}}}, "160 tokens"),
         ({"mm_processor_kwargs": {"size": 64}}, "longest_edge"),
         ({"mm_processor_kwargs": {"num_crops": 4}}, "does not take 'num_crops'"),
+        ({"mm_processor_kwargs": {"do_image_splitting": True}}, "208 tokens"),
         ({"max_image_tokens": 15}, "at least 16"),
     ],
 )

@@ -18,6 +18,7 @@ class Card:
     platform, total, others, pool, in_use = "gpu", 80 * GIB, 20 * GIB + 100 * MIB, 0, 0
 
     def devices(self):
+        assert self.pool or os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "true"
         self.pool = self.pool or int(float(os.environ["XLA_CLIENT_MEM_FRACTION"]) * self.total)
         return [self]
 
@@ -51,11 +52,15 @@ def card(monkeypatch):
     ("given", "budget_gib"),
     [({}, 59.75), ({"memory": "24GiB"}, 24), ({"gpu_memory_utilization": 0.5}, 40)],
 )
-def test_the_pool_holds_the_plan_and_leaves_the_reserve_outside(card, given, budget_gib):
+def test_the_pool_holds_the_plan_and_leaves_the_reserve_outside(
+    card, monkeypatch, given, budget_gib
+):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     found = target.find_target(Settings.parse(given))
     assert found.budget_bytes == budget_gib * GIB
     assert found.budget_bytes - found.reserve_bytes < card.pool < found.budget_bytes - 512 * MIB
     assert "XLA_CLIENT_MEM_FRACTION" not in os.environ
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
     card.others += 300 * MIB
     assert found.used_outside_pool() == 300 * MIB
 

@@ -37,7 +37,9 @@ def check(backend, site, sample):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {site.dtype}
     for got, wanted in zip(sample.defined(result), sample.defined(expected), strict=True):
         assert got.shape == wanted.shape
-        error = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+        error = np.linalg.norm(np.asarray(got, np.float64) - wanted, axis=-1) / np.linalg.norm(
+            wanted, axis=-1
+        )
         assert error.max(initial=0) < TOLERANCE[site.dtype]
 
 
@@ -45,8 +47,8 @@ def check(backend, site, sample):
 @pytest.mark.parametrize("form", ["erf", "tanh", "quick"])
 @pytest.mark.parametrize("width", [96, 4304])
 def test_gelu(backend, dtype, form, width):
-    site = Site("gelu", dtype, width)
-    check(backend, site, samples.rowwise(site, 21, 13, form=form))
+    site = Site("gelu", dtype, width, form=form)
+    check(backend, site, samples.rowwise(site, 21, 13))
 
 
 @rowwise_backends

@@ -8,24 +8,30 @@ import pytest
 
 from jaxmm import PlanError
 from jaxmm.config import Settings
+from jaxmm.memory.cards import compiler_options
+from jaxmm.memory.plan import Limits
 from jaxmm.memory.target import find_target
 from jaxmm.runtime.compiler import Compiler
-from jaxmm.runtime.engine import make_plan, open_workload
+from jaxmm.runtime.engine import make_plan, open_model
 from jaxmm.runtime.programs import Program
+from jaxmm.runtime.workload import Workload
 from jaxmm.units import MIB, PAGE
-from tests.support import needs_gpu_compiler
+from tests.support import TINY, needs_gpu_compiler
 
 DECODER_LAYERS, VIT_LAYERS = 30, 12
 
 
 @needs_gpu_compiler
 @pytest.mark.parametrize(("gpu", "attention"), [("h100", "pallas"), ("a100-80gb", "triton")])
-def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(smolvlm, gpu, attention):
-    workload = open_workload(smolvlm, Settings(), gpu)
-    plan = make_plan(workload)
+def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
+    smolvlm, capfd, gpu, attention
+):
+    plan, workload = make_plan(open_model(smolvlm, Settings()), Settings(), gpu)
+    assert any("kernels are assumed" in note for note in plan.notes)
     assert plan.fits and plan.budget_bytes - 2 * MIB < plan.total_bytes <= plan.budget_bytes
     assert plan.kv_cache_bytes == plan.kv_cache_tokens * DECODER_LAYERS * 2 * 3 * 64 * 2
     assert plan.weights_bytes == 2 * 256_484_928
+    assert "remat" not in capfd.readouterr().err
     assert len(plan.kernels) == 8
     for op, backend in plan.kernels.items():
         assert backend == (attention if op.endswith("attention") else "triton")
@@ -52,7 +58,20 @@ def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(smolvlm, gp
 
     final = {program.name: program.temp_bytes for program in plan.programs}
     for probed in workload.probe(plan.limits).programs:  # over a pool of 8 pages
-        assert final[probed.name] <= probed.temp_bytes
+        assert final[probed.name] == probed.temp_bytes
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize("name", ["mixed_128", "sample_8"])
+def test_a_program_is_one_cuda_graph_so_the_host_never_waits_inside_it(tmp_path, name):
+    settings = Settings()
+    workload = Workload(open_model(TINY, settings), settings, find_target(settings, "h100"))
+    programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=8)
+    [program] = [program for program in programs if program.name == name]
+    options = compiler_options(graph_loops=program.stage == "sample")
+    workload.compiler.lower(program, resident).compile({**options, "xla_dump_to": str(tmp_path)})
+    [dump] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    assert re.findall(r"^\d+: (\w+)", dump.read_text(), re.M) == ["kCommandBuffer"]
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")

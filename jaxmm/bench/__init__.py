@@ -1,0 +1,1 @@
+"""What `jaxmm doctor` and `jaxmm bench` measure."""

@@ -1,0 +1,66 @@
+"""The machine that a check or a benchmark runs on, and the kernels that it can run."""
+
+import platform
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxmm import compat
+from jaxmm.memory.cards import CARDS
+from jaxmm.memory.target import attached_gpu
+from jaxmm.ops import backends
+from jaxmm.ops.backends import Choice
+from jaxmm.pallas.kernel import Chip, Site
+from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.store import versions
+from jaxmm.tuning.trial import device_name
+
+
+class Machine(NamedTuple):
+    device: str
+    gpu: bool
+    chip: Chip  # with no GPU, the one that the interpreters play
+    versions: dict[str, str]
+    problems: list[str]
+
+    @classmethod
+    def find(cls, child: Child) -> "Machine":
+        """JAX starts only in the child, so this process takes none of the card's memory."""
+        found = {"python": platform.python_version(), **versions()}
+        found |= versions(("flax", "transformers"))
+        problems = []
+        try:
+            kind, name = child.call(device_name)
+        except ChildError as error:
+            kind, name = "none", "none"
+            problems.append(f"JAX did not start: {error}.")
+        if kind == "gpu" and (driver := attached_gpu()):
+            found["CUDA driver"] = driver.cuda_version()
+            return cls(name, True, driver.chip(), found, problems)
+        if compat.has_nvidia_driver() and jax.config.jax_platforms != "cpu":
+            problems.append("JAX cannot use the attached GPU. It needs the cuda12 or cuda13 extra.")
+        return cls(name, False, CARDS["h100"].chip, found, problems)
+
+    def unavailable(self, backend: str) -> str | None:
+        """Why a back end cannot run here at all."""
+        if backend == "triton" and not (find_spec("triton") and find_spec("jax_triton")):
+            return "Triton and jax-triton are not installed"
+        if backend == "pallas" and not self.gpu and jax.__version_info__ < (0, 12):
+            return "its interpreter needs JAX 0.12"
+        if backend == "pallas" and self.chip.capability != 90:
+            return "it needs a Hopper GPU"
+        return None
+
+    def choices(self, site: Site, *, all_tiles: bool) -> list[Choice]:
+        return [
+            choice
+            for backend in ("pallas", "triton", "xla")
+            if not self.unavailable(backend)
+            for choice in backends.choices(backend, site, self.chip)[: None if all_tiles else 1]
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        chip = self.chip._asdict() if self.gpu else None
+        skipped = {name: why for name in ("pallas", "triton") if (why := self.unavailable(name))}
+        return {**self._asdict(), "chip": chip, "unavailable": skipped}

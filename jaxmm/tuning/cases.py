@@ -1,0 +1,50 @@
+"""The inputs on which a site's candidates are checked and timed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+
+from jaxmm.ops import samples
+from jaxmm.ops.samples import Sample
+from jaxmm.pallas.kernel import Site
+from jaxmm.units import MIB
+
+_PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
+
+
+class Case(NamedTuple):
+    """A recipe for a sample, small enough to send to a child and to use as a key."""
+
+    site: Site
+    make: Callable[..., Sample]
+    sizes: tuple[Any, ...]
+
+    def sample(self) -> Sample:
+        return self.make(self.site, *self.sizes)
+
+
+def cases_for(site: Site, *, tiny: bool) -> list[Case]:
+    """Ragged, padded loads like a server's. Tiny ones suit the interpreters."""
+    row_bytes = site.heads * site.width * jnp.dtype(site.dtype).itemsize
+    match site.op:
+        case "vit_attention":
+            rows, longest = (128, site.span or 90) if tiny else (16384, site.span or 4096)
+            longest = min(longest, rows // 2)
+            lengths = (longest - 3, *[longest] * (rows // longest - 1))
+            return [Case(site, samples.packed, (lengths, rows))]
+        case "prefill_attention":
+            chunks = ((21, 90), (5, 5)) if tiny else ((1900, 5000), (1200, 1200), (900, 930))
+            return [Case(site, samples.paged, ((70, 1), chunks, 8, 32 if tiny else 4096))]
+        case "decode_attention":
+            longest = 150 if tiny else min(8192, _PAST_THE_CACHE // 32 // row_bytes)
+            count = 3 if tiny else 64
+            batch = tuple(longest * (i + 1) // count for i in range(count - 1))
+            one = (300 if tiny else 16_000,)  # which is split across blocks
+            return [Case(site, samples.paged, (b, (), n, n)) for b, n in ((batch, count), (one, 1))]
+        case "rotary_kv_write":
+            rows = 8 if tiny else 8192
+            return [Case(site, samples.rotary, (rows, rows - 3))]
+        case _:
+            rows = 8 if tiny else _PAST_THE_CACHE // 2 // row_bytes
+            return [Case(site, samples.rowwise, (rows, rows - 3))]

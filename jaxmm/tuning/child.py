@@ -1,0 +1,100 @@
+"""Runs calls in a child process, where a hang or a fault of the GPU harms nothing else.
+
+multiprocessing is not used for the process itself, since it would import the user's main script.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, Self
+
+from jaxmm.errors import SettingsError
+from jaxmm.folder import first_line
+from jaxmm.memory.target import POOL_VARIABLES
+
+
+def seconds_from(variable: str, default: float) -> float:
+    try:
+        return float(os.environ.get(variable, default))
+    except ValueError:
+        raise SettingsError(f"{variable} must be a number of seconds.") from None
+
+
+class ChildError(Exception):
+    """A call raised, crashed or hung. The child is gone, and the next call starts another."""
+
+    def __init__(self, cause: str, *, hung: bool = False) -> None:
+        super().__init__(cause)
+        self.hung = hung
+
+
+class Child:
+    def __init__(self) -> None:
+        self._seconds = seconds_from("JAXMM_TRIAL_SECONDS", 90)  # with start-up and compiling
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def call[T](self, function: Callable[[], T]) -> T:
+        """`function` must be picklable."""
+        process = self._process or self._start()
+        try:
+            self._pipe.send(function)
+            if not self._pipe.poll(self._seconds):
+                self._stop()
+                raise ChildError(f"it did not finish within {self._seconds:g} s", hung=True)
+            succeeded, result = self._pipe.recv()
+        except (EOFError, OSError):
+            status = process.wait()
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            succeeded, result = False, f"it crashed with status {status} {last_words:.200}".strip()
+        if not succeeded:
+            self._stop()  # a CUDA fault spoils its context for good
+            raise ChildError(result)
+        return result
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        environment = {k: v for k, v in os.environ.items() if k not in POOL_VARIABLES}
+        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        self._pipe, theirs = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()  # only then is its device memory free
+            self._pipe.close()
+            self._log.close()
+            self._process = None
+
+
+def _serve(pipe: "Connection[Any, Any]") -> None:
+    while True:
+        function = pipe.recv()  # ends the process once the parent has gone
+        try:
+            pipe.send((True, function()))
+        except Exception as error:
+            pipe.send((False, f"{first_line(error):.300}"))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,119 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from jaxmm import KernelError
+from jaxmm.memory.cards import CARDS
+from jaxmm.ops.backends import XLA, Choice
+from jaxmm.pallas.kernel import Site, Tiles
+from jaxmm.tuning import tuner
+from jaxmm.tuning.child import Child
+from tests.support import TINY
+from tests.tuning import faults
+from tests.tuning.faults import CRASH, FULL, HANG, NAN, QUICK, RAISE, SLOW, WRONG
+
+SITE = Site("gelu", "float32", 32)
+
+
+def triton(fault):
+    return Choice("triton", Tiles(rows=fault))
+
+
+def tune(*kinds, setting="auto", site=SITE, card="card", gpu=False):
+    candidates = [*map(triton, kinds), *([XLA] if setting == "auto" else [])]
+    selection = SimpleNamespace(
+        setting=setting, gpu=gpu, chip=CARDS["h100"].chip, candidates=lambda _: candidates
+    )
+    return tuner.tune([site], selection, card)
+
+
+@pytest.fixture(autouse=True)
+def tried(monkeypatch, tmp_path):
+    """The faults that have reached a child. Only the hang gets a short time limit."""
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuner, "run_trial", faults.run_trial)
+    seen, call = [], Child.call
+
+    def watched(self, function):
+        fault = function.args[1].tiles.rows if hasattr(function, "args") else None
+        seen.extend([fault] if fault else [])
+        self._seconds = 3 if fault == HANG else 90
+        return call(self, function)
+
+    monkeypatch.setattr(Child, "call", watched)
+    return seen
+
+
+def test_wrong_crashing_and_hanging_candidates_are_dropped_with_a_warning(tried, caplog):
+    kinds = SLOW, HANG, WRONG, NAN, CRASH, RAISE, QUICK
+    tuned = tune(*kinds)
+    assert tuned.choices == {SITE: triton(QUICK)}
+    causes = ["did not finish", "error of 0.001", "error of inf", "crashed", "no such instruction"]
+    for cause, note, record in zip(causes, tuned.notes[1:], caplog.records, strict=True):
+        assert cause in note and "triton gelu" in note and record.message == note
+
+    assert tune(*kinds) == tuned
+    assert tried == list(kinds)  # the second start tried nothing
+
+
+def test_the_choice_is_kept_by_card_and_shape_and_rebuilt_if_damaged(tried, tmp_path):
+    assert tune(SLOW).choices == {SITE: XLA}
+    tune(SLOW)
+    assert len(tried) == 1
+    tune(SLOW, card="another")
+    assert len(tried) == 2
+    # At this width XLA is quicker too, but needs too much memory.
+    wide = SITE._replace(width=64)
+    assert tune(SLOW, site=wide).choices == {wide: triton(SLOW)}
+    for file in tmp_path.glob("kernels/*.json"):
+        file.write_text('{"outcomes": [{')
+    assert tune(SLOW).choices == {SITE: XLA} and len(tried) == 4
+
+
+def test_a_back_end_asked_for_by_name_fails_loudly_and_a_full_card_is_not_remembered(tried):
+    for _ in range(2):
+        with pytest.raises(KernelError, match=r"--kernels triton cannot be used.*Out of memory"):
+            tune(FULL, setting="triton")
+    assert tried == [FULL, FULL]
+
+
+def test_past_the_time_limit_only_default_tiles_are_tried(tried, monkeypatch):
+    monkeypatch.setenv("JAXMM_TUNE_SECONDS", "0")
+    assert tune(SLOW, QUICK, setting="triton").choices == {SITE: triton(SLOW)}
+    assert tried == [SLOW]
+
+
+def test_when_no_child_can_use_the_card_only_kernels_checked_before_are_used(tried):
+    tuned = tune(QUICK, gpu=True)  # and the child finds only a CPU
+    assert tuned.choices == {SITE: XLA} and "could not be checked" in tuned.notes[0]
+    tune(QUICK, setting="triton")
+    assert tune(QUICK, gpu=True).choices == {SITE: triton(QUICK)}
+
+
+def test_a_start_tunes_before_jax_takes_the_card_and_compiles_what_was_chosen():
+    pytest.importorskip("jax_triton")
+    script = f"""
+from types import SimpleNamespace
+import jaxmm
+from jaxmm import compat
+from jaxmm.memory import cards, target
+from jaxmm.ops.backends import XLA
+from jaxmm.runtime import engine
+
+def tune(sites, selection, card):
+    assert not compat.jax_has_started() and len({{site.op for site in sites}}) == 8
+    choices = {{s: selection.candidates(s)[0] if s.op == "gelu" else XLA for s in sites}}
+    return engine.Tuned(choices, ["tuned"])
+
+chip = cards.CARDS["l4"].chip
+engine.attached_gpu = lambda: SimpleNamespace(chip=lambda: chip, name=str, cuda_version=str)
+engine.find_target = lambda settings, gpu: target.find_target(settings, "l4")
+engine.tune = tune
+plan = jaxmm.plan({str(TINY)!r}, max_num_seqs=1, max_num_batched_tokens=4)
+assert [op for op, backend in plan.kernels.items() if backend != "xla"] == ["gelu"]
+assert "tuned" in plan.notes
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
