@@ -15,7 +15,8 @@ from jaxmm import compat
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import samples
 from jaxmm.pallas.kernel import Launch, Site, Tiles
-from jaxmm.pallas.mosaic import KERNELS, decode, tasks
+from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.pallas.mosaic import KERNELS, decode, prefill, tasks
 from jaxmm.pallas.mosaic.pages import PagedKeys
 from jaxmm.pallas.mosaic.queries import TiledQueries
 from tests.ops import float64
@@ -81,7 +82,7 @@ def test_vit_windows_have_no_race(check, site, tiles):
 
 
 @pytest.mark.parametrize(
-    ("width", "group", "choice"), [(128, 3, 0), (96, 1, 1), (128, 2, 1), (256, 2, 0)]
+    ("width", "group", "choice"), [(128, 3, 0), (96, 1, 1), (128, 2, 1), (256, 2, 0), (256, 2, 1)]
 )
 def test_prefill_wraps_both_rings_without_a_race(check, width, group, choice):
     site = Site("prefill_attention", "float16", width, 1, group)
@@ -94,6 +95,11 @@ def test_prefill_wraps_both_rings_without_a_race(check, width, group, choice):
 def test_decode_lanes_cut_across_requests_without_a_race(check, site, tiles):
     sample = samples.paged(site, [1, 700, 128, 65, 256, 300], [(2, 9)], requests=8, tokens=8)
     check(site, sample, tiles, sms=4)
+
+
+def test_a_prefill_of_one_slab_is_padded_and_right(check):
+    site = Site("prefill_attention", "float16", 64, 1, 3)
+    check(site, samples.paged(site, [9], [(5, 70)], requests=2, tokens=7), tilings(site)[0], sms=1)
 
 
 def test_the_race_check_sees_a_missing_fence(check, monkeypatch):
@@ -148,6 +154,37 @@ def test_decode_lanes_cover_each_key_once_and_evenly(lengths):
         assert [task.tile for task in own] == list(range(first, last + 1))
         covered = sum(task.shared_end - task.first_key for task in own)
         assert covered == (lengths[request] if request < len(lengths) else 0)
+
+
+def longest_batch(decodes):
+    """256 requests, each with one token and about 262,144 keys."""
+    batch = PagedBatch(jnp.arange(257), 262_144 - jnp.arange(256), None, jnp.array([decodes]))
+    return batch, PagedKeys.line_up(None, batch, True, 64)
+
+
+def test_the_longest_decodes_do_not_overflow():
+    batch, keys = longest_batch(decodes=256)
+    covered = np.zeros(256, np.int64)
+    for block in by_block(decode.split(keys, lanes=132, heads=1, columns=64)[0]):
+        for task in block:
+            assert task.steps > 0
+            covered[task.request] += task.shared_end - task.first_key
+    assert covered.tolist() == batch.kv_lengths.tolist()
+
+
+def test_the_longest_prefills_do_not_overflow():
+    batch, keys = longest_batch(decodes=0)
+    queries = TiledQueries.cut(None, prefill._visible(256, batch, keys), 1, Tiles(rows=128))
+    blocks = by_block(tasks.deal(queries.tasks(columns=64), heads=32, sms=132))
+    dealt = sorted((task.tile, task.head, task.steps) for block in blocks for task in block)
+    steps = (-(-batch.kv_lengths // 64)).reshape(2, 128).sum(axis=1).tolist()
+    assert dealt == [(tile, head, steps[tile]) for tile in range(2) for head in range(32)]
+
+
+def test_a_vit_call_of_only_padding_has_no_tasks():
+    zeros = jnp.zeros(300, jnp.int32)
+    tiles = TiledQueries.cut(None, Segments(zeros, zeros), 1, Tiles(rows=128)).tasks(columns=128)
+    assert not any(by_block(tasks.deal(tiles, heads=16, sms=132)))
 
 
 @pytest.mark.parametrize("op", KERNELS)

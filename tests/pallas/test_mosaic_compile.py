@@ -192,6 +192,13 @@ def test_small_buckets_in_float16_do_not_spill(check, name, rows):
     assert not any(x.spilled_bytes for x in check(SITES[name]._replace(dtype="float16"), rows))
 
 
+def test_a_prefill_of_one_slab_keeps_its_token_coordinate(check):
+    """Without it, TMA cannot drop the tile's other slabs. The interpreter drops them regardless."""
+    (binary,) = check(SITES["prefill-qwen2.5-vl-7b"], 8)
+    # The axes are the head, the slab, the swizzled run of columns, the row and the column.
+    assert set(re.findall(r"cp\.async\.bulk\.tensor\.(\d)d\.global", binary.ptx)) == {"5"}
+
+
 @pytest.mark.parametrize(
     "name",
     ["decode-qwen2.5-vl-7b", pytest.param("prefill-qwen2.5-vl-7b", marks=pytest.mark.matrix)],

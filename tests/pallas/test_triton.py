@@ -137,6 +137,13 @@ def test_decode_items_cover_every_key_once(room):
         assert items[:, 3].max() < room
 
 
+@pytest.mark.parametrize("short", [0, 255])
+def test_the_longest_decodes_do_not_overflow(short):
+    lengths = [1] * short + [262_144] * (256 - short)
+    items, _ = decode_items(lengths, room=4 * 188)
+    assert np.bincount(items[:, 0], items[:, 2] - items[:, 1]).tolist() == lengths
+
+
 def test_decode_merges_more_parts_than_one_tile_holds():
     site = Site("decode_attention", "float32", 16, 1, 2)
     check(site, samples.paged(site, [70 * PAGE + 1, 3, 400], [], requests=3, tokens=3))

@@ -38,7 +38,10 @@ def prefill_attention(
     columns = launch.tiles.columns
     chunks = jnp.arange(len(batch.kv_lengths)) >= batch.num_decodes
     keys = PagedKeys.line_up(pages, batch, chunks, columns)
-    flat = pad_rows(q.reshape(tokens, kv_heads * group, width))
+    # Mosaic gives TMA no coordinate for an axis of one slab. The slabs past its end would then not
+    # be dropped, but stored over the real one. So there are always two.
+    multiple = tiling.ROW_ALIGNMENT * (1 if tokens > tiling.ROW_ALIGNMENT else 2)
+    flat = pad_rows(q.reshape(tokens, kv_heads * group, width), multiple)
     queries = TiledQueries.cut(flat, _visible(tokens, batch, keys), group, launch.tiles)
 
     tiles = queries.tasks(columns)
@@ -50,4 +53,4 @@ def prefill_attention(
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    return tiling.fit(site, chip, tiling.COMPUTE_BOUND)
+    return tiling.compute_bound(site, chip)

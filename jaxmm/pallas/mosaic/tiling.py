@@ -15,8 +15,6 @@ from jaxmm.pallas.kernel import Chip, Site, Tiles
 WGMMA_ROWS = 64
 # TMA moves swizzled rows in runs of 8. A copy that starts inside a run compiles, and is wrong.
 ROW_ALIGNMENT = 8
-# (rows, columns) for long sequences, in order of preference.
-COMPUTE_BOUND = [(128, 128), (192, 128), (128, 192), (192, 64), (128, 64), (64, 64)]
 
 _SPARE_REGISTERS = 32  # for a consumer's softmax state, bounds and addresses
 _MAX_TILINGS = 4
@@ -77,3 +75,10 @@ def fit(site: Site, chip: Chip, shapes: list[tuple[int, int]]) -> list[Tiles]:
         if stages >= 4 and registers <= REGISTERS[rows // WGMMA_ROWS].consumer:
             tilings.append(Tiles(rows, columns, stages=min(stages, _MAX_STAGES)))
     return tilings[:_MAX_TILINGS]
+
+
+def compute_bound(site: Site, chip: Chip) -> list[Tiles]:
+    """The tilings for long sequences, in order of preference."""
+    several = [(128, 128), (192, 128), (128, 192), (192, 64), (128, 64)]
+    # Wide results leave two consumers too few registers: at 256 they spill on JAX 0.11.2.
+    return fit(site, chip, [(64, 64), *several] if site.width > 128 else [*several, (64, 64)])

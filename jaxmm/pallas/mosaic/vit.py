@@ -52,4 +52,4 @@ def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launc
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
     if 0 < site.span <= 64:  # a tile's windows span few keys, so a wide step is mostly mask
         return tiling.fit(site, chip, [(128, 64), (128, 128), (64, 64)])
-    return tiling.fit(site, chip, tiling.COMPUTE_BOUND)
+    return tiling.compute_bound(site, chip)
