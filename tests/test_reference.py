@@ -32,7 +32,7 @@ def assert_matches(reply, case, record_property):
     assert reply.prompt_tokens == len(case["prompt_ids"])
     assert reply.token_ids == case["token_ids"]
     error = np.abs(np.subtract([entry.logprob for entry in reply.logprobs], case["logprobs"])).max()
-    record_property("logprob_error", error)
+    record_property("logprob_error", float(error))
     assert error < 1e-3
 
 
