@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,27 @@ _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 def first_line(error: BaseException) -> str:
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def require(what: str, config: Any, **implemented: Any) -> None:
+    """Refuses an option that is set to anything but the one value that jaxmm implements."""
+    for key, value in implemented.items():
+        found = config.get(key) if isinstance(config, Mapping) else getattr(config, key, None)
+        if found is not None and found != value:
+            raise ModelError(f"jaxmm does not implement {what} whose {key} is {found!r}.")
+
+
+@contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """It warns about formats whose own code it cannot load, which jaxmm reads for itself."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
 
 
 class _NoBar(tqdm):
@@ -55,10 +78,15 @@ class ModelFolder:
     @cached_property
     def config(self) -> Any:
         """config.json as transformers reads it, with its defaults for the keys left out."""
-        from transformers import AutoConfig
+        return self.parse(self.read("config.json"))
+
+    def parse(self, config: Mapping[str, Any]) -> Any:
+        """The same for a config that a family has put into transformers' spelling."""
+        from transformers import CONFIG_MAPPING
 
         try:
-            return AutoConfig.from_pretrained(self.path, trust_remote_code=False)
+            with quiet_transformers():
+                return CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
         except Exception as error:
             raise ModelError(f"config.json of {self.name} is not valid: {error}") from error
 

@@ -27,6 +27,9 @@ needs_gpu_compiler = pytest.mark.skipif(
 )
 
 
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the shared files are absent")
+
+
 def user(*parts):
     """A conversation of one message. A string is text, and anything else is an image."""
     content = [
@@ -63,8 +66,8 @@ def expected_cases(path):
     return cases
 
 
-def tiny_copy(folder, edit_config=None):
-    shutil.copytree(TINY, folder, dirs_exist_ok=True)
+def tiny_copy(folder, edit_config=None, source=TINY):
+    shutil.copytree(source, folder, dirs_exist_ok=True)
     if edit_config:
         config = json.loads((folder / "config.json").read_text())
         edit_config(config)

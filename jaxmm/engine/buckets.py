@@ -1,5 +1,6 @@
 """The shapes that get a compiled program: close enough to pad little, few enough to start soon."""
 
+from fractions import Fraction
 from typing import NamedTuple
 
 from jaxmm.engine.wire import Layout, text_layout, vision_layout
@@ -33,13 +34,13 @@ class Buckets(NamedTuple):
     mixed: tuple[TextBucket, ...]
     samples: tuple[int, ...]  # requests that sample
     patches: tuple[int, ...]
-    patches_per_row: int
+    patches_per_row: Fraction
 
     def text_layout(self, bucket: TextBucket) -> Layout:
         return text_layout(bucket.tokens, bucket.requests, self.samples[-1])
 
     def vision_layout(self, patches: int) -> Layout:
-        return vision_layout(patches, self.patches_per_row)
+        return vision_layout(patches, patches // self.patches_per_row)
 
 
 def _up_to(limit: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
@@ -53,15 +54,18 @@ def choose_buckets(
     step_tokens: int,
     min_crop_patches: int,
     max_crop_patches: int,
-    patches_per_row: int,
+    patches_per_row: Fraction,
 ) -> Buckets:
     decodes = _up_to(requests, _GPU_DECODES if gpu else _CPU_DECODES)
     mixed = _up_to(max(step_tokens, _MIN_MIXED), _GPU_MIXED if gpu else _CPU_MIXED)
     # No more patches are packed than would fill a step with their embeddings.
-    packed = min(_GPU_PACKED_PATCHES if gpu else _CPU_PACKED_PATCHES, step_tokens * patches_per_row)
+    packed = min(
+        _GPU_PACKED_PATCHES if gpu else _CPU_PACKED_PATCHES, int(step_tokens * patches_per_row)
+    )
     most = max(max_crop_patches, packed // min_crop_patches * min_crop_patches)
     doublings = (min_crop_patches << power for power in range(20))
-    patches = _up_to(most, tuple(size for size in doublings if size >= packed // 16))
+    least = packed // 16 if gpu else _CPU_PACKED_PATCHES // 4
+    patches = _up_to(most, tuple(size for size in doublings if size >= least))
     return Buckets(
         tuple(TextBucket(count, count, decode_only=True) for count in decodes),
         tuple(TextBucket(count, min(count, requests), decode_only=False) for count in mixed),

@@ -66,11 +66,13 @@ def _write_decodes(chunks: list[Chunk], out: dict[str, np.ndarray]) -> None:
         (
             request.token_ids[at] if at < len(request.token_ids) else -1 - request.slot,
             at + request.position_shift,
+            request.long_context,
             request.pages[at // PAGE] * PAGE + at % PAGE,
         )
         for request, at, *_ in chunks
     ]
-    for name, column in zip(("token_ids", "positions", "kv_slots"), np.array(rows).T, strict=True):
+    names = "token_ids", "positions", "long_context", "kv_slots"
+    for name, column in zip(names, np.array(rows).T, strict=True):
         out[name][..., : len(chunks)] = column
 
 
@@ -79,6 +81,7 @@ def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> No
     rows = slice(end_row - (end - start), end_row)
     indices = np.arange(start, end)
     out["token_ids"][rows] = request.token_ids[start:end]
+    out["long_context"][rows] = request.long_context
     out["kv_slots"][rows] = np.array(request.pages)[indices // PAGE] * PAGE + indices % PAGE
     # After a preemption the chunk may run on from the prompt into the output.
     positions, in_prompt = out["positions"][:, rows], request.prompt.positions[:, start:end]
@@ -86,7 +89,7 @@ def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> No
     positions[:, : in_prompt.shape[1]] = in_prompt
     for image, pool_rows in chunk.images:
         inside = slice(*np.searchsorted(image.indices, (start, end)))
-        out["image_rows"][rows][image.indices[inside] - start] = pool_rows[inside]
+        out["image_rows"][rows][image.indices[inside] - start] = pool_rows[image.order[inside]]
 
 
 def _sampling_row(chunk: Chunk, row: int) -> tuple[float, ...]:
@@ -115,12 +118,15 @@ def _vision_call(crops: list[Crop], rows: np.ndarray, size: int, buckets: Bucket
     layout = buckets.vision_layout(size)
     buffer = np.zeros(layout.size, np.int32)
     pixels = np.zeros((size, crops[0].pixels.shape[1]), np.uint8)
-    out, start = layout.split(buffer), 0
-    for crop in crops:
-        span = slice(start, start + len(crop.pixels))
-        pixels[span], out["places"][span] = crop
-        out["starts"][span], out["ends"][span] = span.start, span.stop
-        start = span.stop
-    out["starts"][start:] = out["ends"][start:] = start
+    out, live = layout.split(buffer), sum(len(crop.pixels) for crop in crops)
+    np.concatenate([crop.pixels for crop in crops], out=pixels[:live])
+    np.concatenate([crop.places for crop in crops], out=out["places"][:live])
+    for name, lengths in (
+        ("crops", np.array([len(crop.pixels) for crop in crops])),
+        ("windows", np.concatenate([crop.windows for crop in crops])),
+    ):
+        ends = np.cumsum(lengths)
+        out[name][:, :live] = np.repeat([ends - lengths, ends], lengths, axis=1)
+        out[name][:, live:] = live
     out["image_rows"][: len(rows)], out["image_rows"][len(rows) :] = rows, -1
     return VisionCall(pixels, buffer)

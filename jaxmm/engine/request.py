@@ -35,11 +35,17 @@ class Request:
         self.pages: list[int] = []
         self.published = 0  # how many of those the prefix cache has been offered
         self.finished = False
+        self.long_context = False  # whether its keys are turned by the long rotary table
         self._hashes: list[bytes] = []
 
     @property
     def known(self) -> int:
         return len(self.token_ids) + self.unread
+
+    def switch_to_long_context(self) -> None:
+        """Every key changes, so no page of the short table may match any more."""
+        self.long_context = True
+        self._hashes.clear()
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
         if start >= self.prompt_length:
@@ -50,7 +56,9 @@ class Request:
         """Names a full page's content: its tokens, its images and all that came before."""
         while len(self._hashes) <= index:
             start = len(self._hashes) * PAGE
-            digest = hashlib.sha256(self._hashes[-1] if self._hashes else b"")
+            digest = hashlib.sha256(
+                self._hashes[-1] if self._hashes else bytes([self.long_context])
+            )
             digest.update(array("i", self.token_ids[start : start + PAGE]))
             for image in self.images_in(start, start + PAGE):
                 digest.update(image.digest)

@@ -28,6 +28,7 @@ class Capacity(NamedTuple):
     pages: int  # enough for the longest request
     image_rows: int  # enough for the largest image
     prefix_caching: bool = True
+    short_context: int | None = None  # past this length a request changes its rotary table
 
 
 class PlacedImage(NamedTuple):
@@ -66,12 +67,13 @@ class Scheduler:
         self.waiting.append(request)
 
     def schedule(self) -> Step:
-        step, preemptions = Step(), self.preemptions
-        caught_up = True
+        for request in [r for r in self.running if self._outgrown(r)]:
+            self._preempt(request)  # all its keys must be computed again
+        step, preemptions, caught_up = Step(), self.preemptions, True
         for request in self.running:  # preemption shortens the list from its end, which is safe
             if request.known < request.max_length and self._grow(request):
                 caught_up = self._advance(request, step)
-        # Just after a preemption, the victim's last token may be unread, and pages are short.
+        # Nobody is admitted just after pages have run out.
         while caught_up and self.preemptions == preemptions and (admitted := self._admit(step)):
             caught_up = self._advance(admitted, step)
         self.images.unpin_all()
@@ -100,17 +102,28 @@ class Scheduler:
                 request.pages += self.pages.take(1)
                 continue
             newest = self.running[-1]
-            self._stop(newest)
-            self.waiting.appendleft(newest)
-            self.preemptions += 1
+            self._preempt(newest)
             if newest is request:
                 return False
         return True
+
+    def _preempt(self, request: Request) -> None:
+        self._stop(request)
+        self.waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _outgrown(self, request: Request) -> bool:
+        limit = self.capacity.short_context or request.max_length
+        return not request.long_context and limit < request.known < request.max_length
 
     def _admit(self, step: Step) -> Request | None:
         if not (self.waiting and self._free_slots) or step.tokens == self.capacity.step_tokens:
             return None
         request = self.waiting[0]
+        if request.unread:  # it was preempted in this step, and cannot be recomputed yet
+            return None
+        if self._outgrown(request):
+            request.switch_to_long_context()
         # The last token is always computed, since its logits are needed.
         reusable = (request.known - 1) // PAGE if self.capacity.prefix_caching else 0
         cached = self.pages.cached_prefix(map(request.page_hash, range(reusable)))
@@ -153,9 +166,9 @@ class Scheduler:
         if (rows := self.images.find(image.digest)) is not None:
             return rows
         over_budget = step.encodes and step.patches + image.patches > self.capacity.step_patches
-        if over_budget or len(image.indices) > self.images.unpinned:
+        if over_budget or image.rows > self.images.unpinned:
             return None
-        rows = self.images.add(image.digest, len(image.indices))
+        rows = self.images.add(image.digest, image.rows)
         step.encodes.append(PlacedImage(image, rows))
         step.patches += image.patches
         return rows

@@ -48,6 +48,7 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
         token_ids=(tokens,),  # -1 - slot stands for that slot's last sampled token
         image_rows=(tokens,),  # -1 for text
         positions=(3, tokens),
+        long_context=(tokens,),  # 1 selects the second rotary table
         kv_slots=(tokens,),  # page * PAGE + offset; -1 for padding
         query_starts=(requests + 1,),
         kv_lengths=(requests,),
@@ -57,10 +58,10 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
     )
 
 
-def vision_layout(patches: int, patches_per_row: int) -> Layout:
+def vision_layout(patches: int, rows: int) -> Layout:
     return Layout(
-        places=(patches, 2),
-        starts=(patches,),  # of each patch's crop
-        ends=(patches,),
-        image_rows=(patches // patches_per_row,),  # where each embedding goes; -1 for padding
+        places=(patches, 4),
+        crops=(2, patches),  # where each patch's crop starts and ends
+        windows=(2, patches),  # and its window
+        image_rows=(rows,),  # where each embedding goes; -1 for padding
     )

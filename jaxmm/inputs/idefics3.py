@@ -1,14 +1,13 @@
 """The resize rule of Idefics3 and SmolVLM: square tiles, then the whole picture as one more."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL import Image
 
-from jaxmm.config import check_number
-from jaxmm.errors import ModelError, RequestError
-from jaxmm.folder import ModelFolder
-from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing, LargestImage
+from jaxmm.folder import ModelFolder, require
+from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing, LargestImage, size_edges
 from jaxmm.units import cdiv
 
 _MAX_EDGE = 4096  # the reference scales anything longer down to this
@@ -17,7 +16,12 @@ _FENCE = "<fake_token_around_image>"
 
 class Idefics3Rule(ImageRule):
     placeholder = image_token = "<image>"
-    options = "size", "max_pixels", "max_dynamic_patch", "do_image_splitting"
+    options: ClassVar = {
+        "longest_edge": _MAX_EDGE,
+        "max_pixels": math.inf,
+        "max_dynamic_patch": math.inf,
+        "do_image_splitting": bool,
+    }
 
     def __init__(self, folder: ModelFolder) -> None:
         config, processor = folder.config, folder.image_processor
@@ -28,30 +32,20 @@ class Idefics3Rule(ImageRule):
         self.min_embeddings = self.low_detail_embeddings = self._tile_embeddings
         self._resample = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
         self._defaults = {
-            "size": processor.get("size", {"longest_edge": 4 * self._tile}),
+            "longest_edge": processor.get("size", {}).get("longest_edge", 4 * self._tile),
             "do_image_splitting": processor.get("do_image_splitting", True),
         }
-        expected = {"do_resize": True, "max_image_size": {"longest_edge": self._tile}}
-        for key, value in expected.items():
-            if processor.get(key, value) != value:
-                raise ModelError(f"The image processor's {key} is {processor[key]}, not {value}.")
+        tile = {"longest_edge": self._tile}
+        require("an image processor", processor, do_resize=True, max_image_size=tile)
 
-    def check(self, sizing: ImageSizing) -> None:
-        super().check(sizing)
-        kwargs = {**self._defaults, **sizing.kwargs}
-        size = kwargs["size"]
-        if not isinstance(size, Mapping) or set(size) != {"longest_edge"} or None in size.values():
-            raise RequestError('size must be like {"longest_edge": 512} for this model.')
-        check_number("size.longest_edge", size["longest_edge"], 1, _MAX_EDGE)
-        check_number("max_pixels", kwargs.get("max_pixels"), 1)
-        check_number("max_dynamic_patch", kwargs.get("max_dynamic_patch"), 1)
-        if not isinstance(kwargs["do_image_splitting"], bool):
-            raise RequestError("do_image_splitting must be true or false.")
+    def _respell(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        size = size_edges(kwargs.pop("size"), "longest_edge") if "size" in kwargs else {}
+        return {**kwargs, **size}
 
     def layout(self, width: int, height: int, sizing: ImageSizing) -> ImageLayout:
         """The reference's result at its `size`, or at the longest edge that the caps allow."""
         kwargs, tile = {**self._defaults, **sizing.kwargs}, self._tile
-        edge = kwargs["size"]["longest_edge"]
+        edge = kwargs["longest_edge"]
         if not kwargs["do_image_splitting"]:
             return ImageLayout((_scaled(width, height, edge), (tile, tile)), self._tile_embeddings)
         while True:
@@ -64,7 +58,7 @@ class Idefics3Rule(ImageRule):
 
     def largest(self, sizing: ImageSizing) -> LargestImage:
         kwargs = {**self._defaults, **sizing.kwargs}
-        side = cdiv(kwargs["size"]["longest_edge"], self._tile)
+        side = cdiv(kwargs["longest_edge"], self._tile)
         limit = self._max_tiles(sizing.max_tokens, kwargs)
         grids = (rows * columns for rows in range(1, side + 1) for columns in range(1, side + 1))
         tiles = max(count for count in grids if count <= limit)
@@ -85,15 +79,10 @@ class Idefics3Rule(ImageRule):
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         for size in layout.sizes:
             image = image.resize(size, self._resample)
-        tile = self._tile
-        views = [
-            image.crop((left, top, left + tile, top + tile))
-            for top in range(0, image.height, tile)
-            for left in range(0, image.width, tile)
-        ]
-        if len(views) > 1:
-            views.append(image.resize((tile, tile), self._resample))
-        return [self.cut(view) for view in views]
+        crops = self.cut_tiles(image, self._tile)
+        if len(crops) > 1:
+            crops.append(self.cut(image.resize((self._tile, self._tile), self._resample)))
+        return crops
 
     def _embeddings(self, tiles: int) -> int:
         return (tiles + (tiles > 1)) * self._tile_embeddings

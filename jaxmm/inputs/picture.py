@@ -18,7 +18,7 @@ from jaxmm.errors import RequestError
 from jaxmm.units import cdiv
 
 MAX_PIXELS = 120_000_000
-_MAX_ASPECT_RATIO = 200
+MAX_ASPECT_RATIO = 200
 _FORMATS = "PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC or MPO"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -50,7 +50,7 @@ class Picture:
         self._orientation = _orientation(self._image)
         if self._orientation >= 5:
             width, height = height, width
-        thinnest = cdiv(max(width, height), _MAX_ASPECT_RATIO)
+        thinnest = cdiv(max(width, height), MAX_ASPECT_RATIO)
         self.size = max(width, thinnest), max(height, thinnest)
         if self.size[0] * self.size[1] > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")

@@ -20,6 +20,8 @@ class PromptImage:
     digest: bytes  # of the pixels as the model sees them, so it covers every size setting
     crops: list[Crop]
     indices: np.ndarray  # the token that each embedding replaces, ascending; text may lie between
+    order: np.ndarray  # which of the tower's output rows each embedding is
+    rows: int  # how many rows that output has
 
     @property
     def start(self) -> int:
@@ -55,10 +57,7 @@ class PromptBuilder:
         max_image_tokens: int | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        if not isinstance(mm_processor_kwargs, Mapping | None):
-            raise RequestError("mm_processor_kwargs must be an object.")
-        asked = ImageSizing(max_image_tokens, mm_processor_kwargs or {})
-        self.rule.check(asked)
+        asked = self.rule.sizing(max_image_tokens, mm_processor_kwargs)
         turns, parts = parse_messages(messages)
         pictures, layouts = [], []
         for part in parts:
@@ -78,22 +77,26 @@ class PromptBuilder:
         for part, (indices, layout) in zip(parts, placed, strict=True):
             with _naming(part):  # popped, so that only one full-size picture is held at a time
                 crops = self.rule.crops(pictures.pop(0).decode(), layout)
-            images.append(PromptImage(_digest(crops), crops, indices))
+            rows = sum(len(crop.pixels) for crop in crops) // self.rule.patches_per_row
+            order = self.rule.order(layout)
+            images.append(PromptImage(_digest(crops, order), crops, indices, order, rows))
         return Prompt(token_ids, self.rule.positions(len(token_ids), placed), images)
 
     def _layout(self, picture: Picture, part: ImagePart, asked: ImageSizing) -> ImageLayout:
         """An image's own settings come before the request's, and those before the server's."""
-        kwargs = {key: value for key, value in asked.kwargs.items() if value is not None}
-        if part.max_dynamic_patch is not None:
-            kwargs["max_dynamic_patch"] = part.max_dynamic_patch
-        cap = asked.max_tokens if part.max_image_tokens is None else part.max_image_tokens
-        self.rule.check(ImageSizing(cap, kwargs))
+        own = self.rule.sizing(part.max_image_tokens, {"max_dynamic_patch": part.max_dynamic_patch})
+        cap, kwargs = own.max_tokens or asked.max_tokens, {**asked.kwargs, **own.kwargs}
+        merged = {**self.processor_kwargs, **kwargs}
         if part.detail == "low":
             cap = min(cap or self.max_image_tokens, self.rule.low_detail_embeddings)
-        if cap is None and not kwargs:  # explicit settings are refused, never overruled
+        # Explicit settings are refused, never overruled. A floor leaves the ceiling to the plan.
+        if cap is None and all(key.startswith("min_") for key in kwargs):
             cap = self.max_image_tokens
-        sizing = ImageSizing(cap, {**self.processor_kwargs, **kwargs})
-        layout = self.rule.layout(*picture.size, sizing)
+            if kwargs:
+                self._planned(self.rule.layout(1, 1, ImageSizing(None, merged)))
+        return self._planned(self.rule.layout(*picture.size, ImageSizing(cap, merged)))
+
+    def _planned(self, layout: ImageLayout) -> ImageLayout:
         if layout.embeddings > self.max_image_tokens:
             raise RequestError(
                 f"the request's settings make this image {layout.embeddings} tokens, but memory "
@@ -120,8 +123,8 @@ def _naming(part: ImagePart) -> Iterator[None]:
         raise RequestError(f"{part.where}: {str(error).removesuffix('.')}.") from error.__cause__
 
 
-def _digest(crops: list[Crop]) -> bytes:
-    digest = hashlib.sha256()
+def _digest(crops: list[Crop], order: np.ndarray) -> bytes:
+    digest = hashlib.sha256(order.tobytes())
     for crop in crops:
         for array in crop:
             digest.update(np.ascontiguousarray(array).data)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ class Crop(NamedTuple):
     """A part of an image that the vision tower encodes on its own: a tile, or the whole."""
 
     pixels: np.ndarray  # uint8[patches, patch * patch * 3]; patches that merge are neighbours
-    places: np.ndarray  # int32[patches, 2]: each patch's row and column
+    places: np.ndarray  # int32[patches, 4]: each patch's row and column, and the crop's counts
+    windows: np.ndarray  # int32[windows]: how many patches, in turn, share local attention
 
 
 class LargestImage(NamedTuple):
@@ -42,7 +44,12 @@ class LargestImage(NamedTuple):
 class ImageRule(ABC):
     placeholder: ClassVar[str]  # what the chat template writes for an image
     image_token: ClassVar[str]  # the token whose place an embedding takes
-    options: ClassVar[tuple[str, ...]]  # the mm_processor_kwargs that it honours
+    # For a template that takes only strings: what an image part becomes in its message's text.
+    inline_image: str | None = None
+    tokenize_apart: ClassVar[bool] = False  # each stretch between images is a text of its own
+    stop_tokens: ClassVar[tuple[str, ...]] = ()  # beside those that the model's files name
+    # The mm_processor_kwargs that it honours: each is bool, or a whole number's highest value.
+    options: ClassVar[dict[str, Any]]
 
     patch_size: int
     merge: int  # a square of this many patches a side becomes one embedding
@@ -67,13 +74,43 @@ class ImageRule(ABC):
         """Rotary positions, int32[3, tokens], given where each image's embeddings stand."""
         return np.tile(np.arange(tokens, dtype=np.int32), (3, 1))
 
-    def check(self, sizing: ImageSizing) -> None:
-        check_number("max_image_tokens", sizing.max_tokens, self.min_embeddings)
-        if unknown := [key for key in sizing.kwargs if key not in self.options]:
-            raise RequestError(
-                f"This model does not take {unknown[0]!r:.40} in mm_processor_kwargs. "
-                f"It takes {', '.join(self.options)}."
-            )
+    def order(self, layout: ImageLayout) -> np.ndarray:
+        """For each embedding in the prompt, which of the tower's output rows it is."""
+        return np.arange(layout.embeddings)
+
+    @property
+    def patches_per_row(self) -> Fraction:
+        """Of the tower's output."""
+        return Fraction(self.merge**2)
+
+    def sizing(self, max_tokens: int | None, kwargs: Mapping[str, Any] | None) -> ImageSizing:
+        """Checks a caller's settings, and gives each its one name."""
+        check_number("max_image_tokens", max_tokens, self.min_embeddings)
+        if not isinstance(kwargs, Mapping | None):
+            raise RequestError("mm_processor_kwargs must be an object.")
+        given = self._respell({k: v for k, v in (kwargs or {}).items() if v is not None})
+        for key, value in given.items():
+            if key not in self.options:
+                raise RequestError(
+                    f"This model does not take {key!r:.40} in mm_processor_kwargs. "
+                    f"It takes {', '.join(self.options)}."
+                )
+            if self.options[key] is not bool:
+                check_number(key, value, 1, self.options[key])
+            elif not isinstance(value, bool):
+                raise RequestError(f"{key} must be true or false.")
+        return ImageSizing(max_tokens, given)
+
+    def _respell(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Turns the reference processor's other spellings into `options`."""
+        return kwargs
+
+    def cut_tiles(self, image: Image.Image, tile: int) -> list[Crop]:
+        return [
+            self.cut(image.crop((left, top, left + tile, top + tile)))
+            for top in range(0, image.height, tile)
+            for left in range(0, image.width, tile)
+        ]
 
     def cut(self, image: Image.Image) -> Crop:
         """Patches in the order that makes the model's merge a plain reshape."""
@@ -81,9 +118,16 @@ class ImageRule(ABC):
         rows, columns = image.height // size // merge, image.width // size // merge
         pixels = np.asarray(image)[: rows * merge * size, : columns * merge * size]
         pixels = pixels.reshape(rows, merge, size, columns, merge, size * 3)
-        places = np.indices((rows * merge, columns * merge), np.int32)
-        places = places.reshape(2, rows, merge, columns, merge)
-        return Crop(
-            pixels.transpose(0, 3, 1, 4, 2, 5).reshape(-1, size * size * 3),
-            places.transpose(1, 3, 2, 4, 0).reshape(-1, 2),
-        )
+        pixels = pixels.transpose(0, 3, 1, 4, 2, 5).reshape(-1, size * size * 3)
+        grid = rows * merge, columns * merge
+        indices = np.indices(grid).reshape(2, rows, merge, columns, merge)
+        places = np.empty((len(pixels), 4), np.int32)
+        places[:, :2], places[:, 2:] = indices.transpose(1, 3, 2, 4, 0).reshape(-1, 2), grid
+        return Crop(pixels, places, np.array([len(pixels)], np.int32))
+
+
+def size_edges(size: Any, *names: str) -> dict[str, Any]:
+    """A processor's `size` setting, which may hold only these keys."""
+    if not isinstance(size, Mapping) or not size or not size.keys() <= set(names):
+        raise RequestError(f"For this model, size is an object with {' or '.join(names)}.")
+    return dict(size)

@@ -10,12 +10,13 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxmm.errors import ModelError, RequestError
-from jaxmm.folder import ModelFolder, first_line
+from jaxmm.folder import ModelFolder, first_line, quiet_transformers
 from jaxmm.inputs.rule import ImageRule
 
 _PLAIN_TEMPLATE = (
-    "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
-    "{{ part.text if part.type == 'text' else 'PLACEHOLDER' }}{% endfor %}\n{% endfor %}assistant:"
+    "{% for turn in messages %}{{ turn.role }}: {% if turn.content is string %}{{ turn.content }}"
+    "{% else %}{% for part in turn.content %}{{ part.get('text', 'PLACEHOLDER') }}{% endfor %}"
+    "{% endif %}\n{% endfor %}assistant:"
 )
 # Byte-level BPE writes a printable byte as itself, and the n-th of the others as chr(256 + n).
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -30,12 +31,13 @@ class Tokenizer:
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.eos_token_id: int | None = pretrained.eos_token_id
+        self.stop_ids = {pretrained.eos_token_id, *map(self.backend.token_to_id, rule.stop_tokens)}
         self.image_token_id: int = self.backend.token_to_id(rule.image_token)
         if self.image_token_id is None:
             raise ModelError(f"The tokenizer has no {rule.image_token} token.")
         added = sorted(map(str, self.backend.get_added_tokens_decoder().values()), key=len)
         self._added_token = re.compile(f"({'|'.join(map(re.escape, reversed(added)))})")
+        self._opening: list[int] = self.backend.encode("").ids  # what it puts before any text
         self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
         # Typed image tokens are hidden from the template by this mark, after their first character.
         self._mark = secrets.token_hex(16)
@@ -45,7 +47,8 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         try:
-            pretrained = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
+            with quiet_transformers():
+                pretrained = AutoTokenizer.from_pretrained(folder.path, trust_remote_code=False)
         except Exception as error:
             cause = first_line(error)
             raise ModelError(f"Cannot load the tokenizer of {folder.name}: {cause}") from error
@@ -69,7 +72,7 @@ class Tokenizer:
 
     def encode_chat(self, turns: list[dict[str, Any]], markups: Sequence[str]) -> list[int]:
         """The prompt's ids, with each image part replaced by its markup."""
-        hidden = [{**turn, "content": self._hide_typed(turn["content"])} for turn in turns]
+        hidden = [{**turn, "content": self._content(turn["content"])} for turn in turns]
         try:
             text = self._pretrained.apply_chat_template(
                 hidden, chat_template=self._template, add_generation_prompt=True, tokenize=False
@@ -82,9 +85,12 @@ class Tokenizer:
                 f"The model's chat template placed {len(between)} of the {len(markups)} images. "
                 "It may not take images in messages of that role."
             )
-        text = first + "".join(map(str.__add__, markups, between))
-        stretches = self._added_token.split(text) if self._mark in text else [text]
-        return [token for stretch in stretches for token in self._encode(stretch)]
+        if not self._rule.tokenize_apart:
+            return self._encode(first + "".join(map(str.__add__, markups, between)))
+        ids = [*self._opening, *self._encode(first)]
+        for markup, text in zip(markups, between, strict=True):
+            ids += [*self._encode(markup), *self._opening, *self._encode(text)]
+        return ids
 
     def token_bytes(self, token_id: int) -> bytes:
         token = self.backend.id_to_token(token_id) or ""
@@ -96,25 +102,28 @@ class Tokenizer:
             return bytes.fromhex(token[3:5])
         return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
 
-    def _hide_typed(self, parts: list[dict[str, str]]) -> list[dict[str, str]]:
-        hidden = []
-        for part in parts:
-            if part["type"] == "text":
-                text = part["text"]
-                for token in {self._rule.placeholder, self._rule.image_token}:
-                    text = text.replace(token, token[0] + self._mark + token[1:])
-                    # The next part could complete a token that this one begins.
-                    if any(text.endswith(token[:end]) for end in range(1, len(token))):
-                        text += self._mark
-                part = {"type": "text", "text": text}
-            hidden.append(part)
-        return hidden
+    def _content(self, parts: list[dict[str, str]]) -> list[dict[str, str]] | str:
+        """A message's content in the form that the template takes."""
+        parts = [{**p, "text": self._hide_typed(p["text"])} if "text" in p else p for p in parts]
+        image = self._rule.inline_image
+        return parts if image is None else "".join(part.get("text", image) for part in parts)
+
+    def _hide_typed(self, text: str) -> str:
+        for token in {self._rule.placeholder, self._rule.image_token}:
+            text = text.replace(token, token[0] + self._mark + token[1:])
+            # The next part could complete a token that this one begins.
+            if any(text.endswith(token[:end]) for end in range(1, len(token))):
+                text += self._mark
+        return text
 
     def _encode(self, text: str) -> list[int]:
-        backend = self._literal_backend if self._mark in text else self.backend
-        # Unlike encode(), the batch call releases the GIL, which the engine's thread needs.
-        texts = [text.replace(self._mark, "")]
-        return backend.encode_batch(texts, add_special_tokens=False)[0].ids
+        ids = []
+        for stretch in self._added_token.split(text) if self._mark in text else [text]:
+            backend = self._literal_backend if self._mark in stretch else self.backend
+            # Unlike encode(), the batch call releases the GIL, which the engine's thread needs.
+            texts = [stretch.replace(self._mark, "")]
+            ids += backend.encode_batch(texts, add_special_tokens=False)[0].ids
+        return ids
 
     @cached_property
     def _literal_backend(self) -> tokenizers.Tokenizer:

@@ -1,5 +1,6 @@
 """What the runtime asks of a family's model."""
 
+import re
 from abc import ABC, abstractmethod
 
 from flax import nnx
@@ -7,7 +8,7 @@ from jax import Array
 
 from jaxmm.folder import ModelFolder
 from jaxmm.models.decoder import Decoder
-from jaxmm.models.vit import Patches
+from jaxmm.models.patches import Patches
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
 
@@ -16,10 +17,18 @@ class VisionLanguageModel(nnx.Module, ABC):
     decoder: Decoder
     image_row_width: int  # at least the decoder's width
     unused_tensors: tuple[str, ...] = ()  # patterns of checkpoint names that it has no use for
+    # Other spellings of a checkpoint's names, as (pattern, replacement). The first match applies.
+    respellings: tuple[tuple[str, str], ...] = ()
 
     @abstractmethod
     def __init__(self, at: Scope, folder: ModelFolder) -> None: ...
 
     @abstractmethod
     def encode(self, ops: Ops, patches: Patches) -> Array:
-        """`[patches / merge**2, image_row_width]`, in the order of the patches."""
+        """`[patches / the rule's patches_per_row, image_row_width]`, crop after crop."""
+
+    def own_name(self, stored: str) -> str:
+        for pattern, replacement in self.respellings:
+            if re.match(pattern, stored):
+                return re.sub(pattern, replacement, stored, count=1)
+        return stored

@@ -10,9 +10,16 @@ from flax import nnx
 from jaxmm.errors import ModelError
 from jaxmm.folder import ModelFolder
 from jaxmm.inputs.idefics3 import Idefics3Rule
+from jaxmm.inputs.internvl import InternVLRule
+from jaxmm.inputs.phi3_vision import Phi3VisionRule
+from jaxmm.inputs.qwen import QwenRule
 from jaxmm.inputs.rule import ImageRule
 from jaxmm.models.base import VisionLanguageModel
 from jaxmm.models.idefics3 import Idefics3
+from jaxmm.models.internvl import InternVL
+from jaxmm.models.phi3_vision import Phi3Vision
+from jaxmm.models.qwen2_vl import Qwen2VL
+from jaxmm.models.qwen3_vl import Qwen3VL
 from jaxmm.models.weights import Scope, Weight
 
 
@@ -23,6 +30,12 @@ class Family(NamedTuple):
 
 FAMILIES = {  # by config.json's model_type
     "idefics3": Family(Idefics3, Idefics3Rule),
+    "internvl": Family(InternVL, InternVLRule),
+    "internvl_chat": Family(InternVL, InternVLRule),
+    "phi3_v": Family(Phi3Vision, Phi3VisionRule),
+    "qwen2_vl": Family(Qwen2VL, QwenRule),
+    "qwen2_5_vl": Family(Qwen2VL, QwenRule),
+    "qwen3_vl": Family(Qwen3VL, QwenRule),
     "smolvlm": Family(Idefics3, Idefics3Rule),
 }
 
@@ -33,7 +46,8 @@ class Blueprint:
     def __init__(self, folder: ModelFolder, dtype: str) -> None:
         family = _family(folder)
         if dtype == "auto":
-            stored = str(folder.config.dtype).removeprefix("torch.")
+            config = folder.read("config.json")
+            stored = config.get("dtype") or config.get("torch_dtype")
             dtype = "float16" if stored == "float16" else "bfloat16"
         self.folder, self.dtype = folder, jnp.dtype(dtype)
         self.rule = family.rule(folder)
@@ -41,6 +55,7 @@ class Blueprint:
         self._graph, state = nnx.split(self.model)
         self._tree: Any = jax.tree.structure(state)
         self.weights: list[Weight] = jax.tree.leaves(state, lambda x: isinstance(x, Weight))
+        self.tensors = dict(tensor for weight in self.weights for tensor in weight.source.tensors)
 
     def with_weights(self, arrays: Sequence[Any]) -> VisionLanguageModel:
         """For tracing. Nothing walks the model's graph once the programs are compiled."""
@@ -55,7 +70,9 @@ def _family(folder: ModelFolder) -> Family:
             f"{folder.name} has the architecture {config.get('architectures')} (model_type "
             f"{kind!r}), which jaxmm does not support. It runs: {', '.join(FAMILIES)}."
         )
-    if config.get("quantization_config"):
+    if any(
+        isinstance(c, dict) and c.get("quantization_config") for c in (config, *config.values())
+    ):
         raise ModelError(
             f"{folder.name} has a quantization_config; jaxmm runs unquantised weights."
         )

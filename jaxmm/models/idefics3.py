@@ -8,7 +8,8 @@ from jaxmm.folder import ModelFolder
 from jaxmm.models.base import VisionLanguageModel
 from jaxmm.models.decoder import Decoder, DecoderSpec
 from jaxmm.models.layers import LayerNorm, Linear, gelu_form
-from jaxmm.models.vit import PatchEmbedding, Patches, PixelScale, VitBlock, VitSpec
+from jaxmm.models.patches import PatchEmbedding, Patches, PixelScale
+from jaxmm.models.vit import VitBlock, VitSpec
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
 
@@ -45,13 +46,13 @@ class Idefics3(VisionLanguageModel):
         )
         self.decoder = Decoder(
             at / "model.text_model",
-            None if config.tie_word_embeddings else at / "lm_head",
+            at / "lm_head",
             DecoderSpec.from_config(config.text_config),
+            tied=config.tie_word_embeddings,
         )
-        self.unused_tensors = ("lm_head.weight",) if config.tie_word_embeddings else ()
 
     def encode(self, ops: Ops, patches: Patches) -> Array:
-        row, column = patches.places.T
+        row, column, *_ = patches.places.T
         x = self.embed(ops, patches.pixels)
         residual = jnp.take(self.positions[...], row * self.side + column, axis=0, mode="clip")
         for block in self.blocks:

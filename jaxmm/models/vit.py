@@ -1,19 +1,32 @@
-"""The parts of a vision transformer, over packed patches."""
+"""The one vision transformer block, over packed patches."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
-from jaxmm.models.layers import GeluMLP, LayerNorm, Linear
-from jaxmm.models.weights import Scope, Weight
+from jaxmm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, scale_rows
+from jaxmm.models.rotary import base_frequencies
+from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.pallas.layout import Segments
 from jaxmm.units import cdiv
+
+type Turn = tuple[Array, Array]  # cosines and sines, float32[patches, head_dim / 2]
+
+
+class VitNames(NamedTuple):
+    """Where a block's tensors lie in a checkpoint. The defaults are CLIP's."""
+
+    norms: tuple[str, str] = "layer_norm1", "layer_norm2"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = "q_proj", "k_proj", "v_proj"  # or one fused name
+    out: str = "out_proj"
+    mlp: tuple[str, str] = "mlp.fc1", "mlp.fc2"
+    gains: tuple[str, str] | None = None  # learned scales of the two branches' outputs
 
 
 class VitSpec(NamedTuple):
@@ -21,53 +34,24 @@ class VitSpec(NamedTuple):
     inner: int
     heads: int
     eps: float
-    gelu: GeluForm
+    gelu: GeluForm | None  # None for a gated MLP
     span: int  # the most patches that attend to each other; 0 if only the image bounds it
+    names: VitNames = VitNames()
+    rms_norm: bool = False
+    qkv_bias: bool = True
+    qk_norm: bool = False  # over all heads together
 
 
-class Patches(NamedTuple):
-    """Crops laid end to end, then padding."""
-
-    pixels: Array  # uint8[patches, patch * patch * 3]
-    places: Array  # int32[patches, 2]: row and column within the crop
-    crops: Segments
-
-
-class PixelScale(NamedTuple):
-    """What takes each colour's bytes to the values that the model was trained on."""
-
-    gain: tuple[float, ...]
-    offset: tuple[float, ...]
-
-    @classmethod
-    def from_processor(cls, settings: Mapping[str, Any], mean: Any, std: Any) -> "PixelScale":
-        """`mean` and `std` are the family's defaults."""
-        factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-        mean, std = settings.get("image_mean", mean), settings.get("image_std", std)
-        if not settings.get("do_normalize", True):
-            mean, std = 0, 1
-        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
-        return cls(tuple(factor / std), tuple(-mean / std))
-
-
-class PatchEmbedding(nnx.Module):
-    """A convolution whose stride is its size, which is one matrix product over flat patches."""
-
-    def __init__(self, at: Scope, patch: int, width: int, scale: PixelScale) -> None:
-        kernel = at.tensor("weight", width, 3, patch, patch)
-        weight = at.arranged((width, patch * patch * 3), lambda w: w.transpose(0, 2, 3, 1), kernel)
-        self.project, self.scale = Linear(weight, at.weight("bias", width)), scale
-
-    def __call__(self, ops: Ops, pixels: Array) -> Array:
-        # Tiled on the device: JAX would keep a large NumPy constant there, outside the plan.
-        gain, offset = jnp.tile(np.array(self.scale, np.float32), pixels.shape[1] // 3)
-        values = pixels.astype(jnp.float32) * gain + offset
-        return self.project(ops, values.astype(self.project.weight.dtype))
+def axial_turn(places: Array, head_dim: int, theta: float) -> Turn:
+    """Half of a head's pairs turn with the patch's row, and half with its column."""
+    angles = places[:, :2, None].astype(jnp.float32) * base_frequencies(theta, head_dim // 2)
+    angles = angles.reshape(len(places), -1)
+    return jnp.cos(angles), jnp.sin(angles)
 
 
 class VitAttention(nnx.Module):
-    def __init__(self, at: Scope, spec: VitSpec) -> None:
-        width, heads, head_dim = spec.width, spec.heads, spec.width // spec.heads
+    def __init__(self, at: Scope, spec: VitSpec, gain: Tensor | None) -> None:
+        width, heads, head_dim, names = spec.width, spec.heads, spec.width // spec.heads, spec.names
         # Tensor cores take multiples of 16. Zeros in the weights pad a head once and for all.
         padded = cdiv(head_dim, 16) * 16
 
@@ -75,35 +59,66 @@ class VitAttention(nnx.Module):
             by_head = x.reshape(leading, heads, head_dim, -1)
             return np.pad(by_head, ((0, 0), (0, 0), (0, padded - head_dim), (0, 0)))
 
-        def fused(kind: str, *inputs: int) -> Weight:
-            stored = (at.tensor(f"{name}_proj.{kind}", width, *inputs) for name in "qkv")
-            shape = (3, heads, padded, *inputs)
-            return at.arranged(shape, lambda *qkv: pad_heads(np.stack(qkv), 3), *stored)
+        def fused(parts: tuple[str, ...], count: int, kind: str, *inputs: int) -> Weight:
+            rows = count * width // len(parts)
+            stored = (at.tensor(f"{part}.{kind}", rows, *inputs) for part in parts)
+            shape = count, heads, padded, *inputs
+            return at.arranged(shape, lambda *x: pad_heads(np.stack(x), count), *stored)
 
-        out = at.tensor("out_proj.weight", width, width)
-        self.qkv = Linear(fused("weight", width), fused("bias"))
+        bias = fused(names.qkv, 3, "bias") if spec.qkv_bias else None
+        self.qkv = Linear(fused(names.qkv, 3, "weight", width), bias)
+        self.qk_norm = fused(("q_norm", "k_norm"), 2, "weight") if spec.qk_norm else None
+        out, gains = at / names.out, [gain] if gain else []
         self.out = Linear(
-            at.arranged((width, heads * padded), lambda w: pad_heads(w, width), out),
-            at.weight("out_proj.bias", width),
+            at.arranged(
+                (width, heads * padded),
+                lambda *x: pad_heads(scale_rows(*x), width),
+                out.tensor("weight", width, width),
+                *gains,
+            ),
+            at.arranged((width,), scale_rows, out.tensor("bias", width), *gains),
         )
-        self.scale, self.span = head_dim**-0.5, spec.span
+        self.spec = spec
 
-    def __call__(self, ops: Ops, x: Array, segments: Segments) -> Array:
-        attended = ops.vit_attention(self.qkv(ops, x), segments, self.scale, self.span)
+    def __call__(self, ops: Ops, x: Array, segments: Segments, turn: Turn | None) -> Array:
+        qkv, spec = self.qkv(ops, x), self.spec
+        if self.qk_norm is not None or turn is not None:
+            qk = qkv[:, :2].astype(jnp.float32)
+            if self.qk_norm is not None:
+                power = jnp.sum(qk * qk, axis=(2, 3), keepdims=True) / spec.width
+                qk *= lax.rsqrt(power + spec.eps) * self.qk_norm[...]
+            if turn is not None:
+                cos, sin = (table[:, None, None] for table in turn)
+                a, b, padding = jnp.split(qk, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+                qk = jnp.concat([a * cos - b * sin, b * cos + a * sin, padding], axis=-1)
+            qkv = jnp.concat([qk.astype(qkv.dtype), qkv[:, 2:]], axis=1)
+        attended = ops.vit_attention(qkv, segments, (spec.width // spec.heads) ** -0.5, spec.span)
         return self.out(ops, attended.reshape(len(x), -1))
 
 
 class VitBlock(nnx.Module):
     def __init__(self, at: Scope, spec: VitSpec) -> None:
-        self.attention_norm = LayerNorm(at / "layer_norm1", spec.width, spec.eps)
-        self.attention = VitAttention(at / "self_attn", spec)
-        self.mlp_norm = LayerNorm(at / "layer_norm2", spec.width, spec.eps)
-        self.mlp = GeluMLP(at / "mlp", spec.width, spec.inner, spec.gelu)
+        width, names, norm = spec.width, spec.names, RMSNorm if spec.rms_norm else LayerNorm
+        gains = [at.tensor(name, width) for name in names.gains] if names.gains else [None, None]
+        self.attention_norm = norm(at / names.norms[0], width, spec.eps)
+        self.attention = VitAttention(at / names.attention, spec, gains[0])
+        self.mlp_norm = norm(at / names.norms[1], width, spec.eps)
+        up, down = (at / name for name in names.mlp)
+        self.mlp = (
+            GeluMLP(up, down, (width, spec.inner, width), spec.gelu, gains[1])
+            if spec.gelu
+            else GatedMLP(at / "mlp", width, spec.inner, bias=True)
+        )
 
     def __call__(
-        self, ops: Ops, x: Array, residual: Array | None, segments: Segments
+        self,
+        ops: Ops,
+        x: Array,
+        residual: Array | None,
+        segments: Segments,
+        turn: Turn | None = None,
     ) -> tuple[Array, Array]:
         """The stream is `x + residual`. The sum is left to the next norm, which fuses it."""
         x, residual = self.attention_norm(ops, x, residual)
-        x, residual = self.mlp_norm(ops, self.attention(ops, x, segments), residual)
+        x, residual = self.mlp_norm(ops, self.attention(ops, x, segments, turn), residual)
         return self.mlp(ops, x), residual

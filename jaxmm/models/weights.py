@@ -44,6 +44,9 @@ class Scope:
         """A tensor as it is stored."""
         return self.arranged(shape, np.asarray, self.tensor(name, *shape))
 
+    def stacked(self, *tensors: Tensor) -> Weight:
+        return self.arranged((len(tensors), *tensors[0].shape), lambda *x: np.stack(x), *tensors)
+
     def arranged(
         self, shape: tuple[int, ...], arrange: Callable[..., np.ndarray], *tensors: Tensor
     ) -> Weight:

@@ -1,7 +1,7 @@
 """The operations as models call them. `rowwise` and `attention` hold their contracts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +20,10 @@ class Ops:
     selection: Selection
     live: Array  # int32[1]: how many rows are not padding
     decode_only: bool = False
+
+    def over(self, live: Array) -> "Ops":
+        """For arrays of another length. Kernels trust `live`, and would overrun a shorter one."""
+        return replace(self, live=live)
 
     def linear(self, x: Array, weight: Array, dtype: Any = None) -> Array:
         """`x[rows, in]` times `weight[*out, in]`."""
@@ -48,10 +52,17 @@ class Ops:
         return self._kernel("layer_norm", x)(x, residual, weight, bias, self.live, eps=eps)
 
     def rotary_kv_write(
-        self, qkv: Array, cos: Array, sin: Array, pages: Array, slots: Array
+        self,
+        qkv: Array,
+        turn: tuple[Array, Array],
+        pages: Array,
+        slots: Array,
+        qk_norm: Array | None,
+        eps: float,
     ) -> tuple[Array, Array]:
-        kernel = self._kernel("rotary_kv_write", qkv, qkv.shape[1], qkv.shape[2] - 2)
-        return kernel(qkv, cos, sin, pages, slots, None, eps=0.0)
+        heads = qkv.shape[1], qkv.shape[2] - 2
+        kernel = self._kernel("rotary_kv_write", qkv, *heads, qk_norm=qk_norm is not None)
+        return kernel(qkv, *turn, pages, slots, qk_norm, eps=eps)
 
     def vit_attention(self, qkv: Array, segments: Segments, scale: float, span: int) -> Array:
         kernel = self._kernel("vit_attention", qkv, qkv.shape[2], span=span)

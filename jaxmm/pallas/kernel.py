@@ -22,6 +22,7 @@ class Site(NamedTuple):
     group: int = 1  # query heads per KV head
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
+    qk_norm: bool = False  # in the rotary KV write
 
 
 class Tiles(NamedTuple):

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,35 +22,55 @@ type Reader = Callable[[Tensor], np.ndarray]
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
+class Stored(NamedTuple):
+    file: Path
+    name: str  # as the file spells it
+    shape: tuple[int, ...]
+    dtype: str
+
+    def read(self) -> np.ndarray:
+        # Closed each time, so that the mapped pages of earlier tensors leave this process.
+        with _open(self.file) as tensors:
+            return tensors.get_tensor(self.name)
+
+
 def open_checkpoint(blueprint: Blueprint) -> Reader:
-    """Checks every name, shape and type from the headers, before any tensor is read."""
-    file_of: dict[str, Path] = {}
-    found: dict[str, tuple[tuple[int, ...], str]] = {}
+    """Checks every name, shape and type from the headers, before any weight is loaded."""
+    found: dict[str, Stored] = {}
     for file in blueprint.folder.fetch_weights():
         with _open(file) as tensors:
             for name in tensors.keys():  # noqa: SIM118
                 header = tensors.get_slice(name)
-                file_of[name], found[name] = file, (tuple(header.get_shape()), header.get_dtype())
+                stored = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+                found[blueprint.model.own_name(name)] = stored
 
-    wanted = dict(tensor for weight in blueprint.weights for tensor in weight.source.tensors)
-    where, unused = f"The checkpoint of {blueprint.folder.name}", blueprint.model.unused_tensors
-    if missing := wanted.keys() - found.keys():
+    where = f"The checkpoint of {blueprint.folder.name}"
+    missing, extra = unmatched(blueprint, found)
+    if missing:
         raise ModelError(f"{where} is missing {_some(missing)}.")
-    if extra := [n for n in found.keys() - wanted if not any(fnmatch(n, p) for p in unused)]:
-        raise ModelError(f"{where} holds {_some(extra)}, which its config has no place for.")
-    for name, expected in wanted.items():
-        shape, dtype = found[name]
+    if extra:
+        names = _some([found[name].name for name in extra])
+        raise ModelError(f"{where} holds {names}, which its config has no place for.")
+    for name, expected in blueprint.tensors.items():
+        _, name, shape, dtype = found[name]
         if shape != expected:
             raise ModelError(f"{where} has {name} of shape {shape}; its config needs {expected}.")
         if dtype not in _FLOAT_TYPES:
             raise ModelError(f"{where} has {name} as {dtype}; jaxmm runs unquantised weights.")
+    for copy, original in blueprint.model.decoder.tied_tensors:
+        if copy in found and not np.array_equal(found[copy].read(), found[original].read()):
+            raise ModelError(f"{where} has its own {copy}, so tie_word_embeddings must be false.")
+    return lambda tensor: found[tensor.name].read()
 
-    def read(tensor: Tensor) -> np.ndarray:
-        # Closed each time, so that the mapped pages of earlier tensors leave this process.
-        with _open(file_of[tensor.name]) as tensors:
-            return tensors.get_tensor(tensor.name)
 
-    return read
+def unmatched(blueprint: Blueprint, names: Collection[str]) -> tuple[set[str], set[str]]:
+    """The tensors that the model needs and does not find, and those that it has no use for."""
+    model = blueprint.model
+    unused = *model.unused_tensors, *(copy for copy, _ in model.decoder.tied_tensors)
+    extra = {
+        n for n in names if n not in blueprint.tensors and not any(fnmatch(n, p) for p in unused)
+    }
+    return blueprint.tensors.keys() - names, extra
 
 
 def dummy_reader(dtype: Any) -> Reader:
@@ -59,7 +79,7 @@ def dummy_reader(dtype: Any) -> Reader:
     def read(tensor: Tensor) -> np.ndarray:
         size = int(np.prod(tensor.shape))
         if len(tensor.shape) == 1:
-            return np.full(size, tensor.name.endswith("weight"), dtype)
+            return np.full(size, not tensor.name.endswith("bias"), dtype)
         rng = np.random.default_rng(zlib.crc32(tensor.name.encode()))
         # A pool of a prime size, repeated, is far quicker than gigabytes of fresh numbers.
         pool = rng.standard_normal(min(size, 100_003)) * (tensor.shape[0] / size) ** 0.5

@@ -92,13 +92,13 @@ class Engine:
             blueprint.rule,
             plan.max_model_len,
             plan.max_image_tokens,
-            settings.mm_processor_kwargs or {},
+            workload.processor_kwargs,
         )
         self._generation = folder.read("generation_config.json")
         eos = self._generation.get("eos_token_id")
         self._eos: set[Any] = {
             *(eos if isinstance(eos, list) else [eos]),
-            self._tokenizer.eos_token_id,
+            *self._tokenizer.stop_ids,
         }
         self.loop = StepLoop(Scheduler(build.capacity), runner)
 

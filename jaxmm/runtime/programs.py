@@ -13,7 +13,7 @@ from jaxmm.engine.buckets import Buckets, TextBucket
 from jaxmm.engine.wire import SAMPLING, Layout
 from jaxmm.models.decoder import Tokens
 from jaxmm.models.families import Blueprint
-from jaxmm.models.vit import Patches
+from jaxmm.models.patches import Patches
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Chip, Site
@@ -94,7 +94,7 @@ def sites_of(blueprint: Blueprint) -> list[Site]:
     """Where the model calls kernels, found by tracing its programs. This does not start JAX."""
     rule, sizes = blueprint.rule, PoolSizes(1, 1, 1, 1)
     mixed = TextBucket(PAGE, 1, decode_only=False)
-    buckets = Buckets((), (mixed,), (1,), (rule.min_crop_patches,), rule.merge**2)
+    buckets = Buckets((), (mixed,), (1,), (rule.min_crop_patches,), rule.patches_per_row)
     selection, resident = (
         Selection("xla", Chip(0, 0, 0), gpu=True),
         resident_shapes(blueprint, sizes),
@@ -120,8 +120,8 @@ def _encode(
 ) -> tuple[Array, None]:
     """Encodes packed crops into their rows of the image pool."""
     call = layout.split(buffer)
-    patches = Patches(pixels, call["places"], Segments(call["starts"], call["ends"]))
-    rows = blueprint.with_weights(weights).encode(Ops(selection, call["ends"][-1:]), patches)
+    patches = Patches(pixels, call["places"], Segments(*call["crops"]), Segments(*call["windows"]))
+    rows = blueprint.with_weights(weights).encode(Ops(selection, patches.crops.ends[-1:]), patches)
     return images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False), None
 
 
@@ -146,6 +146,7 @@ def _forward(
         is_image=image_rows >= 0,
         image_rows=jnp.take(images, image_rows, axis=0, mode="clip"),
         positions=step["positions"],
+        long_context=step["long_context"],
         kv_slots=step["kv_slots"],
         batch=PagedBatch(
             step["query_starts"],

@@ -36,11 +36,11 @@ class Workload:
         chip = target.chip or CARDS["h100"].chip  # which the interpreters play
         self.selection = Selection(settings.kernels, chip, gpu=target.chip is not None)
         self.compiler = Compiler(target)
-        self._processor_kwargs = settings.mm_processor_kwargs or {}
         try:
-            blueprint.rule.check(ImageSizing(settings.max_image_tokens, self._processor_kwargs))
+            sizing = blueprint.rule.sizing(settings.max_image_tokens, settings.mm_processor_kwargs)
         except RequestError as error:
             raise SettingsError(str(error)) from None
+        self.processor_kwargs = sizing.kwargs
 
         def size(name: str, pages: int, requests: int) -> int:
             return byte_size(resident_shapes(blueprint, PoolSizes(pages, 0, requests, 0))[name])
@@ -55,9 +55,11 @@ class Workload:
         return self._largest_image(cap).embeddings
 
     def probe(self, limits: Limits) -> Footprint:
-        """Compiles only each stage's largest programs, over a small pool."""
-        programs, resident = self.programs(limits, _PROBE_PAGES)
-        buckets = self._buckets(limits)
+        """Compiles only each stage's largest programs, over small pools."""
+        # With an image pool of one size, trying another image cap recompiles only the tower.
+        sizes = self._sizes(limits, _PROBE_PAGES)._replace(image_rows=_MIN_SPARE_IMAGE_ROWS)
+        buckets, resident = self._buckets(limits), resident_shapes(self.blueprint, sizes)
+        programs = program_list(self.blueprint, self.selection, buckets, sizes)
         names = {p.stage: p.name for p in programs}.values()
         largest = [p for p in programs if p.name in (*names, buckets.decodes[-1].name)]
         return self._footprint(limits, self.compiler.compile(largest, resident, "Probing"))
@@ -75,6 +77,7 @@ class Workload:
             pages=pages,
             image_rows=self._sizes(limits, pages).image_rows,
             prefix_caching=self.settings.enable_prefix_caching,
+            short_context=self.blueprint.model.decoder.spec.rotary.short_context,
         )
         return Build(
             buckets, capacity, resident, self.compiler.compile(programs, resident, "Compiling")
@@ -89,7 +92,7 @@ class Workload:
         return self.selection.by_operation()
 
     def _largest_image(self, cap: int | None) -> LargestImage:
-        return self.blueprint.rule.largest(ImageSizing(cap, self._processor_kwargs))
+        return self.blueprint.rule.largest(ImageSizing(cap, self.processor_kwargs))
 
     def _buckets(self, limits: Limits) -> Buckets:
         return choose_buckets(
@@ -98,7 +101,7 @@ class Workload:
             step_tokens=limits.max_num_batched_tokens,
             min_crop_patches=self.blueprint.rule.min_crop_patches,
             max_crop_patches=self._largest_image(limits.max_image_tokens).crop_patches,
-            patches_per_row=self.blueprint.rule.merge**2,
+            patches_per_row=self.blueprint.rule.patches_per_row,
         )
 
     def _sizes(self, limits: Limits, pages: int) -> PoolSizes:

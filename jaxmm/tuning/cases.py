@@ -44,7 +44,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             return [Case(site, samples.paged, (b, (), n, n)) for b, n in ((batch, count), (one, 1))]
         case "rotary_kv_write":
             rows = 8 if tiny else 8192
-            return [Case(site, samples.rotary, (rows, rows - 3))]
+            return [Case(site, samples.rotary, (rows, rows - 3, 0, site.qk_norm))]
         case _:
             rows = 8 if tiny else _PAST_THE_CACHE // 2 // row_bytes
             return [Case(site, samples.rowwise, (rows, rows - 3))]

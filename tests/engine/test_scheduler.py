@@ -36,8 +36,9 @@ def make_request(parts, new_tokens):
             indices += range(len(ids), len(ids) + CROP)
             ids += [IMAGE_TOKEN] * CROP + [98]
             pixels = np.array([(identity, crop, patch) for patch in range(CROP)], np.uint8)
-            crops.append(Crop(pixels, np.zeros((CROP, 2), np.int32)))
-        images.append(PromptImage(repr(part).encode(), crops, np.array(indices)))
+            crops.append(Crop(pixels, np.zeros((CROP, 4), np.int32), np.array([CROP])))
+        order = np.arange(len(indices))[::-1]
+        images.append(PromptImage(repr(part).encode(), crops, np.array(indices), order, len(order)))
     positions = np.tile(np.arange(len(ids)) + 5, (3, 1))
     return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling())
 
@@ -46,18 +47,21 @@ def embedding(pixel):
     return hash(tuple(pixel.tolist()))
 
 
-def expected_tokens(request):
+def expected_tokens(request, short_context):
     """The request run alone, with no pages, chunks or caches."""
     ids = list(request.prompt.token_ids)
     values = list(ids)
     for image in request.prompt.images:
         pixels = np.concatenate([crop.pixels for crop in image.crops])
-        for index, pixel in zip(image.indices, pixels, strict=True):
+        for index, pixel in zip(image.indices, pixels[::-1], strict=True):
             values[index] = embedding(pixel)
     cells = []
     while len(ids) < request.max_length:
+        long = int(len(ids) > (short_context or len(ids)))
+        if len(ids) - 1 == short_context:
+            cells.clear()
         for index in range(len(cells), len(ids)):
-            cells.append(hash((cells[-1] if cells else 0, values[index], index + 5)))
+            cells.append(hash((cells[-1] if cells else 0, values[index], index + 5, long)))
         ids.append(hash(tuple(cells)) % 90)
         values.append(ids[-1])
     return ids
@@ -101,7 +105,9 @@ class Device:
                     self.images[row] if row >= 0 else token if token >= 0 else self.last[-1 - token]
                 )
                 before = self.cell(slot, index - 1) if index else 0
-                self.kv[f["kv_slots"][t]] = hash((before, value, f["positions"][2][t]))
+                self.kv[f["kv_slots"][t]] = hash(
+                    (before, value, f["positions"][2][t], f["long_context"][t])
+                )
             if end > start:
                 outputs[end - 1] = hash(tuple(self.cell(slot, i) for i in range(length))) % 90
         table = np.array(f["sampling"], np.int32).view(SAMPLING)[: len(call.sampling), 0]
@@ -166,6 +172,7 @@ def random_case(rng):
         pages=-(-longest // PAGE) + rng.choice([0, 0, 2, 20]),
         image_rows=CROP * most_crops + rng.choice([0, 0, 11, 200]),
         prefix_caching=rng.random() < 0.7,
+        short_context=rng.choice([None, 128, 150]),
     )
     return capacity, requests
 
@@ -178,7 +185,7 @@ def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
         capacity, requests = random_case(rng)
         scheduler, aborted = drive(capacity, requests, rng, seed % 4 > 0, rng.choice([0, 0.02]))
         for request in requests:
-            expected = expected_tokens(request)
+            expected = expected_tokens(request, capacity.short_context)
             length = len(request.token_ids) if request in aborted else len(expected)
             assert request.token_ids == expected[:length], f"seed {seed}"
 

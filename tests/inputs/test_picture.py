@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from jaxmm import RequestError
 from jaxmm.inputs.picture import Picture
-from tests.support import SHARED, data_url, encoded, noise
+from tests.support import SHARED, data_url, encoded, needs_shared, noise
 
 
 def pixels(source):
@@ -96,7 +96,7 @@ def test_bad_images_name_their_fault(source, message):
     assert "0x" not in str(caught.value).replace("12000x", "").replace("1000000x", "")
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared images are absent")
+@needs_shared
 def test_real_images_decode_upright():
     files = [f for f in (SHARED / "images").glob("*/*") if f.suffix != ".txt"]
     decoded = {file.name: pixels(file) for file in files}

@@ -32,7 +32,7 @@ def test_tile_grids_equal_the_reference_processors(tmp_path):
     rule = Idefics3Rule(ModelFolder(folder))
     sizes = json.loads((DATA / "idefics3-sizes.json").read_text())["sizes"]
     for width, height, edge, rows, columns in sizes:
-        layout = rule.layout(width, height, ImageSizing(None, {"size": {"longest_edge": edge}}))
+        layout = rule.layout(width, height, rule.sizing(None, {"size": {"longest_edge": edge}}))
         assert layout.sizes[-1] == (max(columns, 1) * 16, max(rows, 1) * 16)
         assert layout.embeddings == rows * columns + 1
 

@@ -17,6 +17,7 @@ NAME = "model.text_model.layers.1.self_attn.k_proj.weight"
     ("edit", "message"),
     [
         (lambda t: t.pop(NAME), f"missing {NAME}"),
+        (lambda t: t.update({"lm_head.weight": np.ones(1)}), "its own lm_head.weight"),
         (lambda t: t.update({"model.spare": np.ones(1)}), "holds model.spare"),
         (
             lambda t: t.update({NAME: np.ones((64, 128))}),

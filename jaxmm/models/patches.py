@@ -1,0 +1,102 @@
+"""A vision tower's input: packed patches, their embedding, and their class tokens."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxmm.models.layers import Linear
+from jaxmm.models.weights import Scope, Tensor
+from jaxmm.ops.calls import Ops
+from jaxmm.pallas.layout import Segments
+from jaxmm.units import cdiv
+
+# Means, then standard deviations.
+CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+
+
+class Patches(NamedTuple):
+    """Crops laid end to end, then padding."""
+
+    pixels: Array  # uint8[patches, patch * patch * 3]
+    places: Array  # int32[patches, 4]: row and column within the crop, then its rows and columns
+    crops: Segments
+    windows: Segments
+
+
+class PixelScale(NamedTuple):
+    """What takes each colour's bytes to the values that the model was trained on."""
+
+    gain: tuple[float, ...]
+    offset: tuple[float, ...]
+
+    @classmethod
+    def from_processor(cls, settings: Mapping[str, Any], mean: Any, std: Any) -> "PixelScale":
+        """`mean` and `std` are the family's defaults."""
+        factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+        mean, std = settings.get("image_mean", mean), settings.get("image_std", std)
+        if not settings.get("do_normalize", True):
+            mean, std = 0, 1
+        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
+        return cls(tuple(factor / std), tuple(-mean / std))
+
+
+class PatchEmbedding(nnx.Module):
+    """A convolution whose stride is its size, which is one matrix product over flat patches."""
+
+    def __init__(
+        self,
+        at: Scope,
+        patch: int,
+        width: int,
+        scale: PixelScale,
+        *,
+        bias: bool = True,
+        frames: int | None = None,
+    ) -> None:
+        """A kernel over `frames` of video sees a still image in each, so its slices are summed."""
+
+        def flatten(kernel: np.ndarray) -> np.ndarray:
+            slices = kernel.reshape(width, 3, -1, patch, patch).astype(np.float32)
+            return slices.sum(axis=2).transpose(0, 2, 3, 1)
+
+        kernel = at.tensor("weight", width, 3, *([frames] if frames else []), patch, patch)
+        weight = at.arranged((width, patch * patch * 3), flatten, kernel)
+        self.project, self.scale = Linear(weight, at.weight("bias", width) if bias else None), scale
+
+    def __call__(self, ops: Ops, pixels: Array) -> Array:
+        # Tiled on the device: JAX would keep a large NumPy constant there, outside the plan.
+        gain, offset = jnp.tile(np.array(self.scale, np.float32), pixels.shape[1] // 3)
+        values = pixels.astype(jnp.float32) * gain + offset
+        return self.project(ops, values.astype(self.project.weight.dtype))
+
+
+class ClassToken(nnx.Module):
+    """Adds learned positions to square tiles, and puts a learned token before each."""
+
+    def __init__(self, at: Scope, token: Tensor, positions: Tensor, side: int) -> None:
+        self.token = at.arranged(token.shape[-1:], np.asarray, token)
+        self.positions = at.arranged((1 + side**2, token.shape[-1]), np.asarray, positions)
+        self.side = side
+
+    def add(self, ops: Ops, x: Array, patches: Patches) -> tuple[Ops, Array, Segments]:
+        length, width = self.positions.shape
+        row, column, *_ = patches.places.T
+        x += jnp.take(self.positions[...], 1 + row * self.side + column, axis=0, mode="clip")
+        tiles = x.reshape(-1, length - 1, width)
+        token = jnp.broadcast_to(self.token[...] + self.positions[0], (len(tiles), 1, width))
+        x = jnp.concat([token, tiles], axis=1).reshape(-1, width)
+        # TMA moves rows in eights. Padding here spares a copy in every layer.
+        x = jnp.pad(x, ((0, cdiv(len(x), 8) * 8 - len(x)), (0, 0)))
+        live, starts = ops.live // (length - 1) * length, jnp.arange(len(x)) // length * length
+        segments = Segments(jnp.minimum(starts, live), jnp.minimum(starts + length, live))
+        return ops.over(live), x, segments
+
+    def remove(self, x: Array, residual: Array | None, patches: Patches) -> Array:
+        """The tower's stream, as `[tiles, patches of a tile, width]`."""
+        x = x if residual is None else x + residual
+        length, tiles = len(self.positions), len(patches.pixels) // self.side**2
+        return x[: tiles * length].reshape(tiles, length, -1)[:, 1:]
