@@ -31,19 +31,24 @@ def cases(tile):
     }
 
 
-def generate(model, processor, parts, edge):
+def conversation(parts):
+    """The messages, and their images. A part that names a PNG file is an image."""
     content = [
         {"type": "image", "image": part}
         if part.endswith(".png")
         else {"type": "text", "text": part}
         for part in parts
     ]
-    messages = [{"role": "user", "content": content}]
-    text = processor.apply_chat_template(messages, add_generation_prompt=True)
     paths = [str(ROOT / part["image"]) for part in content if part["type"] == "image"]
-    images = [transformers.image_utils.load_image(path) for path in paths]
-    size = {"longest_edge": edge}
-    inputs = processor(text=text, images=images or None, size=size, return_tensors="pt")
+    return [{"role": "user", "content": content}], [
+        *map(transformers.image_utils.load_image, paths)
+    ]
+
+
+def generate(model, processor, parts, **image_settings):
+    messages, images = conversation(parts)
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = processor(text=text, images=images or None, return_tensors="pt", **image_settings)
     output = model.generate(
         **inputs,
         max_new_tokens=NEW_TOKENS,
@@ -56,7 +61,7 @@ def generate(model, processor, parts, edge):
     logprobs = torch.cat(output.logits).log_softmax(-1)[range(NEW_TOKENS), tokens]
     return {
         "messages": messages,
-        "mm_processor_kwargs": {"size": size},
+        "mm_processor_kwargs": image_settings,
         "prompt_ids": inputs["input_ids"][0].tolist(),
         "token_ids": tokens.tolist(),
         "logprobs": [round(value, 6) for value in logprobs.tolist()],
@@ -74,19 +79,41 @@ def write_expected(name, path):
     processor = transformers.AutoProcessor.from_pretrained(name)
     processor.image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(name)
     tile = model.config.vision_config.image_size
-    write(path, {key: generate(model, processor, *case) for key, case in cases(tile).items()})
+    expected = {
+        key: generate(model, processor, parts, size={"longest_edge": edge})
+        for key, (parts, edge) in cases(tile).items()
+    }
+    write(path, expected)
 
 
-def tiny_tokenizer():
-    """One token a byte, and Idefics3's markers."""
+def tiny_tokenizer(markers, **options):
+    """One token a byte, then the end token and a family's markers."""
     letters = bytes_to_unicode()
     vocab = {letters[byte]: byte for byte in range(256)}
-    tokenizer = transformers.GPT2Tokenizer(
-        vocab, [], unk_token=None, bos_token=None, eos_token="<end>"
-    )
-    grid = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
-    tokenizer.add_tokens(["<global-img>", *grid], special_tokens=True)
+    options = {"unk_token": None, "bos_token": None, "eos_token": "<end>", **options}
+    tokenizer = transformers.GPT2Tokenizer(vocab, [], **options)
+    tokenizer.add_tokens(markers, special_tokens=True)
     return tokenizer
+
+
+def tiny_template(image):
+    return (
+        "{% for turn in messages %}{{ turn.role }}: {% if turn.content is string %}"
+        "{{ turn.content }}{% else %}{% for part in turn.content %}"
+        f"{{{{ part.get('text', {json.dumps(image)}) }}}}"
+        "{% endfor %}{% endif %}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+
+
+def randomise(model):
+    """Weights of unit gain, so that every input sways the output and a mistake cannot hide."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.data.normal_(0, (2 / weight[0].numel()) ** 0.5)
+        else:
+            weight.data.normal_(float(name.endswith("weight") or "lambda" in name), 0.2)
+    return model.to(torch.bfloat16)
 
 
 def save_tiny_idefics3(folder):
@@ -97,12 +124,9 @@ def save_tiny_idefics3(folder):
         image_mean=[0.4, 0.5, 0.6],
         image_std=[0.3, 0.5, 0.4],
     )
-    template = (
-        "{% for turn in messages %}{{ turn.role }}: {% for part in turn.content %}"
-        "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}<end>{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    )
-    processor = transformers.Idefics3Processor(images, tiny_tokenizer(), 16, template)
+    grid = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
+    tokenizer = tiny_tokenizer(["<global-img>", *grid])
+    processor = transformers.Idefics3Processor(images, tokenizer, 16, tiny_template("<image>"))
     rope = {
         "rope_type": "llama3",
         "rope_theta": 10000.0,
@@ -145,13 +169,7 @@ def save_tiny_idefics3(folder):
     )
     torch.manual_seed(0)
     model = transformers.Idefics3ForConditionalGeneration(config)
-    # Weights of unit gain, so that every input sways the output and a mistake cannot hide.
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            weight.data.normal_(0, (2 / weight[0].numel()) ** 0.5)
-        else:
-            weight.data.normal_(float(name.endswith("weight")), 0.2)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    randomise(model).save_pretrained(folder)
     processor.save_pretrained(folder)
 
 

@@ -1,0 +1,106 @@
+"""The resize rules of Qwen-VL, InternVL and Phi-3-vision, at the published models' settings."""
+
+import json
+
+import pytest
+
+from jaxmm import RequestError
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.internvl import InternVLRule
+from jaxmm.inputs.phi3_vision import Phi3VisionRule
+from jaxmm.inputs.prompt import PromptBuilder
+from jaxmm.inputs.qwen import QwenRule
+from jaxmm.inputs.tokenizer import Tokenizer
+from tests.support import DATA, noise, user
+
+COUNTS = json.loads((DATA / "token-counts.json").read_text())
+COUNTS |= json.loads((DATA / "tiny-phi3-vision/token-counts.json").read_text())
+# The rule, the model type whose defaults are the published values, and the largest image.
+FAMILIES = {
+    "qwen2": (QwenRule, "qwen2_5_vl", 16384),
+    "qwen3": (QwenRule, "qwen3_vl", 16384),
+    "internvl": (InternVLRule, "internvl", 3328),
+    "phi3": (Phi3VisionRule, "phi3_v", 2653),
+}
+
+
+@pytest.fixture
+def rule(family, tmp_path):
+    rule_class, model_type, _ = FAMILIES[family]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return rule_class(ModelFolder(tmp_path))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_token_counts_equal_the_references_on_1000_sizes(family, rule):
+    sizing = rule.sizing(None, None)
+    counts = [rule.layout(*size, sizing).embeddings for size in COUNTS["sizes"]]
+    assert counts == COUNTS[family] and len(counts) == 1000
+    assert max(counts) <= rule.largest(sizing).embeddings == FAMILIES[family][2]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_image_passes_the_worst_case_under_any_limit(family, rule):
+    sizes = [*COUNTS["sizes"][:300], (200, 1), (1, 200), (20000, 100), (100, 20000)]
+    limits = [
+        (rule.min_embeddings, None),
+        (777, None),
+        (1500, None),
+        (None, {"max_pixels": 50_000}),
+    ]
+    if "min_pixels" in rule.options:
+        limits.append((None, {"min_pixels": 200_000, "max_pixels": 200_000}))
+    for cap, kwargs in limits:
+        sizing = rule.sizing(cap, kwargs)
+        worst = rule.largest(sizing).embeddings
+        assert (
+            0
+            < max(rule.layout(*size, sizing).embeddings for size in sizes)
+            <= worst
+            <= (cap or worst)
+        )
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "image", "kwargs", "expected"),
+    [
+        ("phi3", (1344, 1008), {}, {}, 1921),
+        ("phi3", (30, 600), {}, {}, 2653),
+        ("phi3", (1344, 1008), {}, {"num_crops": 4}, 757),
+        ("phi3", (1344, 1008), {"max_dynamic_patch": 1}, {"num_crops": 4}, 313),
+        ("internvl", (1344, 1008), {}, {}, 13 * 256),
+        ("internvl", (1344, 1008), {}, {"max_dynamic_patch": 6}, 7 * 256),
+        ("internvl", (1344, 1008), {"max_dynamic_patch": 1}, {"max_patches": 6}, 256),
+        ("internvl", (64, 64), {}, {"min_dynamic_patch": 4}, 5 * 256),
+        ("qwen2", (1120, 560), {}, {"max_pixels": 200 * 28 * 28}, 200),
+        ("qwen2", (1120, 560), {"max_image_tokens": 50}, {}, 50),
+        ("qwen2", (56, 28), {}, {"size": {"shortest_edge": 200 * 28 * 28}}, 200),
+        ("qwen3", (1024, 1024), {"detail": "low"}, {}, 256),
+    ],
+)
+def test_a_request_and_an_image_set_their_own_sizes(family, rule, size, image, kwargs, expected):
+    builder = PromptBuilder(Tokenizer.of_bytes(rule), rule, 20_000, FAMILIES[family][2], {})
+    prompt = builder.build(user({"url": noise(*size), **image}), mm_processor_kwargs=kwargs)
+    [placed] = prompt.images
+    assert len(placed.indices) == len(placed.order) == expected
+    assert placed.order.max() < placed.rows
+
+
+@pytest.mark.parametrize("family", ["internvl"])
+def test_more_tiles_at_least_than_at_most_is_refused(family, rule):
+    with pytest.raises(RequestError, match="min_dynamic_patch is above"):
+        rule.layout(9, 9, rule.sizing(None, {"min_dynamic_patch": 13}))
+
+
+@pytest.mark.parametrize("family", ["qwen2"])
+def test_a_floor_leaves_the_planned_cap_in_force_unless_it_is_above_it(family, rule):
+    builder, messages = (
+        PromptBuilder(Tokenizer.of_bytes(rule), rule, 999, 64, {}),
+        user(noise(560, 560)),
+    )
+    assert builder.build(messages, mm_processor_kwargs={"min_pixels": 9000}).images[0].rows == 64
+    with pytest.raises(RequestError, match="planned for 64"):
+        builder.build(messages, mm_processor_kwargs={"min_pixels": 100 * 28 * 28})
+    for kind in ("video_url", "input_audio"):
+        with pytest.raises(RequestError, match=kind):
+            builder.build([{"role": "user", "content": [{"type": kind}]}])

@@ -1,0 +1,187 @@
+"""Each family's tiny checkpoint through the whole engine, against transformers in float32."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxmm import LLM, ModelError, SamplingParams
+from jaxmm.config import Settings
+from jaxmm.runtime.checkpoint import open_checkpoint
+from jaxmm.runtime.engine import open_model
+from jaxmm.runtime.programs import PoolSizes, byte_size, resident_shapes
+from tests.support import DATA, SMALL, expected_cases, needs_gpu_compiler, tiny_copy
+
+FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl-300m", "internvl-6b", "phi3-vision"]
+GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True)
+
+
+def start(folder, **settings):
+    """Chunks of 32 tokens end inside images, and five pages force preemption."""
+    blueprint = open_model(folder, Settings(dtype="float32"))
+    pool = byte_size(resident_shapes(blueprint, PoolSizes(5, 0, 0, 0))["caches"])
+    return LLM(folder, **{**SMALL, **settings}, kv_cache_memory_bytes=pool, max_model_len=320)
+
+
+def assert_matches(replies, cases):
+    for reply, case in zip(replies, cases, strict=True):
+        count = len(reply.token_ids)
+        assert reply.token_ids == case["token_ids"][:count]
+        logprobs = [entry.logprob for entry in reply.logprobs]
+        np.testing.assert_allclose(logprobs, case["logprobs"][:count], atol=1e-3, rtol=0)
+
+
+def check_engine(folder, cases):
+    with start(folder) as llm:
+        for case in cases.values():
+            job = llm._engine.prepare(case["messages"], GREEDY, None, None)
+            assert job.request.prompt.token_ids == case["prompt_ids"]
+        assert_matches(llm.chat([c["messages"] for c in cases.values()], GREEDY), cases.values())
+        pair = cases["text"], cases["two_images"]
+        assert_matches(llm.chat([case["messages"] for case in pair], GREEDY), pair)
+        assert llm.stats.preemptions > 0
+        again = llm.chat(cases["two_images"]["messages"], GREEDY)
+        assert again.cached_tokens >= 128
+        assert_matches([again], [cases["two_images"]])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_chunked_batched_preempted_and_after_a_prefix_hit(family):
+    folder = DATA / f"tiny-{family}"
+    check_engine(folder, expected_cases(folder / "expected.json"))
+
+
+@needs_gpu_compiler
+@pytest.mark.matrix
+@pytest.mark.parametrize("family", FAMILIES)
+def test_on_interpreted_triton_kernels_which_check_their_bounds(family):
+    folder = DATA / f"tiny-{family}"
+    case = expected_cases(folder / "expected.json")["two_images"]
+    with start(folder, kernels="triton", max_num_seqs=1, max_num_batched_tokens=256) as llm:
+        params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
+        assert_matches([llm.chat(case["messages"], params)], [case])
+
+
+def rewrite_tensors(folder, renames):
+    tensors = {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        for pattern, replacement in renames.items():
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = tensor
+    for name in [name for name in tensors if ".attn.q_proj." in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("q_proj", "qkv")] = np.concatenate(parts)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def to_original_internvl(config):
+    vision, text = config["vision_config"], config["text_config"]
+    vision.update(image_size=48, patch_size=8, qkv_bias=vision.pop("attention_bias"))
+    vision["qk_normalization"] = vision.pop("use_qk_norm")
+    config.clear()
+    config.update(
+        model_type="internvl_chat", vision_config=vision, llm_config=text, ps_version="v2"
+    )
+    config.update(dynamic_image_size=True, max_dynamic_patch=6, use_thumbnail=True)
+
+
+@pytest.mark.parametrize("tower", ["300m", pytest.param("6b", marks=pytest.mark.matrix)])
+def test_internvl_in_its_original_format(tmp_path, tower):
+    folder = tiny_copy(tmp_path, to_original_internvl, DATA / f"tiny-internvl-{tower}")
+    (folder / "preprocessor_config.json").unlink()
+    renames = {
+        "^vision_tower": "vision_model",
+        r"encoder\.layer\.": "encoder.layers.",
+        "cls_token": "class_embedding",
+        "patch_embeddings.projection": "patch_embedding",
+        "position_embeddings": "position_embedding",
+        r"\.attention\.": ".attn.",
+        "projection_layer": "proj",
+        "layernorm_before": "norm1",
+        "layernorm_after": "norm2",
+        "lambda_": "ls",
+        "multi_modal_projector.layer_norm": "mlp1.0",
+        "multi_modal_projector.linear_1": "mlp1.1",
+        "multi_modal_projector.linear_2": "mlp1.3",
+    }
+    rewrite_tensors(folder, renames)
+    check_engine(folder, expected_cases(folder / "expected.json"))
+
+
+@pytest.mark.parametrize(
+    ("family", "renames"),
+    [
+        ("qwen2.5-vl", {r"^model\.": "model.language_model.", "^visual": "model.visual"}),
+        (
+            "internvl-6b",
+            {
+                "^(vision_tower|multi_modal)": r"model.\1",
+                "^language_model.model": "model.language_model",
+                "^language_model.lm_head": "lm_head",
+            },
+        ),
+    ],
+)
+def test_newer_tensor_names_load_alike(tmp_path, family, renames):
+    source = DATA / f"tiny-{family}"
+    rewrite_tensors(tiny_copy(tmp_path, source=source), renames)
+    stored = [load_file(folder / "model.safetensors").keys() for folder in (source, tmp_path)]
+    assert stored[0] & stored[1] <= {"lm_head.weight"}
+    blueprints = [open_model(folder, Settings()) for folder in (source, tmp_path)]
+    old, new = map(open_checkpoint, blueprints)
+    for weight in blueprints[0].weights:
+        for tensor in weight.source.tensors:
+            np.testing.assert_array_equal(old(tensor), new(tensor))
+
+
+def test_a_flat_config_means_the_same_as_a_nested_one(tmp_path):
+    def flatten(config):
+        text = config.pop("text_config")
+        rope = text.pop("rope_parameters")
+        config.update({key: value for key, value in text.items() if key != "model_type"})
+        config["rope_theta"] = rope["rope_theta"]
+        config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+
+    source = DATA / "tiny-qwen2.5-vl"
+    nested, flat = (
+        open_model(f, Settings()) for f in (source, tiny_copy(tmp_path, flatten, source))
+    )
+    assert flat.model.decoder.spec == nested.model.decoder.spec
+    assert flat.tensors == nested.tensors
+
+
+def test_internvl_takes_a_llama_decoder(tmp_path):
+    source = DATA / "tiny-internvl-300m"
+    folder = tiny_copy(tmp_path, lambda c: c["text_config"].update(model_type="llama"), source)
+    llama, qwen2 = (open_model(f, Settings()).tensors.keys() for f in (folder, source))
+    assert llama == {name for name in qwen2 if not re.search(r"self_attn.*\.bias", name)}
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "value", "message"),
+    [
+        ("qwen2-vl", "text_config.use_sliding_window", True, "use_sliding_window"),
+        ("qwen2-vl", "text_config.rope_parameters.mrope_section", [1, 2, 3], "mrope_section"),
+        ("qwen2.5-vl", "vision_config.hidden_act", "gelu", "hidden_act"),
+        ("qwen3-vl", "text_config.quantization_config", {"bits": 8}, "quantization_config"),
+        ("internvl-6b", "text_config.model_type", "internlm2", "internlm2"),
+        ("internvl-6b", "vision_feature_layer", -4, "vision_feature_layer"),
+        ("internvl-6b", "vision_config.use_mean_pooling", False, "use_mean_pooling"),
+        ("phi3-vision", "embd_layer", {"hd_transform_order": "glb_sub"}, "hd_transform_order"),
+        ("phi3-vision", "sliding_window", 100, "sliding_window"),
+    ],
+)
+def test_an_option_that_is_not_implemented_is_refused_by_name(
+    tmp_path, family, path, value, message
+):
+    config = json.loads((DATA / f"tiny-{family}/config.json").read_text())
+    *parents, key = path.split(".")
+    place = config
+    for parent in parents:
+        place = place[parent]
+    place[key] = value
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ModelError, match=message):
+        open_model(tmp_path, Settings())

@@ -1,0 +1,111 @@
+"""The published models' own files, from the shared folder."""
+
+import json
+import shutil
+
+import pytest
+
+from jaxmm import plan
+from jaxmm.config import Settings
+from jaxmm.inputs.prompt import PromptBuilder
+from jaxmm.inputs.tokenizer import Tokenizer
+from jaxmm.runtime.checkpoint import unmatched
+from jaxmm.runtime.engine import open_model
+from jaxmm.units import GIB
+from tests.support import DATA, SHARED, needs_gpu_compiler, needs_shared, noise, user
+
+pytestmark = needs_shared
+CONFIGS = SHARED / "model-configs"
+
+
+def stored_names(model, blueprint):
+    index = json.loads((CONFIGS / model / "model.safetensors.index.json").read_text())
+    return {blueprint.model.own_name(name) for name in index["weight_map"]}
+
+
+@pytest.mark.parametrize(
+    "model", ["Qwen2-VL-7B-Instruct", "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-8B-Instruct"]
+)
+def test_the_loader_accounts_for_every_tensor(model):
+    blueprint = open_model(CONFIGS / model, Settings())
+    assert unmatched(blueprint, stored_names(model, blueprint)) == (set(), set())
+
+
+def test_internvls_vision_tensors_are_accounted_for():
+    blueprint = open_model(CONFIGS / "InternVL3-8B", Settings())
+    missing, extra = unmatched(blueprint, stored_names("InternVL2_5-8B", blueprint))
+    assert all(name.startswith("language_model.") for name in missing | extra)  # InternLM2's
+
+
+def test_phi3s_prompt_is_tokenized_as_its_processor_does():
+    from transformers import AutoTokenizer
+
+    blueprint = open_model(CONFIGS / "Phi-3-vision-128k-instruct", Settings())
+    tokenizer = Tokenizer.load(blueprint.folder, blueprint.rule)
+    prompt = PromptBuilder(tokenizer, blueprint.rule, 4096, 2653, {}).build(
+        user(noise(1344, 1008), "Hi?")
+    )
+    reference = AutoTokenizer.from_pretrained(blueprint.folder.path, trust_remote_code=False)
+    before, after = reference(["<|user|>\n", "\nHi?<|end|>\n<|assistant|>\n"]).input_ids
+    assert prompt.token_ids == before + [32044] * 1921 + after
+    assert {32000, 32007} <= tokenizer.stop_ids
+
+
+@pytest.mark.parametrize(
+    ("family", "model", "file", "image"),
+    [
+        ("qwen2-vl", "Qwen2-VL-7B-Instruct", "chat_template.json", "<|vision_end|>"),
+        ("qwen2.5-vl", "Qwen2.5-VL-7B-Instruct", "chat_template.json", "<|vision_end|>"),
+        ("qwen3-vl", "Qwen3-VL-4B-Instruct", "chat_template.json", "<|vision_end|>"),
+        ("internvl-300m", "InternVL3-8B", "tokenizer_config.json", "</img>\n"),
+    ],
+)
+def test_published_chat_templates_place_images(tmp_path, family, model, file, image):
+    shutil.copy(CONFIGS / model / "config.json", tmp_path)
+    shutil.copy(CONFIGS / model / file, tmp_path / "chat_template.json")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(DATA / f"tiny-{family}" / name, tmp_path)
+    blueprint = open_model(tmp_path, Settings())
+    tokenizer = Tokenizer.load(blueprint.folder, blueprint.rule)
+    messages = [{"role": "system", "content": "Be brief."}, *user(noise(64, 64), "Hi?")]
+    prompt = PromptBuilder(tokenizer, blueprint.rule, 4096, 256, {}).build(messages)
+    text = tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
+    assert text.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n<")
+    assert text.endswith(f"{image}Hi?<|im_end|>\n<|im_start|>assistant\n")
+
+
+# Each with its largest image, or None if it is too large for one H100.
+PROFILED = {
+    "Qwen2-VL-7B-Instruct": 16384,
+    "Qwen2.5-VL-7B-Instruct": 16384,
+    "Qwen3-VL-8B-Instruct": 16384,
+    "InternVL3-8B": 3328,
+    "Phi-3-vision-128k-instruct": 2653,
+    "Qwen2-VL-2B-Instruct": 16384,
+    "Qwen2.5-VL-3B-Instruct": 16384,
+    "Qwen3-VL-2B-Instruct": 16384,
+    "Qwen3-VL-4B-Instruct": 16384,
+    "Qwen2.5-VL-32B-Instruct": 16384,
+    "Qwen3-VL-32B-Instruct": 16384,
+    "InternVL3-38B": 3328,
+    "Qwen2.5-VL-72B-Instruct": None,
+}
+
+
+@needs_gpu_compiler
+@pytest.mark.matrix
+@pytest.mark.parametrize("model", PROFILED)
+def test_profile_on_an_h100(model):
+    result = plan(CONFIGS / model, gpu="h100")
+    useful = (result.weights_bytes + result.kv_cache_bytes) / 84_942_979_072
+    print(
+        model,
+        result.limits,
+        result.kv_cache_tokens,
+        f"{result.activation_bytes / GIB:.2f} {useful:.1%}",
+    )
+    assert result.fits == bool(PROFILED[model])
+    assert "xla" not in "".join(result.kernels.values())
+    if result.fits and "-38B" not in model:
+        assert result.max_image_tokens == PROFILED[model] and result.max_model_len >= 32768
+        assert result.activation_bytes < 3 * GIB and useful >= 0.88
