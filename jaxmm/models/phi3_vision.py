@@ -19,7 +19,8 @@ from jaxmm.ops.calls import Ops
 
 
 def _text_config(folder: ModelFolder) -> Any:
-    config = folder.read("config.json") | {"model_type": "phi3", "_attn_implementation": None}
+    config = folder.read("config.json")
+    config.update(model_type="phi3", _attn_implementation=None)
     if scaling := config.get("rope_scaling"):  # transformers 5.17 looks for the length only here
         short = "original_max_position_embeddings"
         config["rope_scaling"] = {short: config.get(short, 4096), **scaling}
