@@ -1,5 +1,6 @@
 """Frozen settings for the engine and for one request, each checked once as it is made."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -57,6 +58,7 @@ class Settings:
     max_num_batched_tokens: int | None = None
     max_image_tokens: int | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    limit_mm_per_prompt: Mapping[str, int] | None = None  # an admission rule; it reserves nothing
     enable_prefix_caching: bool = True
 
     @classmethod
@@ -68,9 +70,15 @@ class Settings:
         values = {name: value for name, value in given.items() if value is not None}
         for name in values.keys() & {"memory", "kv_cache_memory_bytes"}:
             values[name] = parse_bytes(values[name], flag(name))
+        if "limit_mm_per_prompt" in values:
+            values["limit_mm_per_prompt"] = _media_limits(values["limit_mm_per_prompt"])
         if values.get("dtype") in _VLLM_DTYPES:
             values["dtype"] = _VLLM_DTYPES[values["dtype"]]
         return cls(**values)
+
+    @property
+    def max_images(self) -> int | None:
+        return (self.limit_mm_per_prompt or {}).get("image")
 
     def __post_init__(self) -> None:
         for name, allowed in _CHOICES.items():
@@ -88,6 +96,29 @@ class Settings:
                 f"--max-num-seqs {self.max_num_seqs} is above --max-num-batched-tokens "
                 f"{self.max_num_batched_tokens}, but every running request needs a token a step."
             )
+
+
+def _media_limits(given: Any) -> dict[str, int]:
+    """From any of vLLM's spellings: `image=10`, `{"image": 10}` or `{"image": {"count": 10}}`."""
+    limits = given
+    try:
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            limits = json.loads(given)
+        elif isinstance(given, str):
+            pairs = (item.split("=") for item in given.split(","))
+            limits = {kind.strip(): int(count) for kind, count in pairs}
+    except ValueError:
+        limits = None
+    if not isinstance(limits, Mapping) or not limits.keys() <= {"image", "video", "audio"}:
+        raise SettingsError(
+            f'--limit-mm-per-prompt is like image=10 or {{"image": 10}}, not {given!r:.80}.'
+        )
+    counts: dict[str, Any] = {}
+    for kind, limit in limits.items():
+        # The sizes that vLLM takes beside a count only shape its trial run, which jaxmm lacks.
+        counts[kind] = limit.get("count") if isinstance(limit, Mapping) else limit
+        check_number(f"--limit-mm-per-prompt's {kind}", counts[kind], 0, error=SettingsError)
+    return counts
 
 
 @dataclass(frozen=True, kw_only=True)

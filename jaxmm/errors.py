@@ -21,6 +21,17 @@ class PlanError(JaxmmError):
     """The model does not fit, or XLA's figures cannot be trusted."""
 
 
+class PoolTooLargeError(PlanError):
+    """Memory ran out beside XLA's pool. A new process with these settings or variables may fit."""
+
+    def __init__(self, message: str, settings: dict[str, str], variables: dict[str, str]) -> None:
+        super().__init__(message)
+        self.settings, self.variables = settings, variables
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.settings, self.variables)
+
+
 class KernelError(JaxmmError):
     """A back end that was asked for by name does not work on this GPU."""
 

@@ -13,8 +13,9 @@ from jaxmm.errors import EngineError, RequestError
 from jaxmm.inputs.messages import Messages
 from jaxmm.memory.plan import Plan
 from jaxmm.reply import Reply, join
-from jaxmm.runtime.engine import Engine, make_plan, open_model
+from jaxmm.runtime.engine import Engine
 from jaxmm.runtime.loop import Job, Stats
+from jaxmm.runtime.planner import Planner, open_model
 
 type Model = str | os.PathLike[str]
 type Params = SamplingParams | Sequence[SamplingParams] | None
@@ -24,7 +25,7 @@ type Event = tuple[int, Reply | EngineError]  # with the index of its job
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
     """The memory plan for this machine, or for the card named `gpu`. It reads no weights."""
     parsed = Settings.parse(settings)
-    return make_plan(open_model(model, parsed), parsed, gpu)[0]
+    return Planner(open_model(model, parsed), parsed, gpu).plan()
 
 
 class _Client:

@@ -67,10 +67,7 @@ class ImageEmbedding(nn.Module):
 
     def forward(self, image):
         pixels = torch.tensor(np.array(hd_picture(image))).permute(2, 0, 1).float()
-        # Rounded, since jaxmm sends pixels as bytes. The published code keeps floats.
-        small = (
-            nn.functional.interpolate(pixels[None], CROP, mode="bicubic")[0].round().clamp(0, 255)
-        )
+        small = nn.functional.interpolate(pixels[None], CROP, mode="bicubic")[0]
         return self.img_projection(
             torch.stack([*self.read(pixels), self.glb_GN.ravel(), *self.read(small)])
         )

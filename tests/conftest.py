@@ -5,6 +5,13 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory, worker_id):
+    """One disk cache for the run, which its workers share, and never the user's."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["JAXMM_CACHE_DIR"] = str((base if worker_id == "master" else base.parent) / "cache")
+
+
 @pytest.fixture(scope="session")
 def tiny_llm():
     from jaxmm import LLM

@@ -3,8 +3,13 @@
 import base64
 import io
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
 import time
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -80,3 +85,46 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def logprobs(reply):
+    return [entry.logprob for entry in reply.logprobs]
+
+
+def assert_same(reply, other):
+    assert reply.token_ids == other.token_ids
+    np.testing.assert_allclose(logprobs(reply), logprobs(other), atol=1e-4)
+
+
+def is_idle(llm):
+    stats = llm.stats
+    return (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+
+
+def jaxmm(*arguments):
+    environment = {k: v for k, v in os.environ.items() if k != "JAX_PLATFORMS"}  # as a user has it
+    command = [sys.executable, "-m", "jaxmm", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@contextmanager
+def serving(log, model, *flags, program=("-m", "jaxmm")):
+    """A real `jaxmm serve` on loopback. Its process gets the attributes `url` and `log`."""
+    command = [sys.executable, *program, "serve", model, "--port", "0", *map(str, flags)]
+    with log.open("w") as out:
+        server = subprocess.Popen(command, stdout=out, stderr=out, cwd=ROOT)
+    try:
+        wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None, 300)
+        found = re.search(r"Serving at (http://127\.0\.0\.1:\d+)", log.read_text())
+        assert found, log.read_text()
+        server.url, server.log = found[1], log
+        yield server
+    finally:
+        server.terminate()
+        server.wait(60)
+
+
+def flags_of(settings):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

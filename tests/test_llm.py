@@ -11,24 +11,21 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, AsyncLLM, EngineError, PlanError, RequestError, SamplingParams, SettingsError
 from jaxmm.runtime.runner import Runner
-from tests.support import HOUSE, SMALL, TINY, noise, tiny_copy, user, wait_until
+from tests.support import (
+    HOUSE,
+    SMALL,
+    TINY,
+    assert_same,
+    is_idle,
+    logprobs,
+    noise,
+    tiny_copy,
+    user,
+    wait_until,
+)
 
 SHORT = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
 ENDLESS = SamplingParams(temperature=0, ignore_eos=True)
-
-
-def logprobs(reply):
-    return [entry.logprob for entry in reply.logprobs]
-
-
-def assert_same(reply, other):
-    assert reply.token_ids == other.token_ids
-    np.testing.assert_allclose(logprobs(reply), logprobs(other), atol=1e-4)
-
-
-def is_idle(llm):
-    stats = llm.stats
-    return (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
 
 
 def test_live_arrays_equal_the_plan_and_closing_frees_them_for_a_second_llm():
@@ -218,6 +215,8 @@ def test_a_model_that_does_not_fit_is_refused_with_the_figures():
         ({"max_num_seqs": 0}, "--max-num-seqs must be"),
         ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "is above --max-num-batched-tokens"),
         ({"max_model_len": 4096}, "own limit of 2048"),
+        ({"limit_mm_per_prompt": {"image": -1}}, "image must be a whole number"),
+        ({"limit_mm_per_prompt": "images=2"}, "is like image=10"),
         ({"max_image_tokens": 3}, "at least 16"),
         ({"mm_processor_kwargs": {"fps": 2}}, "does not take 'fps'"),
         ({"kernels": "pallas", "dtype": "float32"}, "--kernels pallas has no"),

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxmm import compat
+from jaxmm.cache import versions
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.target import attached_gpu
 from jaxmm.ops import backends
 from jaxmm.ops.backends import Choice
 from jaxmm.pallas.kernel import Chip, Site
 from jaxmm.tuning.child import Child, ChildError
-from jaxmm.tuning.store import versions
 from jaxmm.tuning.trial import device_name
 
 

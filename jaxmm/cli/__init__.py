@@ -1,5 +1,6 @@
 """The `jaxmm` command. Each subcommand imports JAX only when it runs, so that help is quick."""
 
+import os
 import sys
 
 import typer
@@ -9,7 +10,10 @@ from jaxmm.cli.doctor import doctor
 from jaxmm.cli.generate import generate
 from jaxmm.cli.profile import profile
 from jaxmm.cli.serve import serve
-from jaxmm.errors import EngineError, JaxmmError, KernelError, PlanError
+from jaxmm.config import flag
+from jaxmm.errors import EngineError, JaxmmError, KernelError, PlanError, PoolTooLargeError
+
+_MAX_RESTARTS = 3
 
 app = typer.Typer(
     help="Vision-language models on JAX, with memory planned exactly before they serve.",
@@ -28,4 +32,24 @@ def main() -> None:
         app(prog_name="jaxmm")
     except JaxmmError as error:
         print(f"jaxmm: {error}", file=sys.stderr)
+        if isinstance(error, PoolTooLargeError):
+            _restart(error)
         sys.exit(1 if isinstance(error, PlanError | KernelError | EngineError) else 2)
+
+
+def _restart(error: PoolTooLargeError) -> None:
+    """Runs this command again in this process's place, unless that has been tried too often."""
+    count = int(os.environ.get("JAXMM_RESTARTS", 0)) + 1
+    if count > _MAX_RESTARTS:
+        return
+    print(
+        f"jaxmm: Starting again with that ({count} of {_MAX_RESTARTS}).",
+        file=sys.stderr,
+        flush=True,
+    )
+    flags = [f"{flag(name)}={value}" for name, value in error.settings.items()]
+    command = [sys.executable, *sys.orig_argv[1:]]
+    end = command.index("--") if "--" in command else len(command)
+    command[end:end] = flags  # of a repeated flag, the last wins
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the driver frees memory as its files close
+    os.execve(command[0], command, {**os.environ, **error.variables, "JAXMM_RESTARTS": str(count)})

@@ -16,6 +16,10 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_model_len": (int, "The context, in tokens. Default: the longest that fits."),
     "max_image_tokens": (int, "Embeddings an image; larger ones are scaled. Default: the model's."),
     "mm_processor_kwargs": (str, 'Image settings as JSON, like {"size": {"longest_edge": 512}}.'),
+    "limit_mm_per_prompt": (
+        str,
+        "Refuse more images than this, like image=10. It costs no memory.",
+    ),
     "max_num_seqs": (int, "Requests that run at once. Default: 256 on a GPU, 8 on the CPU."),
     "max_num_batched_tokens": (int, "Tokens a step. Default: 4096 on a GPU, 256 on the CPU."),
     "memory": (str, "The budget, like 24GiB. Default: all that is free on a GPU."),

@@ -1,32 +1,81 @@
 """`jaxmm profile`: the memory plan, without the weights."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import rich
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL
+from jaxmm.config import DEFAULT_MODEL, Settings
+from jaxmm.errors import SettingsError
+from jaxmm.memory.capacity import EXAMPLE, RequestShape
+from jaxmm.memory.report import Report, render, render_side_by_side
 
 
 @with_engine_flags
 def profile(
     model: ModelArgument = DEFAULT_MODEL,
     gpu: Annotated[
-        str | None, typer.Option(help="Plan for this card, such as h100, which need not be here.")
+        list[str] | None,
+        typer.Option(help="A card that need not be here, like h100, or several, like l4,h100."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Count how many such requests fit at once. Default: {EXAMPLE}."),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Also write the report as a web page.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON object, or a list for several cards.")
+    ] = False,
     *,
     settings: dict[str, Any],
 ) -> None:
     """Show what a model needs, from its config alone. Exits with 1 if it does not fit."""
-    from jaxmm.llm import plan
-    from jaxmm.memory.report import render
+    shapes = [RequestShape.parse(text) for text in workload or [EXAMPLE]]
+    parsed = Settings.parse(settings)
+    if html and not html.parent.is_dir():
+        raise SettingsError(f"--html {html}: there is no folder {html.parent}.")
+    targets = _targets(gpu or [], parsed)
 
-    result = plan(model, gpu=gpu, **settings)
+    from jaxmm.runtime.planner import Planner, open_model
+
+    blueprint, reports, curves = open_model(model, parsed), [], []
+    for name, own in targets.items():
+        planner = Planner(blueprint, own, name)
+        plan = planner.plan()
+        reports.append(Report(plan, [planner.capacity(plan, shape) for shape in shapes]))
+        if html:
+            curves.append(planner.kv_by_image_cap())
+
     if as_json:
-        print(json.dumps(result.to_dict(), indent=2))
+        objects = [
+            {**plan.to_dict(), "workloads": [capacity._asdict() for capacity in capacities]}
+            for plan, capacities in reports
+        ]
+        print(json.dumps(objects if len(objects) > 1 else objects[0], indent=2))
     else:
-        rich.print(render(result))
-    raise typer.Exit(0 if result.fits else 1)
+        rich.print(render_side_by_side(reports) if len(reports) > 1 else render(*reports[0]))
+    if html:
+        from jaxmm.memory.page import render_page
+
+        try:
+            html.write_text(render_page(reports, curves), "utf-8")
+        except OSError as error:
+            raise SettingsError(f"Cannot write {html}: {error.strerror}.") from None
+    raise typer.Exit(0 if all(report.plan.fits for report in reports) else 1)
+
+
+def _targets(given: list[str], settings: Settings) -> dict[str | None, Settings]:
+    """Each card's settings. In a comparison, --memory narrows only the cards that have more."""
+    from jaxmm.memory.cards import find_card
+
+    names = [name.strip().lower() for text in given for name in text.split(",")]
+    sizes = {name: find_card(name).memory_bytes for name in names}
+    if len(sizes) < 2 or not settings.memory:
+        return dict.fromkeys(sizes or [None], settings)
+    return {name: replace(settings, memory=min(settings.memory, sizes[name])) for name in sizes}

@@ -38,5 +38,9 @@ class ImageRowPool:
         self._pinned[digest] = count
         return rows
 
+    def forget(self, digest: bytes) -> None:
+        if (rows := self._rows_of.pop(digest, None)) is not None:
+            self._free += rows.tolist()
+
     def unpin_all(self) -> None:
         self._pinned.clear()

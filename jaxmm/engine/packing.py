@@ -1,7 +1,6 @@
 """Writes a scheduled step into the fixed-size buffers that the compiled programs take."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -23,7 +22,14 @@ class TextCall(NamedTuple):
     sampling: list[Request]  # in the order of the sampler's rows
 
 
+class PlacedCrop(NamedTuple):
+    crop: Crop
+    rows: np.ndarray  # of the image pool
+    digest: bytes  # of its image
+
+
 class VisionCall(NamedTuple):
+    crops: int  # how many it took
     pixels: np.ndarray
     buffer: np.ndarray
 
@@ -100,24 +106,27 @@ def _sampling_row(chunk: Chunk, row: int) -> tuple[float, ...]:
     return row, request.slot, position, temperature, top_p, top_k, *seed_words, top_logprobs
 
 
-def pack_vision(images: list[PlacedImage], buckets: Buckets) -> Iterator[VisionCall]:
-    """Packs crops, whichever image they are from, into few calls with little padding."""
-    crops = [crop for placed in images for crop in placed.image.crops]
-    rows = np.concatenate([placed.rows for placed in images]) if images else np.empty(0)
-    while crops:
-        totals = [0, *accumulate(len(crop.pixels) for crop in crops)]
-        counts = {size: bisect_right(totals, size) - 1 for size in buckets.patches}
-        size = max(counts, key=lambda n: (min(totals[counts[n]] / n, _WELL_FILLED), n))
-        count = counts[size]
-        embeddings = totals[count] // buckets.patches_per_row
-        yield _vision_call(crops[:count], rows[:embeddings], size, buckets)
-        crops, rows = crops[count:], rows[embeddings:]
+def placed_crops(images: list[PlacedImage], buckets: Buckets) -> list[PlacedCrop]:
+    placed = []
+    for image, rows in images:
+        ends = np.cumsum([len(crop.pixels) // buckets.patches_per_row for crop in image.crops])
+        parts = zip(image.crops, np.split(rows, ends[:-1]), strict=True)
+        placed += [PlacedCrop(crop, own, image.digest) for crop, own in parts]
+    return placed
 
 
-def _vision_call(crops: list[Crop], rows: np.ndarray, size: int, buckets: Buckets) -> VisionCall:
+def pack_vision(waiting: list[PlacedCrop], buckets: Buckets, most_patches: int) -> VisionCall:
+    """Packs the first crops, whichever image they are from, into a large call that pads little."""
+    totals = [0, *accumulate(len(placed.crop.pixels) for placed in waiting)]
+    most = max(most_patches, totals[1])
+    counts = {size: bisect_right(totals, min(size, most)) - 1 for size in buckets.patches}
+    size = max(counts, key=lambda n: (min(totals[counts[n]] / n, _WELL_FILLED), n))
+    crops = [placed.crop for placed in waiting[: counts[size]]]
+    rows = np.concatenate([placed.rows for placed in waiting[: counts[size]]])
+
     layout = buckets.vision_layout(size)
     buffer = np.zeros(layout.size, np.int32)
-    pixels = np.zeros((size, crops[0].pixels.shape[1]), np.uint8)
+    pixels = np.zeros((size, crops[0].pixels.shape[1]), crops[0].pixels.dtype)
     out, live = layout.split(buffer), sum(len(crop.pixels) for crop in crops)
     np.concatenate([crop.pixels for crop in crops], out=pixels[:live])
     np.concatenate([crop.places for crop in crops], out=out["places"][:live])
@@ -129,4 +138,4 @@ def _vision_call(crops: list[Crop], rows: np.ndarray, size: int, buckets: Bucket
         out[name][:, :live] = np.repeat([ends - lengths, ends], lengths, axis=1)
         out[name][:, live:] = live
     out["image_rows"][: len(rows)], out["image_rows"][len(rows) :] = rows, -1
-    return VisionCall(pixels, buffer)
+    return VisionCall(len(crops), pixels, buffer)

@@ -95,6 +95,31 @@ class Scheduler:
         else:
             self._stop(request)
 
+    def lose_images(self, digests: set[bytes], step: Step | None) -> list[Request]:
+        """Forget images that could not be encoded, and name the requests that relied on them.
+
+        Those are the ones that `step` computed from their rows or, if it is None, any that has one.
+        """
+        for digest in digests:
+            self.images.forget(digest)
+        if step is None:
+            users = {request: request.prompt.images for request in self.running}
+        else:
+            users = {c.request: [placed.image for placed in c.images] for c in step.chunks}
+            users |= {
+                request: request.images_in(0, request.computed) for request in step.prefix_hits
+            }
+        return [r for r, images in users.items() if any(i.digest in digests for i in images)]
+
+    def restart(self) -> None:
+        """The device's state is lost, and the steps in flight with it. All is computed again."""
+        while self.running:
+            self._preempt(self.running[-1])
+        for request in self.waiting:
+            request.unread = 0
+        self.pages = PagePool(self.capacity.pages)
+        self.images = ImageRowPool(self.capacity.image_rows)
+
     def _grow(self, request: Request) -> bool:
         """Give a request a page for its next token. False if it had to be preempted itself."""
         while request.known > len(request.pages) * PAGE:

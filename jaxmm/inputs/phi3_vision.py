@@ -16,6 +16,8 @@ from jaxmm.units import cdiv
 
 MERGE = 2
 SEPARATORS = 2  # rows that the tower adds to each crop: a line's end, then the divider
+# The whole view overshoots 0 to 255 at sharp edges, so this family's pixels are fixed-point int16.
+STEPS_A_LEVEL = 64
 _MAX_CROPS = 256
 # The config only names its tower, openai/clip-vit-large-patch14-336.
 _CLIP = {
@@ -40,7 +42,7 @@ class Phi3VisionRule(ImageRule):
     tokenize_apart = True
     stop_tokens = ("<|end|>",)
     options: ClassVar = {"num_crops": _MAX_CROPS, "max_pixels": math.inf}
-    merge = MERGE
+    merge, pixel_type = MERGE, np.int16
 
     def __init__(self, folder: ModelFolder) -> None:
         clip = clip_config(folder)
@@ -96,7 +98,9 @@ class Phi3VisionRule(ImageRule):
             image.resize(scaled, Image.Resampling.BILINEAR), (0, (padded[1] - scaled[1]) // 2)
         )
         canvas = _turned(canvas) if tall else canvas
-        return [*self.cut_tiles(canvas, self._crop), self.cut(_whole_view(canvas, self._crop))]
+        crops = [*self.cut_tiles(canvas, self._crop), self.cut(_whole_view(canvas, self._crop))]
+        steps = (np.rint(crop.pixels * np.float32(STEPS_A_LEVEL)) for crop in crops)
+        return [c._replace(pixels=x.astype(np.int16)) for c, x in zip(crops, steps, strict=True)]
 
     def order(self, layout: ImageLayout) -> np.ndarray:
         side, (columns, rows) = self._side, (size // self._crop for size in layout.sizes[1])
@@ -126,7 +130,7 @@ def _turned(image: Image.Image) -> Image.Image:
     return image.transpose(Image.Transpose.TRANSPOSE)
 
 
-def _whole_view(image: Image.Image, size: int) -> Image.Image:
+def _whole_view(image: Image.Image, size: int) -> np.ndarray:
     """PyTorch's bicubic shrink, which unlike Pillow's reads four pixels however far it shrinks.
 
     The factors are whole, so each sample falls on a pixel, or midway between two.
@@ -139,4 +143,4 @@ def _whole_view(image: Image.Image, size: int) -> Image.Image:
         pixels = np.sum(
             [w * pixels.take(middle + at, axis, mode="clip") for at, w in taps.items()], 0
         )
-    return Image.fromarray(pixels.round().clip(0, 255).astype(np.uint8))
+    return pixels

@@ -50,8 +50,7 @@ class Picture:
         self._orientation = _orientation(self._image)
         if self._orientation >= 5:
             width, height = height, width
-        thinnest = cdiv(max(width, height), MAX_ASPECT_RATIO)
-        self.size = max(width, thinnest), max(height, thinnest)
+        self.size = padded_size(width, height)
         if self.size[0] * self.size[1] > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
 
@@ -68,6 +67,11 @@ class Picture:
             image, ((padded.width - image.width) // 2, (padded.height - image.height) // 2)
         )
         return padded
+
+
+def padded_size(width: int, height: int) -> tuple[int, int]:
+    thinnest = cdiv(max(width, height), MAX_ASPECT_RATIO)
+    return max(width, thinnest), max(height, thinnest)
 
 
 @cache

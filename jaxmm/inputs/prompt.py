@@ -49,6 +49,7 @@ class PromptBuilder:
     max_model_len: int
     max_image_tokens: int
     processor_kwargs: Mapping[str, Any]
+    max_images: int | None = None
 
     def build(
         self,
@@ -59,6 +60,11 @@ class PromptBuilder:
     ) -> Prompt:
         asked = self.rule.sizing(max_image_tokens, mm_processor_kwargs)
         turns, parts = parse_messages(messages)
+        if self.max_images is not None and len(parts) > self.max_images:
+            raise RequestError(
+                f"At most {self.max_images} image(s) may be provided in one prompt, not "
+                f"{len(parts)} (--limit-mm-per-prompt)."
+            )
         pictures, layouts = [], []
         for part in parts:
             with _naming(part):

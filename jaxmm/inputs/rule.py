@@ -29,7 +29,7 @@ class ImageLayout(NamedTuple):
 class Crop(NamedTuple):
     """A part of an image that the vision tower encodes on its own: a tile, or the whole."""
 
-    pixels: np.ndarray  # uint8[patches, patch * patch * 3]; patches that merge are neighbours
+    pixels: np.ndarray  # [patches, patch * patch * 3]; patches that merge are neighbours
     places: np.ndarray  # int32[patches, 4]: each patch's row and column, and the crop's counts
     windows: np.ndarray  # int32[windows]: how many patches, in turn, share local attention
 
@@ -48,6 +48,7 @@ class ImageRule(ABC):
     inline_image: str | None = None
     tokenize_apart: ClassVar[bool] = False  # each stretch between images is a text of its own
     stop_tokens: ClassVar[tuple[str, ...]] = ()  # beside those that the model's files name
+    pixel_type: ClassVar[type] = np.uint8  # as they travel to the device
     # The mm_processor_kwargs that it honours: each is bool, or a whole number's highest value.
     options: ClassVar[dict[str, Any]]
 
@@ -112,11 +113,11 @@ class ImageRule(ABC):
             for left in range(0, image.width, tile)
         ]
 
-    def cut(self, image: Image.Image) -> Crop:
+    def cut(self, image: Image.Image | np.ndarray) -> Crop:
         """Patches in the order that makes the model's merge a plain reshape."""
-        size, merge = self.patch_size, self.merge
-        rows, columns = image.height // size // merge, image.width // size // merge
-        pixels = np.asarray(image)[: rows * merge * size, : columns * merge * size]
+        size, merge, pixels = self.patch_size, self.merge, np.asarray(image)
+        rows, columns = (side // size // merge for side in pixels.shape[:2])
+        pixels = pixels[: rows * merge * size, : columns * merge * size]
         pixels = pixels.reshape(rows, merge, size, columns, merge, size * 3)
         pixels = pixels.transpose(0, 3, 1, 4, 2, 5).reshape(-1, size * size * 3)
         grid = rows * merge, columns * merge

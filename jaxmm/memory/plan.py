@@ -43,6 +43,7 @@ class Plan:
     model: str
     device: str
     dtype: str
+    device_bytes: int  # all that it has
     budget_bytes: int
     weights_bytes: int
     kv_cache_bytes: int
@@ -51,6 +52,7 @@ class Plan:
     activation_bytes: int
     reserve_bytes: int  # an estimate of what lies outside XLA's pool; the other parts are exact
     reserve_measured_bytes: int | None = None  # on a GPU, once every program has run
+    peak_measured_bytes: int | None = None  # likewise: the allocator's own figure for `peak_bytes`
     kv_cache_tokens: int
     max_model_len: int
     max_image_tokens: int
@@ -71,8 +73,17 @@ class Plan:
         return self.weights_bytes + self.kv_cache_bytes + self.image_cache_bytes + self.state_bytes
 
     @property
+    def peak_bytes(self) -> int:
+        """The most that XLA's buffers ever hold."""
+        return self.resident_bytes + self.activation_bytes
+
+    @property
     def total_bytes(self) -> int:
-        return self.resident_bytes + self.activation_bytes + self.reserve_bytes
+        return self.peak_bytes + self.reserve_bytes
+
+    @property
+    def peak_program(self) -> ProgramMemory:
+        return max(self.programs, key=lambda program: program.temp_bytes)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

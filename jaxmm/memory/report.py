@@ -1,51 +1,141 @@
-"""The plan as people read it."""
+"""The plan as people read it in a terminal."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from rich import box
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from jaxmm.memory.capacity import Capacity
 from jaxmm.memory.plan import Plan
 from jaxmm.units import format_bytes
 
+_BAR_CELLS = 72
+_FREE = "\N{MIDDLE DOT}"
 
-def render(plan: Plan) -> RenderableType:
-    peak = max(plan.programs, key=lambda program: program.temp_bytes)
-    reserve = "outside XLA's buffers (an estimate)"
+
+class Part(NamedTuple):
+    name: str
+    size: int
+    remark: str
+    colour: str
+    glyph: str  # tells the parts of a bar apart where there is no colour
+    source: str = "exact"
+
+
+class Report(NamedTuple):
+    plan: Plan
+    capacities: Sequence[Capacity] = ()
+
+
+def parts(plan: Plan) -> list[Part]:
+    """Neighbours differ in glyph, and the colours stay distinct to the colour-blind."""
+    peak = plan.peak_program
+    sets_peak = f"{peak.name} sets the peak, with {format_bytes(peak.temp_bytes)}"
+    reserve = "outside XLA's buffers"
     if plan.reserve_measured_bytes is not None:
         reserve += f"; {format_bytes(plan.reserve_measured_bytes)} measured"
-    parts = [
-        ("Weights", plan.weights_bytes, plan.dtype),
-        ("KV cache", plan.kv_cache_bytes, f"{plan.kv_cache_tokens:,} tokens"),
-        ("Image cache", plan.image_cache_bytes, "embeddings of recent images"),
-        ("Request state", plan.state_bytes, f"{plan.max_num_seqs} running requests"),
-        ("Activations", plan.activation_bytes, f"the peak is {peak.name}"),
-        ("Reserve", plan.reserve_bytes, reserve),
+    return [
+        Part("Weights", plan.weights_bytes, plan.dtype, "#0072b2", "█"),
+        Part("KV cache", plan.kv_cache_bytes, f"{plan.kv_cache_tokens:,} tokens", "#009e73", "▓"),
+        Part("Image cache", plan.image_cache_bytes, "recent images' embeddings", "#cc79a7", "■"),
+        Part("Request state", plan.state_bytes, f"{plan.max_num_seqs} requests", "#56b4e9", "▄"),
+        Part("Activations", plan.activation_bytes, sets_peak, "#e69f00", "▒"),
+        Part("Reserve", plan.reserve_bytes, reserve, "#999999", "░", "estimate"),
     ]
-    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
-    table.add_column()
-    table.add_column(justify="right")
-    table.add_column(style="dim")
-    for name, size, remark in parts:
-        if size:
-            table.add_row(name, format_bytes(size), remark)
-    total = format_bytes(plan.total_bytes), f"of {format_bytes(plan.budget_bytes)}"
-    table.add_row("Total", *total, style="bold")
 
+
+def scale_bytes(plan: Plan) -> int:
+    """What a bar's whole length stands for. A host's memory would dwarf a plan for its CPU."""
+    return max(plan.total_bytes, plan.budget_bytes if plan.device == "cpu" else plan.device_bytes)
+
+
+def render(plan: Plan, capacities: Sequence[Capacity] = ()) -> RenderableType:
+    table = Table(box=None, show_header=False, padding=(0, 1))
+    table.add_column(no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    table.add_column(style="dim")
+    for part in parts(plan):
+        if part.size:
+            table.add_row(_label(part), format_bytes(part.size), part.source, part.remark)
+    budget = f"of a budget of {format_bytes(plan.budget_bytes)}"
+    table.add_row("  Total", format_bytes(plan.total_bytes), "", budget, style="bold")
+    return Group(
+        Text(f"{plan.model} on {plan.device} ({format_bytes(plan.device_bytes)})", style="bold"),
+        _bar(plan, scale_bytes(plan), _BAR_CELLS),
+        table,
+        Text(verdict(plan), "green" if plan.fits else "red"),
+        *(Text(f"It holds {capacity}") for capacity in capacities if plan.fits),
+        Text(kernels(plan), "dim"),
+        *(Text(note, "dim") for note in plan.notes),
+    )
+
+
+def render_side_by_side(reports: Sequence[Report]) -> RenderableType:
+    plans = [report.plan for report in reports]
+    scale, margin = max(map(scale_bytes, plans)), 1 + max(len(plan.device) for plan in plans)
+    bars = [
+        Text(plan.device.ljust(margin)) + _bar(plan, scale, _BAR_CELLS - margin) for plan in plans
+    ]
+    table = Table("", box=box.SIMPLE_HEAD)
+    for plan in plans:
+        table.add_column(plan.device, justify="right", overflow="fold")
+    for same in zip(*map(parts, plans), strict=True):
+        label = _label(same[0]) + Text(f" ({same[0].source})", "dim")
+        table.add_row(label, *(format_bytes(part.size) for part in same))
+    for title, cells in comparison(reports).items():
+        table.add_row(Text(title), *cells)
+
+    shared = [note for note in plans[0].notes if all(note in plan.notes for plan in plans)]
+    own = [f"{p.device}: {note}" for p in plans for note in p.notes if note not in shared]
+    return Group(
+        Text(plans[0].model, style="bold"),
+        *bars,
+        table,
+        *(Text(refusal(plan), "red") for plan in plans if not plan.fits),
+        *(Text(note, "dim") for note in own + shared),
+    )
+
+
+def comparison(reports: Sequence[Report]) -> dict[str, list[str]]:
+    """Rows of what each card gives, by title."""
+    rows: dict[str, list[str]] = {}
+    for plan, capacities in reports:
+        counts = {
+            "KV tokens": plan.kv_cache_tokens,
+            "Longest context": plan.max_model_len,
+            "Tokens an image": plan.max_image_tokens,
+            **{f"At once: {each.workload}": each.requests for each in capacities},
+        }
+        cells = {
+            "Budget": format_bytes(plan.budget_bytes),
+            "Fits": "yes" if plan.fits else "no",
+            "Peak program": plan.peak_program.name,
+            **{title: f"{count:,}" if plan.fits else "-" for title, count in counts.items()},
+        }
+        for title, cell in cells.items():
+            rows.setdefault(title, []).append(cell)
+    return rows
+
+
+def verdict(plan: Plan) -> str:
+    limits = f"{plan.max_model_len:,} tokens of context, and {plan.max_image_tokens:,} an image"
+    return f"It fits, with {limits}." if plan.fits else refusal(plan)
+
+
+def kernels(plan: Plan) -> str:
     by_backend: dict[str, list[str]] = {}
     for op, backend in plan.kernels.items():
         by_backend.setdefault(backend, []).append(op)
-    kernels = "; ".join(
+    uses = (
         f"{backend} for {'everything' if len(by_backend) == 1 else ', '.join(ops)}"
         for backend, ops in by_backend.items()
     )
-    limits = f"{plan.max_model_len:,} tokens of context, and {plan.max_image_tokens:,} an image"
-    return Group(
-        Text(f"{plan.model} on {plan.device}", style="bold"),
-        table,
-        Text(f"It fits: {limits}.", "green") if plan.fits else Text(refusal(plan), "red"),
-        Text(f"Kernels: {kernels}."),
-        *(Text(note, style="dim") for note in plan.notes),
-    )
+    return f"Kernels: {'; '.join(uses)}."
 
 
 def refusal(plan: Plan) -> str:
@@ -64,3 +154,22 @@ def refusal(plan: Plan) -> str:
         f"{plan.model} does not fit on {plan.device} with a context of {plan.max_model_len:,} "
         f"tokens: {cause}.{advice}"
     )
+
+
+def _label(part: Part) -> Text:
+    return Text.assemble((part.glyph, part.colour), " ", part.name)
+
+
+def _bar(plan: Plan, scale: int, cells: int) -> Text:
+    """The parts, then what is unused. A mark shows where a budget that is too small ends."""
+    drawn = [(part.glyph, part.colour, part.size) for part in parts(plan)]
+    drawn.append((_FREE, "dim", scale_bytes(plan) - plan.total_bytes))
+    edges = [round(cells * end / scale) for end in accumulate(size for *_, size in drawn)]
+    spans = zip(drawn, pairwise([0, *edges]), strict=True)
+    bar = Text.assemble(
+        *((glyph * (end - start), style) for (glyph, style, _), (start, end) in spans)
+    )
+    if plan.total_bytes > plan.budget_bytes:
+        at = min(round(cells * plan.budget_bytes / scale), max(0, len(bar) - 1))
+        return bar[:at] + Text("|", "bold red") + bar[at + 1 :]
+    return bar

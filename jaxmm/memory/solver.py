@@ -34,7 +34,7 @@ class Measurable(Protocol):
         """From the largest programs alone, compiled over a small pool."""
 
     def measure(self, limits: Limits, pages: int) -> Footprint:
-        """From every program, compiled as it will run."""
+        """From the programs compiled over the real pool."""
 
     def kernels(self) -> dict[str, str]: ...
 
@@ -54,6 +54,7 @@ def solve(model: Measurable, settings: Settings, target: Target, name: str, dtyp
         model=name,
         device=target.name,
         dtype=dtype,
+        device_bytes=target.device_bytes,
         budget_bytes=solver.budget,
         weights_bytes=model.weights_bytes,
         kv_cache_bytes=fit.pages * model.page_bytes,
@@ -68,6 +69,17 @@ def solve(model: Measurable, settings: Settings, target: Target, name: str, dtyp
         notes=[*target.notes, *solver.notes(fit)],
         **fit.limits._asdict(),
     )
+
+
+def kv_by_image_cap(model: Measurable, settings: Settings, target: Target) -> dict[int, int]:
+    """The KV tokens that the budget has room for at the model's own image cap, and each half."""
+    solver, tokens = _Solver(model, settings, target), {}
+    cap = model.image_tokens(None)
+    while cap not in tokens:
+        footprint = model.probe(solver.wanted._replace(max_image_tokens=cap))
+        tokens[cap] = max(0, solver.spare - footprint.total_bytes) // model.page_bytes * PAGE
+        cap = solver.halved(cap)
+    return dict(reversed(tokens.items()))
 
 
 class _Solver:
@@ -85,12 +97,10 @@ class _Solver:
 
     def forecast(self) -> _Fit:
         """Lowers the limits that the user left unset: the context, the image cap, the context."""
-        limits = self.wanted
-        good = self.settings.max_model_len or min(limits.max_model_len, _GOOD_CONTEXT)
-        needed = self.settings.kv_cache_memory_bytes or cdiv(good, PAGE) * self.model.page_bytes
+        limits, needed = self.wanted, self._good_kv_bytes()
         while True:
             footprint = self.model.probe(limits)
-            lower = self._halved(limits.max_image_tokens)
+            lower = self.halved(limits.max_image_tokens)
             settled = self.settings.max_image_tokens or lower == limits.max_image_tokens
             if settled or self.spare <= 0 or footprint.total_bytes + needed <= self.spare:
                 return self._fit(limits, footprint)
@@ -126,11 +136,42 @@ class _Solver:
                 f"On the CPU the default budget is the weights plus {format_bytes(_CPU_ROOM)}. "
                 "--memory changes it."
             )
-        for name, wanted, got in zip(Limits._fields, self.wanted, fit.limits, strict=True):
-            if got < wanted and fit.fits:
-                yield f"{flag(name)} was lowered from {wanted:,} to {got:,} to fit the memory."
+        if fit.fits:
+            yield from self._lowerings(fit)
         if fit.limits.max_image_tokens >= fit.limits.max_model_len:
             yield "The largest images do not fit the context. --max-image-tokens scales them down."
+
+    def _lowerings(self, fit: _Fit) -> Iterator[str]:
+        wanted, got, page_bytes = self.wanted, fit.limits, self.model.page_bytes
+        if got.max_image_tokens < wanted.max_image_tokens:
+            left = max(0, self.spare - self.model.probe(wanted).total_bytes)
+            yield (
+                f"--max-image-tokens was lowered from {wanted.max_image_tokens:,} to "
+                f"{got.max_image_tokens:,}: the larger images left {format_bytes(left)} for the KV "
+                f"cache, which needs {format_bytes(self._good_kv_bytes())}."
+            )
+        if got.max_model_len < wanted.max_model_len:
+            needed = cdiv(wanted.max_model_len, PAGE) * page_bytes
+            yield (
+                f"--max-model-len was lowered from {wanted.max_model_len:,} to "
+                f"{got.max_model_len:,}: one request of the full length needs "
+                f"{format_bytes(needed)} of KV cache, and there is "
+                f"{format_bytes(fit.pages * page_bytes)}."
+            )
+        if not self.settings.max_num_seqs and got.max_num_seqs == self._affordable_requests():
+            yield (
+                f"--max-num-seqs was lowered to {got.max_num_seqs:,}: each request's state takes "
+                f"{format_bytes(self.model.request_bytes)}, and together they get a third of what "
+                "the weights leave."
+            )
+
+    def _good_kv_bytes(self) -> int:
+        """What the KV cache must have before an unset image cap is left alone."""
+        good = self.settings.max_model_len or min(self.wanted.max_model_len, _GOOD_CONTEXT)
+        return self.settings.kv_cache_memory_bytes or cdiv(good, PAGE) * self.model.page_bytes
+
+    def _affordable_requests(self) -> int:
+        return max(1, self.spare // 3 // max(1, self.model.request_bytes))
 
     def _wanted_limits(self) -> Limits:
         settings, model = self.settings, self.model
@@ -138,7 +179,7 @@ class _Solver:
             (_GPU_SEQS, _GPU_STEP_TOKENS) if self.target.chip else (_CPU_SEQS, _CPU_STEP_TOKENS)
         )
         tokens = settings.max_num_batched_tokens or max(tokens, settings.max_num_seqs or 0)
-        affordable = max(1, self.spare // 3 // model.request_bytes) if model.request_bytes else seqs
+        affordable = self._affordable_requests() if model.request_bytes else seqs
         return Limits(
             max_model_len=settings.max_model_len or model.context_limit,
             max_image_tokens=model.image_tokens(settings.max_image_tokens),
@@ -161,7 +202,7 @@ class _Solver:
         context = min(limits.max_model_len, pages * PAGE)
         return _Fit(True, limits._replace(max_model_len=context), pages, footprint)
 
-    def _halved(self, image_tokens: int) -> int:
+    def halved(self, image_tokens: int) -> int:
         lower = self.model.image_tokens(max(image_tokens // 2, self.model.lowest_image_cap))
         return min(lower, image_tokens)
 

@@ -21,6 +21,7 @@ _CODE_BYTES = 768 * MIB  # loaded kernels, cuBLAS's handles and CUDA graphs
 # Inside the pool, the allocator rounds sizes up, and does not split off a remainder under 128 MiB.
 ALLOCATOR_BYTES = 128 * MIB
 _GRAIN = 256 * MIB  # a restart then gets the same shapes, though free memory wavers
+_RETREAT = 3 * _GRAIN  # what a pool that proved too large gives up
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _USABLE_SHARE_OF_A_GROWING_POOL = 0.8
 POOL_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -33,13 +34,30 @@ class Target:
     chip: Chip | None  # None for the CPU
     budget_bytes: int | None  # None on the CPU by default, where it follows from the model
     ceiling_bytes: int  # the most that --memory could ask for
+    device_bytes: int
     reserve_bytes: int = 0
     outside_at_start: int | None = None  # set for an attached GPU: bytes in use outside the pool
+    attached: bool = True  # whether programs can run on it
+    pool_is_ours: bool = True  # whether its size followed from the budget
     notes: tuple[str, ...] = ()
 
     @property
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
+
+    def allocator_stats(self) -> dict[str, int]:
+        """Of the fullest device. The CPU keeps none."""
+        each = [device.memory_stats() or {} for device in self.mesh.devices.flat]
+        return max(each, key=lambda stats: stats.get("peak_bytes_in_use", 0))
+
+    def smaller_pool(self) -> tuple[dict[str, str], dict[str, str]]:
+        """The settings, or else the variables, with which a new process leaves more outside."""
+        if self.pool_is_ours:
+            share = ((self.budget_bytes or self.ceiling_bytes) - _RETREAT) / self.device_bytes
+            return {"gpu_memory_utilization": f"{max(share, 0.001):.4f}"}, {}
+        share = (self.allocator_stats().get("bytes_limit", 0) - _RETREAT) / self.device_bytes
+        name = next((name for name in POOL_VARIABLES if name in os.environ), POOL_VARIABLES[0])
+        return {}, {name: f"{max(share, 0.001):.4f}"}
 
     def used_outside_pool(self) -> int | None:
         """How much more of an attached GPU is in use outside XLA's pool than at the start."""
@@ -90,7 +108,8 @@ def _cpu(settings: Settings, *notes: str) -> Target:
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     asked = settings.memory or settings.gpu_memory_utilization
     budget = _budget(settings, total, total) if asked else None
-    return Target("cpu", Mesh(jax.devices("cpu")[:1], ("tp",)), None, budget, total, notes=notes)
+    mesh = Mesh(jax.devices("cpu")[:1], ("tp",))
+    return Target("cpu", mesh, None, budget, total, total, notes=notes)
 
 
 def _absent_card(settings: Settings, name: str) -> Target:
@@ -98,15 +117,16 @@ def _absent_card(settings: Settings, name: str) -> Target:
     budget = _budget(settings, card.memory_bytes, card.memory_bytes)
     reserve = _CONTEXT_BYTES + _CODE_BYTES + ALLOCATOR_BYTES
     note = "This is a forecast: the programs were compiled for the card, but have not run on it."
-    mesh = compile_only_mesh(card)
-    return Target(name.lower(), mesh, card.chip, budget, card.memory_bytes, reserve, notes=(note,))
+    mesh, sizes = compile_only_mesh(card), (budget, card.memory_bytes, card.memory_bytes, reserve)
+    return Target(name.lower(), mesh, card.chip, *sizes, attached=False, notes=(note,))
 
 
 def _attached_card(settings: Settings, driver: Driver) -> Target:
     free, total = driver.memory()
     notes: tuple[str, ...] = ()
     started = compat.jax_has_started()
-    if started or any(name in os.environ for name in POOL_VARIABLES):
+    pool_is_ours = not (started or any(name in os.environ for name in POOL_VARIABLES))
+    if not pool_is_ours:
         device = jax.devices()[0] if started else _start_jax({})
         stats = device.memory_stats() or {}
         left = stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0)
@@ -128,9 +148,11 @@ def _attached_card(settings: Settings, driver: Driver) -> Target:
         driver.chip(),
         _budget(settings, total, available),
         available,
+        total,
         _CODE_BYTES + ALLOCATOR_BYTES,
         _outside_pool(),
-        notes,
+        pool_is_ours=pool_is_ours,
+        notes=notes,
     )
 
 

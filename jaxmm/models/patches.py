@@ -21,7 +21,7 @@ CLIP_COLOURS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.2
 class Patches(NamedTuple):
     """Crops laid end to end, then padding."""
 
-    pixels: Array  # uint8[patches, patch * patch * 3]
+    pixels: Array  # [patches, patch * patch * 3], of the rule's pixel_type
     places: Array  # int32[patches, 4]: row and column within the crop, then its rows and columns
     crops: Segments
     windows: Segments
@@ -34,14 +34,16 @@ class PixelScale(NamedTuple):
     offset: tuple[float, ...]
 
     @classmethod
-    def from_processor(cls, settings: Mapping[str, Any], mean: Any, std: Any) -> "PixelScale":
-        """`mean` and `std` are the family's defaults."""
+    def from_processor(
+        cls, settings: Mapping[str, Any], mean: Any, std: Any, steps: int = 1
+    ) -> "PixelScale":
+        """`mean` and `std` are the family's defaults. A pixel counts `steps` to a byte's level."""
         factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         mean, std = settings.get("image_mean", mean), settings.get("image_std", std)
         if not settings.get("do_normalize", True):
             mean, std = 0, 1
         mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
-        return cls(tuple(factor / std), tuple(-mean / std))
+        return cls(tuple(factor / std / steps), tuple(-mean / std))
 
 
 class PatchEmbedding(nnx.Module):

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmm.folder import ModelFolder, require
-from jaxmm.inputs.phi3_vision import MERGE, SEPARATORS, clip_config
+from jaxmm.inputs.phi3_vision import MERGE, SEPARATORS, STEPS_A_LEVEL, clip_config
 from jaxmm.models.base import VisionLanguageModel
 from jaxmm.models.decoder import Decoder, DecoderSpec
 from jaxmm.models.layers import GeluMLP, LayerNorm, gelu_form
@@ -54,7 +54,7 @@ class Phi3Vision(VisionLanguageModel):
         vision = at / "model.vision_embed_tokens"
         tower = vision / "img_processor.vision_model"
         inputs = tower / "embeddings"
-        scale = PixelScale.from_processor(folder.image_processor, *CLIP_COLOURS)
+        scale = PixelScale.from_processor(folder.image_processor, *CLIP_COLOURS, STEPS_A_LEVEL)
         self.embed = PatchEmbedding(
             inputs / "patch_embedding", clip.patch_size, width, scale, bias=False
         )

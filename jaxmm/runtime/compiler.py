@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from jaxmm.memory.cards import compiler_options
 from jaxmm.memory.plan import ProgramMemory
 from jaxmm.memory.target import Target
 from jaxmm.progress import progress
+from jaxmm.runtime.program_store import ProgramStore
 from jaxmm.runtime.programs import Program, byte_size
 
 _THREADS = min(8, os.cpu_count() or 1)
@@ -25,34 +26,20 @@ class Executable(NamedTuple):
 
 
 class Compiler:
-    """Compiles each program once for each set of shapes, however often the solver asks."""
+    """Compiles each program once for each set of shapes, however often it is asked."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._done: dict[tuple[Any, ...], Executable] = {}
+    def __init__(self, target: Target, store: ProgramStore) -> None:
+        self._target, self._store = target, store
+        self._known: dict[str, tuple[ProgramMemory, Compiled | None]] = {}
 
-    def compile(
+    def measure(
         self, programs: Sequence[Program], resident: Mapping[str, Any], title: str
-    ) -> list[Executable]:
-        keys = [(p.name, *jax.tree.leaves(p.arguments(resident))) for p in programs]
-        missing = {key: p for key, p in zip(keys, programs, strict=True) if key not in self._done}
-        if missing:
-            title = f"{title} {len(missing)} programs"
-            pool = ThreadPoolExecutor(_THREADS)
-            try:
-                with progress(title, 2 * len(missing)) as advance:
-                    # Lowering holds the GIL and compiling does not, so the two overlap.
-                    jobs: dict[tuple[Any, ...], Future[Executable]] = {}
-                    for key, program in missing.items():
-                        lowered = self.lower(program, resident)
-                        jobs[key] = pool.submit(self._finish, program, lowered, resident)
-                        advance(1)
-                    for key, job in jobs.items():
-                        self._done[key] = job.result()
-                        advance(1)
-            finally:
-                pool.shutdown(cancel_futures=True)
-        return [self._done[key] for key in keys]
+    ) -> list[ProgramMemory]:
+        return [memory for memory, _ in self._obtain(programs, resident, title, code=False)]
+
+    def compile(self, programs: Sequence[Program], resident: Mapping[str, Any]) -> list[Executable]:
+        found = zip(programs, self._obtain(programs, resident, "Compiling", code=True), strict=True)
+        return [Executable(program, code, memory) for program, (memory, code) in found if code]
 
     def lower(self, program: Program, resident: Mapping[str, Any]) -> Lowered:
         sharding = self._target.replicated
@@ -62,12 +49,45 @@ class Compiler:
         with jax.set_mesh(self._target.mesh):  # kernels read the GPU's generation from it
             return jitted.lower(*arguments)
 
+    def _obtain(
+        self, programs: Sequence[Program], resident: Mapping[str, Any], title: str, *, code: bool
+    ) -> list[tuple[ProgramMemory, Compiled | None]]:
+        keys = [self._store.key(program, resident) for program in programs]
+        missing = {}
+        for key, program in zip(keys, programs, strict=True):
+            if key not in self._known or (code and not self._known[key][1]):
+                if stored := self._store.read(key, code=code):
+                    self._known[key] = stored
+                else:
+                    missing[key] = program
+        if missing:
+            pool = ThreadPoolExecutor(_THREADS)
+            try:
+                with progress(f"{title} {len(missing)} programs", 2 * len(missing)) as advance:
+                    # Lowering holds the GIL and compiling does not, so the two overlap.
+                    jobs = []
+                    for key, program in missing.items():
+                        lowered = self.lower(program, resident)
+                        jobs.append(
+                            pool.submit(self._finish, key, program, lowered, resident, code)
+                        )
+                        advance(1)
+                    for job in jobs:
+                        job.result()
+                        advance(1)
+            finally:
+                pool.shutdown(cancel_futures=True)
+            self._store.trim()
+        return [self._known[key] for key in keys]
+
     def _finish(
-        self, program: Program, lowered: Lowered, resident: Mapping[str, Any]
-    ) -> Executable:
+        self, key: str, program: Program, lowered: Lowered, resident: Mapping[str, Any], code: bool
+    ) -> None:
         options = compiler_options(graph_loops=program.stage == "sample")
         compiled = lowered.compile(options if self._target.chip else None)
-        return Executable(program, compiled, _memory(program, compiled, resident))
+        keep = code or self._target.attached  # some probes have their final shapes already
+        self._known[key] = _memory(program, compiled, resident), compiled if keep else None
+        self._store.write(key, *self._known[key])
 
 
 def _memory(program: Program, compiled: Compiled, resident: Mapping[str, Any]) -> ProgramMemory:
@@ -81,7 +101,7 @@ def _memory(program: Program, compiled: Compiled, resident: Mapping[str, Any]) -
             f"place: XLA aliased {analysis.alias_size_in_bytes} of {donated} bytes."
         )
     outputs = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    io_bytes = byte_size(program.inputs) + outputs
+    io_bytes = 0 if program.stage == "allocate" else byte_size(program.inputs) + outputs
     return ProgramMemory(program.name, analysis.temp_size_in_bytes, io_bytes)
 
 

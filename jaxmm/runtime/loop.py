@@ -11,14 +11,18 @@ import numpy as np
 
 from jaxmm.engine.detokenizer import Detokenizer
 from jaxmm.engine.request import Request
-from jaxmm.engine.scheduler import Scheduler
+from jaxmm.engine.scheduler import Scheduler, Step
 from jaxmm.errors import EngineError
 from jaxmm.folder import first_line
 from jaxmm.reply import Reply
 from jaxmm.runtime.compiler import compilations
 from jaxmm.runtime.runner import Launched, Runner
+from jaxmm.runtime.shortage import shortage
 
 logger = logging.getLogger("jaxmm")
+
+_MAX_FRUITLESS_REBUILDS = 3
+_IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower max_image_tokens."
 
 # Called on the engine's thread with each piece, or with the error that ends the request.
 type Listener = Callable[[Reply | EngineError], None]
@@ -40,14 +44,17 @@ class Stats:
     generated_tokens: int = 0
     encoded_images: int = 0
     preemptions: int = 0
+    rebuilds: int = 0  # of the device's state, after memory ran short
+    vision_batch_patches: int = 0  # the most that are packed; it falls if memory runs short
     compilations_after_ready: int = 0
 
 
 class StepLoop:
     """Other threads only send it messages, so the scheduler needs no lock."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self._scheduler, self._runner = scheduler, runner
+    def __init__(self, runner: Runner) -> None:
+        self._scheduler, self._runner = Scheduler(runner.capacity), runner
+        self._fruitless_rebuilds = 0  # since the last token
         self._jobs: dict[Request, tuple[Detokenizer, Listener]] = {}
         self._in_flight: Launched | None = None
         self._stats = Stats()
@@ -79,6 +86,7 @@ class StepLoop:
             waiting=len(scheduler.waiting),
             kv_usage=1 - scheduler.pages.available / scheduler.pages.size,
             preemptions=scheduler.preemptions,
+            vision_batch_patches=self._runner.vision_patches,
             compilations_after_ready=compilations.value - self._compilations_when_ready,
         )
 
@@ -112,10 +120,19 @@ class StepLoop:
             self._stats.error = self._stats.error or reason
 
     def _step(self) -> None:
+        try:
+            self._launch_and_read()
+        except Exception as error:
+            if not shortage(error):
+                raise
+            self._recover(error)
+
+    def _launch_and_read(self) -> None:
         step = self._scheduler.schedule()
         self._stats.encoded_images += len(step.encodes)
         previous = self._in_flight
         self._in_flight = self._runner.launch(step) if step.chunks else None
+        self._fail_lost_images(step)
         if previous:
             sampled = previous.read()
             rows = zip(previous.requests, sampled["ids"], sampled["logprobs"], strict=True)
@@ -123,16 +140,40 @@ class StepLoop:
                 if not request.finished:  # else it ended while this step ran
                     self._deliver(request, ids, logprobs)
 
+    def _recover(self, error: Exception) -> None:
+        """A failed call may have consumed the pools, so make new ones and compute again."""
+        self._in_flight = None
+        # Blaming a vision call halves the batch or fails a request, so that cannot go on for ever.
+        self._fruitless_rebuilds += not self._runner.blame_vision()
+        if self._fruitless_rebuilds > _MAX_FRUITLESS_REBUILDS:
+            raise error
+        logger.warning(f"A step failed, so running requests are recomputed: {first_line(error)}")
+        self._fail_lost_images(None)
+        self._runner.rebuild()
+        self._scheduler.restart()
+        self._stats.rebuilds += 1
+
+    def _fail_lost_images(self, step: Step | None) -> None:
+        if lost := self._runner.lost_images:
+            for request in self._scheduler.lose_images(lost, step):
+                self._fail(request, _IMAGE_FAILED)
+            lost.clear()
+
+    def _fail(self, request: Request, reason: str) -> None:
+        _, listener = self._jobs[request]
+        self._finish(request, spoilt=True)
+        listener(EngineError(reason))
+
     def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
         detokenizer, listener = self._jobs[request]
         if ids[0] < 0:
-            self._finish(request, spoilt=True)
-            listener(EngineError("The model's logits are not finite. Try a wider --dtype."))
+            self._fail(request, "The model's logits are not finite. Try a wider --dtype.")
             return
         if len(request.token_ids) == request.prompt_length:
             self._stats.prompt_tokens += request.prompt_length
             self._stats.cached_tokens += request.cached_tokens or 0
         self._stats.generated_tokens += 1
+        self._fruitless_rebuilds = 0
         self._scheduler.append(request, int(ids[0]))
         piece = detokenizer.piece(ids, logprobs)
         if piece.finish_reason:

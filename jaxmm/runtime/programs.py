@@ -36,7 +36,7 @@ class Program(NamedTuple):
     """
 
     name: str
-    stage: str  # vision, text, sample or table
+    stage: str  # allocate, vision, text, sample or table
     function: Callable[..., Any]
     reads: tuple[str, ...]
     updates: tuple[str, ...]
@@ -66,7 +66,8 @@ def program_list(
     def vision(patches: int) -> Program:
         layout = buckets.vision_layout(patches)
         function = partial(_encode, blueprint, selection, layout)
-        inputs = Shape((patches, blueprint.rule.patch_size**2 * 3), jnp.uint8), _ints(layout.size)
+        rule = blueprint.rule
+        inputs = Shape((patches, rule.patch_size**2 * 3), rule.pixel_type), _ints(layout.size)
         return Program(f"vision_{patches}", "vision", function, ("weights",), ("images",), inputs)
 
     def text(bucket: TextBucket) -> Program:
@@ -83,6 +84,7 @@ def program_list(
 
     row = _ints(1 + sizes.pages_per_request)
     return [
+        Program("allocate", "allocate", partial(_allocate, blueprint, sizes), (), (), ()),
         *map(vision, buckets.patches),
         *map(text, buckets.decodes + buckets.mixed),
         *map(sample, buckets.samples),
@@ -109,6 +111,13 @@ def _ints(*shape: int) -> Shape:
     return Shape(shape, jnp.int32)
 
 
+def _allocate(blueprint: Blueprint, sizes: PoolSizes) -> tuple[dict[str, Any]]:
+    """Makes the pools. As a program, it can make them again after a fault without compiling."""
+    pools = resident_shapes(blueprint, sizes)
+    del pools["weights"]
+    return (jax.tree.map(jnp.zeros_like, pools),)
+
+
 def _encode(
     blueprint: Blueprint,
     selection: Selection,
@@ -117,12 +126,13 @@ def _encode(
     images: Array,
     pixels: Array,
     buffer: Array,
-) -> tuple[Array, None]:
-    """Encodes packed crops into their rows of the image pool."""
+) -> tuple[Array, Array]:
+    """Encodes packed crops into the image pool. Waiting for the result shows whether it failed."""
     call = layout.split(buffer)
     patches = Patches(pixels, call["places"], Segments(*call["crops"]), Segments(*call["windows"]))
     rows = blueprint.with_weights(weights).encode(Ops(selection, patches.crops.ends[-1:]), patches)
-    return images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False), None
+    images = images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False)
+    return images, buffer[0]
 
 
 def _forward(

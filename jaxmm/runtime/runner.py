@@ -1,18 +1,28 @@
 """Owns the device's arrays, and launches steps. It calls nothing but compiled executables."""
 
+import logging
+from collections import deque
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
-from jaxmm.engine.packing import pack_text, pack_vision
+from jaxmm.engine.packing import PlacedCrop, pack_text, pack_vision, placed_crops
 from jaxmm.engine.request import Request
-from jaxmm.engine.scheduler import Step
+from jaxmm.engine.scheduler import PlacedImage, Step
 from jaxmm.engine.wire import SAMPLED, SAMPLING
 from jaxmm.progress import progress
+from jaxmm.runtime.shortage import shortage
 from jaxmm.runtime.workload import Build
+
+logger = logging.getLogger("jaxmm")
+
+
+class _Encode(NamedTuple):
+    """A vision call whose outcome is not yet known."""
+
+    crops: list[PlacedCrop]
+    done: jax.Array | None  # raises if the call failed on the device; None if it failed to launch
 
 
 class Launched(NamedTuple):
@@ -20,59 +30,112 @@ class Launched(NamedTuple):
 
     requests: list[Request]  # those that sample
     result: jax.Array
+    encodes: list[_Encode]
 
     def read(self) -> np.ndarray:
         """Waits for the step, and returns a `wire.SAMPLED` row for each of `requests`."""
+        self.result.block_until_ready()
+        self.encodes.clear()
         if not self.requests:
-            self.result.block_until_ready()
             return np.empty(0, SAMPLED)
         return np.array(self.result)[: len(self.requests)].view(SAMPLED)[:, 0]
 
 
 class Runner:
-    def __init__(self, build: Build, weights: list[jax.Array], sharding: Sharding) -> None:
-        self._buckets = build.buckets
+    def __init__(self, build: Build, weights: list[jax.Array]) -> None:
+        self.capacity, self._buckets = build.capacity, build.buckets
+        self.vision_patches = build.buckets.patches[-1]  # the most that are packed into one call
+        self.lost_images: set[bytes] = set()  # the digests of those that failed alone
         self._executables = {entry.program.name: entry for entry in build.executables}
         self._table_width = build.resident["page_table"].shape[1]
-        pools = {name: shapes for name, shapes in build.resident.items() if name != "weights"}
-        self._resident = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=sharding), pools)
-        self._resident["weights"] = weights
+        self._resident: dict[str, Any] = {"weights": weights}
+        self._encodes: deque[list[_Encode]] = deque(maxlen=2)  # of the steps in flight
 
     def warm_up(self) -> None:
-        """Runs every program once, so that its code is loaded and its memory is proven."""
+        """Allocates the pools and runs every program, to load its code and prove its memory.
+
+        A program's memory follows from its shapes alone, so any call is its worst case.
+        """
         with progress("Warming up", len(self._executables)) as advance:
+            self.rebuild()
             for name, (program, *_) in self._executables.items():
                 inputs = [np.zeros(x.shape, x.dtype) for x in program.inputs]
                 if program.stage == "sample":  # zeros would take only its greedy branch
                     options = inputs[-1].view(SAMPLING)
                     for field in ("temperature", "top_k", "top_logprobs"):
                         options[field] = 1
-                jax.block_until_ready((self._call(name, *inputs), self._resident))
+                if program.stage != "allocate":
+                    jax.block_until_ready((self._call(name, *inputs), self._resident))
                 advance(1)
 
     def launch(self, step: Step) -> Launched:
+        self._encodes.append([])
         for request in step.prefix_hits:
             row = np.zeros(1 + self._table_width, np.int32)
             row[: 1 + len(request.pages)] = request.slot, *request.pages
             self._call("map_pages", row)
-        for index, vision in enumerate(pack_vision(step.encodes, self._buckets)):
-            if index:  # the plan counts one call's pixels for each step in flight
-                self._resident["images"].block_until_ready()
-            self._call(f"vision_{len(vision.pixels)}", *vision)
+        self._encode(step.encodes, self._encodes[-1])
         text = pack_text(step.chunks, self._buckets)
-        hidden, options = self._call(text.bucket.name, text.buffer)
-        if not text.sampling:
-            return Launched([], hidden)
-        rows = next(size for size in self._buckets.samples if size >= len(text.sampling))
-        sampled = self._call(f"sample_{rows}", hidden, options)
-        sampled.copy_to_host_async()
-        return Launched(text.sampling, sampled)
+        result, options = self._call(text.bucket.name, text.buffer)
+        if text.sampling:
+            rows = next(size for size in self._buckets.samples if size >= len(text.sampling))
+            result = self._call(f"sample_{rows}", result, options)
+            result.copy_to_host_async()
+        return Launched(text.sampling, result, self._encodes[-1])
+
+    def blame_vision(self) -> bool:
+        """After a step has run short of memory: if a vision call did it, avoids that call."""
+        for crops, done in (encode for step in self._encodes for encode in step):
+            if done is None or not _settle(done):  # the first, since later ones inherit its error
+                self._give_way(crops)
+                return True
+        return False
+
+    def rebuild(self) -> None:
+        """Replaces all that is mutable with empty pools."""
+        self.release_pools()
+        self._resident |= jax.block_until_ready(self._call("allocate"))
+
+    def release_pools(self) -> None:
+        self._encodes.clear()
+        for name in self._resident.keys() - {"weights"}:
+            for array in jax.tree.leaves(self._resident.pop(name)):
+                _settle(array)  # its memory is free only once the device has finished with it
+                array.delete()
 
     def close(self) -> None:
-        for array in jax.tree.leaves(self._resident):
+        self.release_pools()
+        for array in self._resident.pop("weights", ()):
             array.delete()
-        self._resident.clear()
         self._executables.clear()
+
+    def _encode(self, images: list[PlacedImage], launched: list[_Encode]) -> None:
+        crops = placed_crops(images, self._buckets)
+        while crops:
+            count, pixels, buffer = pack_vision(crops, self._buckets, self.vision_patches)
+            if launched:  # the plan counts one call's pixels for each step in flight
+                self._resident["images"].block_until_ready()
+            try:
+                launched.append(
+                    _Encode(crops[:count], self._call(f"vision_{len(pixels)}", pixels, buffer))
+                )
+                crops = crops[count:]
+            except Exception as error:
+                if not shortage(error) or self._resident["images"].is_deleted():
+                    launched.append(_Encode(crops[:count], None))
+                    raise
+                self._give_way(crops[:count])  # nothing was consumed, so the step can go on
+                crops = [crop for crop in crops if crop.digest not in self.lost_images]
+
+    def _give_way(self, crops: list[PlacedCrop]) -> None:
+        patches = sum(len(placed.crop.pixels) for placed in crops)
+        if len(crops) == 1:
+            self.lost_images.add(crops[0].digest)
+            outcome = "It held a single crop, whose request fails."
+        else:
+            self.vision_patches = min(self.vision_patches, patches // 2)
+            outcome = f"From now on a batch packs at most {self.vision_patches:,}."
+        logger.warning(f"A vision batch of {patches:,} patches ran out of memory. {outcome}")
 
     def _call(self, name: str, *inputs: Any) -> Any:
         program, compiled, _ = self._executables[name]
@@ -80,3 +143,12 @@ class Runner:
         *updated, result = compiled(*resident, *inputs)
         self._resident.update(zip(program.updates, updated, strict=True))
         return result
+
+
+def _settle(array: jax.Array) -> bool:
+    """Waits for an array. False if it was consumed, or if what computes it has failed."""
+    try:
+        array.block_until_ready()
+    except Exception:
+        return False
+    return True

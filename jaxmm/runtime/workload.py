@@ -9,11 +9,14 @@ from jaxmm.engine.scheduler import Capacity
 from jaxmm.errors import RequestError, SettingsError
 from jaxmm.inputs.rule import ImageSizing, LargestImage
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.plan import Footprint, Limits
+from jaxmm.memory.plan import Footprint, Limits, ProgramMemory
 from jaxmm.memory.target import Target
 from jaxmm.models.families import Blueprint
+from jaxmm.ops.backends import Choice
 from jaxmm.ops.selection import Selection
+from jaxmm.pallas.kernel import Site
 from jaxmm.runtime.compiler import Compiler, Executable
+from jaxmm.runtime.program_store import ProgramStore
 from jaxmm.runtime.programs import PoolSizes, Program, byte_size, program_list, resident_shapes
 from jaxmm.units import PAGE, cdiv
 
@@ -31,11 +34,18 @@ class Build(NamedTuple):
 
 
 class Workload:
-    def __init__(self, blueprint: Blueprint, settings: Settings, target: Target) -> None:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        settings: Settings,
+        target: Target,
+        measured: Mapping[Site, Choice] | None = None,
+    ) -> None:
         self.blueprint, self.settings, self.target = blueprint, settings, target
         chip = target.chip or CARDS["h100"].chip  # which the interpreters play
         self.selection = Selection(settings.kernels, chip, gpu=target.chip is not None)
-        self.compiler = Compiler(target)
+        self.selection.measured = measured if measured and target.chip else {}
+        self.compiler = Compiler(target, ProgramStore(blueprint, self.selection, target))
         try:
             sizing = blueprint.rule.sizing(settings.max_image_tokens, settings.mm_processor_kwargs)
         except RequestError as error:
@@ -55,17 +65,16 @@ class Workload:
         return self._largest_image(cap).embeddings
 
     def probe(self, limits: Limits) -> Footprint:
-        """Compiles only each stage's largest programs, over small pools."""
         # With an image pool of one size, trying another image cap recompiles only the tower.
         sizes = self._sizes(limits, _PROBE_PAGES)._replace(image_rows=_MIN_SPARE_IMAGE_ROWS)
-        buckets, resident = self._buckets(limits), resident_shapes(self.blueprint, sizes)
-        programs = program_list(self.blueprint, self.selection, buckets, sizes)
-        names = {p.stage: p.name for p in programs}.values()
-        largest = [p for p in programs if p.name in (*names, buckets.decodes[-1].name)]
-        return self._footprint(limits, self.compiler.compile(largest, resident, "Probing"))
+        return self._measure_largest(limits, sizes, "Probing")
 
     def measure(self, limits: Limits, pages: int) -> Footprint:
-        return self._footprint(limits, self.build(limits, pages).executables)
+        """A forecast needs only the worst cases. An engine measures all the code that will run."""
+        if not self.target.attached:
+            return self._measure_largest(limits, self._sizes(limits, pages), "Compiling")
+        executables = self.build(limits, pages).executables
+        return self._footprint(limits, [(entry.program, entry.memory) for entry in executables])
 
     def build(self, limits: Limits, pages: int) -> Build:
         programs, resident = self.programs(limits, pages)
@@ -79,9 +88,7 @@ class Workload:
             prefix_caching=self.settings.enable_prefix_caching,
             short_context=self.blueprint.model.decoder.spec.rotary.short_context,
         )
-        return Build(
-            buckets, capacity, resident, self.compiler.compile(programs, resident, "Compiling")
-        )
+        return Build(buckets, capacity, resident, self.compiler.compile(programs, resident))
 
     def programs(self, limits: Limits, pages: int) -> tuple[list[Program], dict[str, Any]]:
         sizes = self._sizes(limits, pages)
@@ -109,16 +116,24 @@ class Workload:
         width = cdiv(limits.max_model_len, PAGE)
         return PoolSizes(pages, limits.max_image_tokens + spare, limits.max_num_seqs, width)
 
-    def _footprint(self, limits: Limits, executables: list[Executable]) -> Footprint:
+    def _measure_largest(self, limits: Limits, sizes: PoolSizes, title: str) -> Footprint:
+        buckets, resident = self._buckets(limits), resident_shapes(self.blueprint, sizes)
+        programs = program_list(self.blueprint, self.selection, buckets, sizes)
+        names = {p.stage: p.name for p in programs}.values()
+        largest = [p for p in programs if p.name in (*names, buckets.decodes[-1].name)]
+        memories = self.compiler.measure(largest, resident, title)
+        return self._footprint(limits, list(zip(largest, memories, strict=True)))
+
+    def _footprint(self, limits: Limits, costs: list[tuple[Program, ProgramMemory]]) -> Footprint:
         resident = resident_shapes(self.blueprint, self._sizes(limits, pages=0))
         state = byte_size([resident[name] for name in ("caches", "page_table", "last_tokens")])
         # Programs run one at a time, so temporaries never add up. Inputs and results do: a step
         # holds those of one call of each stage and of a table row for each request admitted, and
         # two steps are in flight.
         io: dict[str, int] = {}
-        for program, _, memory in executables:
+        for program, memory in costs:
             calls = limits.max_num_seqs if program.stage == "table" else 1
             io[program.stage] = max(io.get(program.stage, 0), calls * memory.io_bytes)
-        memories = tuple(executable.memory for executable in executables)
+        memories = tuple(memory for _, memory in costs)
         activations = max(memory.temp_bytes for memory in memories) + 2 * sum(io.values())
         return Footprint(byte_size(resident["images"]), state, activations, memories)

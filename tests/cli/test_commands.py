@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shlex
 import shutil
@@ -10,18 +9,10 @@ from collections import Counter
 
 import pytest
 
-from tests.support import ROOT, TINY, needs_gpu_compiler
+from tests.support import ROOT, TINY, jaxmm, needs_gpu_compiler
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-tokens", "16"]
 PARTS = ["weights", "kv_cache", "image_cache", "state", "activation", "reserve"]
-
-
-def jaxmm(*arguments):
-    environment = {k: v for k, v in os.environ.items() if k != "JAX_PLATFORMS"}  # as a user has it
-    command = [sys.executable, "-m", "jaxmm", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
-    assert "Traceback" not in done.stderr, done.stderr
-    return done
 
 
 def test_the_readmes_first_command_shows_the_plan_and_answers_rightly(smolvlm):
@@ -46,6 +37,19 @@ def test_profile_prints_one_json_object_from_a_config_alone(tmp_path, gpu):
     assert plan["activation_bytes"] > max(program["temp_bytes"] for program in plan["programs"]) > 0
 
 
+@needs_gpu_compiler
+def test_profile_compares_cards_counts_workloads_and_writes_a_page(tmp_path):
+    flags = [*SMALL, "--memory", "30GiB", "--workload", "2x640x480,in=10,out=22", "--json"]
+    page = tmp_path / "plan.html"
+    done = jaxmm("profile", TINY, "--gpu", "l4,A10G", "--gpu", "a6000", *flags, "--html", page)
+    plans = json.loads(done.stdout)
+    assert [plan["device"] for plan in plans] == ["l4", "a10g", "a6000"]
+    assert [plan["budget_bytes"] / 2**30 for plan in plans] == [21.75, 21.75, 30]
+    [workload] = plans[0]["workloads"]
+    assert (workload["image_tokens"], workload["tokens"], workload["requests"]) == (32, 64, 1)
+    assert page.read_text().count("<svg") == 3
+
+
 def test_profile_exits_with_1_and_a_suggestion_that_fits():
     command = ["profile", TINY, *SMALL, "--memory", "3MiB", "--max-model-len", 2048]
     refused = jaxmm(*command, "--json")
@@ -60,6 +64,8 @@ def test_profile_exits_with_1_and_a_suggestion_that_fits():
         (["profile", TINY, "--gpu", "h1000"], "Choose from a100-40gb"),
         (["profile", "./nowhere"], "is not a folder"),
         (["profile", TINY, "--mm-processor-kwargs", "{size"], "not JSON"),
+        (["profile", TINY, "--limit-mm-per-prompt", "10"], "is like image=10"),
+        (["profile", TINY, "--html", "nowhere/plan.html"], "no folder nowhere"),
         (["generate", TINY, "--image", "nothing.png", "Hi"], "nothing.png"),
         (["generate", "what", "is", "this"], "in quotes"),
     ],

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from jaxmm.engine.buckets import choose_buckets
-from jaxmm.engine.packing import pack_text, pack_vision
+from jaxmm.engine.packing import pack_text, pack_vision, placed_crops
 from jaxmm.engine.request import Request, Sampling
 from jaxmm.engine.scheduler import Capacity, Scheduler
 from jaxmm.engine.wire import SAMPLING
@@ -41,6 +41,13 @@ def make_request(parts, new_tokens):
         images.append(PromptImage(repr(part).encode(), crops, np.array(indices), order, len(order)))
     positions = np.tile(np.arange(len(ids)) + 5, (3, 1))
     return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling())
+
+
+def vision_calls(step, buckets):
+    crops = placed_crops(step.encodes, buckets)
+    while crops:
+        yield (call := pack_vision(crops, buckets, buckets.patches[-1]))
+        del crops[: call.crops]
 
 
 def embedding(pixel):
@@ -85,7 +92,7 @@ class Device:
     def run(self, step):
         for request in step.prefix_hits:
             self.table[request.slot] = dict(enumerate(request.pages))
-        for pixels, buffer in pack_vision(step.encodes, self.buckets):
+        for _, pixels, buffer in vision_calls(step, self.buckets):
             rows = self.buckets.vision_layout(len(pixels)).split(buffer)["image_rows"]
             for row, pixel in zip(rows[rows >= 0], pixels[rows >= 0], strict=True):
                 self.images[row] = embedding(pixel)
@@ -251,7 +258,7 @@ def test_tiles_are_packed_with_little_padding():
     for crops in range(1, 40):
         scheduler = Scheduler(Capacity(1, 128, 1, 10, 400))
         scheduler.add(make_request([(0, crops)], 1))
-        calls = list(pack_vision(scheduler.schedule().encodes, buckets))
+        calls = list(vision_calls(scheduler.schedule(), buckets))
         assert crops * CROP >= 0.85 * sum(len(call.pixels) for call in calls)
         assert len(calls) <= 5
 

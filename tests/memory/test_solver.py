@@ -39,7 +39,7 @@ class Model:
 def plan(spare_mib, model=None, **given):
     settings = Settings.parse(given)
     budget = settings.memory or 9 * GIB + spare_mib * MIB
-    target = Target("card", None, CARDS["l4"].chip, budget, 24 * GIB, reserve_bytes=GIB)
+    target = Target("card", None, CARDS["l4"].chip, budget, 24 * GIB, 24 * GIB, reserve_bytes=GIB)
     return solve(model or Model(), settings, target, "model", "bfloat16")
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from jaxmm import LLM, ModelError, SamplingParams
 from jaxmm.config import Settings
 from jaxmm.runtime.checkpoint import open_checkpoint
-from jaxmm.runtime.engine import open_model
+from jaxmm.runtime.planner import open_model
 from jaxmm.runtime.programs import PoolSizes, byte_size, resident_shapes
 from tests.support import DATA, SMALL, expected_cases, needs_gpu_compiler, tiny_copy
 

@@ -10,7 +10,7 @@ from jaxmm.config import Settings
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import unmatched
-from jaxmm.runtime.engine import open_model
+from jaxmm.runtime.planner import open_model
 from jaxmm.units import GIB
 from tests.support import DATA, SHARED, needs_gpu_compiler, needs_shared, noise, user
 

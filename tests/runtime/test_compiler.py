@@ -11,8 +11,7 @@ from jaxmm.config import Settings
 from jaxmm.memory.cards import compiler_options
 from jaxmm.memory.plan import Limits
 from jaxmm.memory.target import find_target
-from jaxmm.runtime.compiler import Compiler
-from jaxmm.runtime.engine import make_plan, open_model
+from jaxmm.runtime.planner import Planner, open_model
 from jaxmm.runtime.programs import Program
 from jaxmm.runtime.workload import Workload
 from jaxmm.units import MIB, PAGE
@@ -26,7 +25,8 @@ DECODER_LAYERS, VIT_LAYERS = 30, 12
 def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
     smolvlm, capfd, gpu, attention
 ):
-    plan, workload = make_plan(open_model(smolvlm, Settings()), Settings(), gpu)
+    planner = Planner(open_model(smolvlm, Settings()), Settings(), gpu)
+    plan, workload = planner.plan(), planner.workload
     assert any("kernels are assumed" in note for note in plan.notes)
     assert plan.fits and plan.budget_bytes - 2 * MIB < plan.total_bytes <= plan.budget_bytes
     assert plan.kv_cache_bytes == plan.kv_cache_tokens * DECODER_LAYERS * 2 * 3 * 64 * 2
@@ -43,7 +43,10 @@ def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
         "mixed": (2 * DECODER_LAYERS, 4 * DECODER_LAYERS + 1),
     }
     executables = workload.build(plan.limits, plan.kv_cache_tokens // PAGE).executables
-    assert [e.program.name for e in executables] == [p.name for p in plan.programs]
+    # The forecast compiled only the largest, and must have found the peak of them all.
+    memories = [executable.memory for executable in executables]
+    assert set(plan.programs) < set(memories)
+    assert max(memory.temp_bytes for memory in memories) == plan.peak_program.temp_bytes
     for program, compiled, _ in executables:
         targets = re.findall(r'custom_call_target="(mosaic|triton)', compiled.as_text())
         attentions, others = calls.get(program.name.split("_")[0], (0, 0))
@@ -78,5 +81,6 @@ def test_a_program_is_one_cuda_graph_so_the_host_never_waits_inside_it(tmp_path,
 def test_a_pool_that_is_not_updated_in_place_is_refused():
     program = Program("shrinks", "text", lambda pool: (pool[1:], None), (), ("caches",), ())
     resident = {"caches": jax.ShapeDtypeStruct((64, 64), jnp.float32)}
+    planner = Planner(open_model(TINY, Settings()), Settings())
     with pytest.raises(PlanError, match="shrinks would copy caches"):
-        Compiler(find_target(Settings())).compile([program], resident, "Compiling")
+        planner.workload.compiler.compile([program], resident)

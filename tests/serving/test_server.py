@@ -3,8 +3,6 @@
 import json
 import re
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -12,7 +10,18 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support import HOUSE, TINY, data_url, encoded, expected_cases, noise, user, wait_until
+from tests.support import (
+    DATA,
+    HOUSE,
+    TINY,
+    data_url,
+    encoded,
+    expected_cases,
+    noise,
+    serving,
+    user,
+    wait_until,
+)
 
 PICTURE = {"url": data_url(HOUSE.read_bytes())}
 CASE = expected_cases(TINY / "expected.json")["tiled_image"]
@@ -28,19 +37,10 @@ ASK = {
 @pytest.fixture(scope="module")
 def url(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
-    flags = "--port 0 --served-model-name tiny --dtype float32 --max-image-tokens 80"
+    flags = "--served-model-name tiny --dtype float32 --max-image-tokens 80"
     flags += " --max-num-seqs 2 --max-num-batched-tokens 32"
-    with log.open("w") as out:
-        command = [sys.executable, "-m", "jaxmm", "serve", TINY, *flags.split()]
-        server = subprocess.Popen(command, stdout=out, stderr=out)
-    try:
-        wait_until(lambda: "Serving at" in log.read_text() or server.poll() is not None, 300)
-        found = re.search(r"Serving at (http://127\.0\.0\.1:\d+)", log.read_text())
-        assert found, log.read_text()
-        yield found[1]
-    finally:
-        server.terminate()
-        server.wait(60)
+    with serving(log, TINY, *flags.split()) as server:
+        yield server.url
     assert "Traceback" not in log.read_text()
 
 
@@ -87,6 +87,26 @@ def test_models_health_and_metrics(client, url):
     client.chat.completions.create(**ASK)
     assert metric(url, "vllm:generation_tokens_total") == before + 32
     assert metric(url, "jaxmm_compilations_after_ready_total") == 0
+    assert metric(url, "jaxmm_peak_planned_bytes") > 0
+    assert np.isnan(metric(url, "jaxmm_peak_measured_bytes"))  # the CPU's allocator keeps none
+
+
+def test_fifty_small_images_or_one_largest_and_no_more_than_the_limit(tmp_path):
+    flags = "--max-num-seqs=1", "--max-num-batched-tokens=32", "--limit-mm-per-prompt=image=50"
+    with serving(tmp_path / "log", DATA / "tiny-qwen2-vl", *flags) as server:
+
+        def ask(*images):
+            messages = user(*({"url": data_url(encoded(image))} for image in images))
+            body = {"messages": messages, "max_tokens": 2, "ignore_eos": True}
+            return httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60).json()
+
+        text = len("user: ") + 1 + len("assistant:")
+        small = [noise(32, 32, seed) for seed in range(51)]
+        assert ask(*small[:50])["usage"]["prompt_tokens"] == text + 50 * (4 + 2)
+        # The thinnest shape overshoots max_pixels, which alone would allow 100 embeddings.
+        assert ask(noise(4000, 20))["usage"]["prompt_tokens"] == text + 141 + 2
+        assert "At most 50 image" in ask(*small)["error"]["message"]
+        assert metric(server.url, "jaxmm_compilations_after_ready_total") == 0
 
 
 def test_one_request_can_lower_its_image_tokens(client):

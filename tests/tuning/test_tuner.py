@@ -67,7 +67,7 @@ def test_the_choice_is_kept_by_card_and_shape_and_rebuilt_if_damaged(tried, tmp_
     # At this width XLA is quicker too, but needs too much memory.
     wide = SITE._replace(width=64)
     assert tune(SLOW, site=wide).choices == {wide: triton(SLOW)}
-    for file in tmp_path.glob("kernels/*.json"):
+    for file in tmp_path.glob("kernels/*"):
         file.write_text('{"outcomes": [{')
     assert tune(SLOW).choices == {SITE: XLA} and len(tried) == 4
 
@@ -100,17 +100,17 @@ import jaxmm
 from jaxmm import compat
 from jaxmm.memory import cards, target
 from jaxmm.ops.backends import XLA
-from jaxmm.runtime import engine
+from jaxmm.runtime import planner
 
 def tune(sites, selection, card):
     assert not compat.jax_has_started() and len({{site.op for site in sites}}) == 8
     choices = {{s: selection.candidates(s)[0] if s.op == "gelu" else XLA for s in sites}}
-    return engine.Tuned(choices, ["tuned"])
+    return planner.Tuned(choices, ["tuned"])
 
 chip = cards.CARDS["l4"].chip
-engine.attached_gpu = lambda: SimpleNamespace(chip=lambda: chip, name=str, cuda_version=str)
-engine.find_target = lambda settings, gpu: target.find_target(settings, "l4")
-engine.tune = tune
+planner.attached_gpu = lambda: SimpleNamespace(chip=lambda: chip, name=str, cuda_version=str)
+planner.find_target = lambda settings, gpu: target.find_target(settings, "l4")
+planner.tune = tune
 plan = jaxmm.plan({str(TINY)!r}, max_num_seqs=1, max_num_batched_tokens=4)
 assert [op for op, backend in plan.kernels.items() if backend != "xla"] == ["gelu"]
 assert "tuned" in plan.notes

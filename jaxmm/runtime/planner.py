@@ -1,0 +1,68 @@
+"""From a model's config and the settings to a memory plan, without the weights."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxmm.config import Settings
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.picture import padded_size
+from jaxmm.inputs.rule import ImageSizing
+from jaxmm.memory.capacity import Capacity, RequestShape, capacity
+from jaxmm.memory.plan import Plan
+from jaxmm.memory.solver import kv_by_image_cap, solve
+from jaxmm.memory.target import attached_gpu, find_target
+from jaxmm.models.families import Blueprint
+from jaxmm.ops.selection import Selection
+from jaxmm.runtime.programs import sites_of
+from jaxmm.runtime.workload import Workload
+from jaxmm.tuning.tuner import Tuned, tune
+
+
+def open_model(model: Any, settings: Settings) -> Blueprint:
+    return Blueprint(ModelFolder(model), settings.dtype)
+
+
+class Planner:
+    def __init__(self, blueprint: Blueprint, settings: Settings, gpu: str | None = None) -> None:
+        # Kernels are tried first, while the card's memory is free. Finding the target takes it.
+        tuned = Tuned({}, [])
+        driver = attached_gpu() if gpu is None and settings.kernels != "xla" else None
+        if driver:
+            selection = Selection(settings.kernels, driver.chip(), gpu=True)
+            card = f"{driver.name()}, {driver.cuda_version()}"
+            tuned = tune(sites_of(blueprint), selection, card)
+        self.target = find_target(settings, gpu)
+        self.workload = Workload(blueprint, settings, self.target, tuned.choices)
+
+        self._notes = notes = list(tuned.notes)
+        if gpu and settings.kernels == "auto":
+            notes.append(
+                "The kernels are assumed: Pallas attention on Hopper, and Triton otherwise. On the "
+                "card itself they are chosen by measurement."
+            )
+        if self.target.chip is None and settings.kernels in ("pallas", "triton"):
+            notes.append("With no GPU the kernels run in their interpreters, which is very slow.")
+        if not blueprint.folder.image_processor:
+            notes.append(
+                "There is no preprocessor_config.json, so the family's usual values apply."
+            )
+
+    def plan(self, reserve_bytes: int | None = None) -> Plan:
+        """`reserve_bytes` replaces the target's estimate, when that has proved too small."""
+        workload, blueprint = self.workload, self.workload.blueprint
+        target = replace(self.target, reserve_bytes=reserve_bytes or self.target.reserve_bytes)
+        name, dtype = blueprint.folder.name, blueprint.dtype.name
+        plan = solve(workload, workload.settings, target, name, dtype)
+        return replace(plan, notes=[*plan.notes, *self._notes])
+
+    def capacity(self, plan: Plan, shape: RequestShape) -> Capacity:
+        rule = self.workload.blueprint.rule
+        sizing = ImageSizing(plan.max_image_tokens, self.workload.processor_kwargs)
+        tokens = sum(
+            count * rule.layout(*padded_size(width, height), sizing).embeddings
+            for count, width, height in shape.images
+        )
+        return capacity(plan, shape, tokens, self.workload.settings.max_images)
+
+    def kv_by_image_cap(self) -> dict[int, int]:
+        return kv_by_image_cap(self.workload, self.workload.settings, self.target)

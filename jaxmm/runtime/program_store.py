@@ -1,0 +1,106 @@
+"""Keeps programs' memory figures and executables on disk, so that a warm start traces nothing.
+
+A plan is arithmetic on these figures, so it needs no entry of its own, and a start with other
+flags still reuses the programs whose shapes it shares.
+"""
+
+import os
+import pickle
+import platform
+import sys
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+from jax.stages import Compiled
+
+from jaxmm.cache import DiskCache, software, versions
+from jaxmm.memory.plan import ProgramMemory
+from jaxmm.memory.target import Target
+from jaxmm.models.families import Blueprint
+from jaxmm.ops.backends import kernels_of
+from jaxmm.ops.selection import Selection
+from jaxmm.runtime.programs import Program
+
+_VARIABLES = "XLA_FLAGS", "TRITON_", "MOSAIC_", "CUDA_ROOT"  # prefixes of those that compilers read
+_JAX_OPTIONS = (
+    "jax_default_matmul_precision",
+    "jax_disable_most_optimizations",
+    "jax_enable_x64",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_threefry_partitionable",
+)
+
+
+class ProgramStore:
+    def __init__(self, blueprint: Blueprint, selection: Selection, target: Target) -> None:
+        self._blueprint, self._selection, self._target = blueprint, selection, target
+        self._cache = DiskCache("programs")
+        # Interpreted kernels are callbacks into this process.
+        interpreted = not selection.gpu and selection.setting in ("pallas", "triton")
+        self._keeps_code = target.attached and not interpreted
+
+    def key(self, program: Program, resident: Mapping[str, Any]) -> str:
+        shapes = [(x.shape, x.dtype.name) for x in jax.tree.leaves(program.arguments(resident))]
+        pools = resident if program.stage == "allocate" else None
+        return f"{self._setting} {program.name} {shapes} {pools}"
+
+    def read(self, key: str, *, code: bool) -> tuple[ProgramMemory, Compiled | None] | None:
+        """A program's figures and, if `code` is wanted, its executable. None unless both exist."""
+        if (content := self._cache.read(key)) is None:
+            return None
+        memory, choices, serialized = pickle.loads(content)
+        self._selection.chosen.update(choices)  # as tracing it would have
+        if not code:
+            return memory, None
+        if serialized is None:
+            return None
+        for backend in {choice.backend for choice in choices.values()} - {"xla"}:
+            kernels_of(backend)  # importing one registers its custom calls
+        devices = list(self._target.mesh.devices.flat)
+        payload, in_tree, out_tree = serialized
+        try:
+            return memory, serialize_executable.deserialize_and_load(
+                payload, in_tree, out_tree, devices[0].client, devices
+            )
+        except Exception:  # it is stale in a way that the key missed, so compile it again
+            return None
+
+    def write(self, key: str, memory: ProgramMemory, compiled: Compiled | None) -> None:
+        serialized = None
+        if compiled is not None and self._keeps_code:
+            serialized = serialize_executable.serialize(compiled)
+        self._cache.write(key, pickle.dumps((memory, self._selection.chosen.copy(), serialized)))
+
+    def trim(self) -> None:
+        self._cache.trim()
+
+    @cached_property
+    def _setting(self) -> str:
+        """All that shapes a program, but for its own name and arguments."""
+        folder, selection, target = self._blueprint.folder, self._selection, self._target
+        device = target.mesh.devices.flat[0]
+        parts = (
+            (software("**/*.py"), versions(("flax", "transformers")), sys.version_info[:2]),
+            sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+            [jax.config.values.get(name) for name in _JAX_OPTIONS],
+            (folder.read("config.json"), folder.image_processor, self._blueprint.dtype),
+            (selection.setting, sorted(selection.measured.items())),
+            (target.name, target.chip or _processor(), target.mesh.size),
+            target.attached and device.client.platform_version,
+        )
+        return repr(parts)
+
+
+def _processor() -> str:
+    """XLA compiles for this CPU's own instructions, and splits work by its count of cores."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return f"{platform.node()} {platform.machine()}"
+    about = {line for line in lines if line.startswith(("model name", "flags", "Features"))}
+    return f"{sorted(about)} {len(os.sched_getaffinity(0))}"

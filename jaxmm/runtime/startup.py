@@ -1,0 +1,112 @@
+"""Brings a plan to life on the device, and gives way if memory proves shorter than planned."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+
+from jaxmm.errors import PlanError, PoolTooLargeError
+from jaxmm.folder import first_line
+from jaxmm.memory.plan import Plan
+from jaxmm.memory.report import refusal
+from jaxmm.memory.target import ALLOCATOR_BYTES, Target
+from jaxmm.progress import console
+from jaxmm.runtime.checkpoint import Reader, load_weights
+from jaxmm.runtime.planner import Planner
+from jaxmm.runtime.runner import Runner
+from jaxmm.runtime.shortage import shortage
+from jaxmm.units import PAGE, format_bytes
+
+logger = logging.getLogger("jaxmm")
+
+_CUTS = (1 / 32, 1 / 8, 1 / 3)  # the share of the KV cache that each retry gives up
+
+
+def start(planner: Planner, open_weights: Callable[[], Reader]) -> tuple[Plan, Runner]:
+    """A runner on which every program has run, and the plan that it holds to."""
+    target, weights = planner.target, list[jax.Array]()
+    before = target.allocator_stats()
+    try:
+        plan = planner.plan()
+        if not plan.fits:  # before any weight is fetched
+            raise PlanError(refusal(plan))
+        weights += load_weights(planner.workload.blueprint, open_weights(), target.replicated)
+        plan, runner = _warm_runner(planner, plan, weights)
+    except BaseException as error:
+        for array in weights:
+            array.delete()
+        if isinstance(error, PlanError) or not (where := shortage(error)):
+            raise
+        if where == "outside":
+            raise _smaller_pool(target, first_line(error)) from error
+        raise PlanError(
+            f"Memory ran out before the KV cache was made: {first_line(error)}"
+        ) from error
+
+    plan = replace(
+        plan,
+        peak_measured_bytes=_peak_since(before, target.allocator_stats()),
+        reserve_measured_bytes=target.used_outside_pool(),
+    )
+    _log_peak(plan)
+    return plan, runner
+
+
+def _warm_runner(planner: Planner, plan: Plan, weights: list[jax.Array]) -> tuple[Plan, Runner]:
+    """Retries with fewer pages. That is no cure outside the pool, which never shrinks."""
+    cuts, wanted = list(_CUTS), plan.kv_cache_tokens
+    while True:
+        runner = Runner(planner.workload.build(plan.limits, plan.kv_cache_tokens // PAGE), weights)
+        try:
+            runner.warm_up()
+            break
+        except BaseException as error:
+            runner.release_pools()
+            if shortage(error) != "pool":
+                raise
+            failure = f"Warm-up with {plan.kv_cache_tokens:,} KV tokens failed: {first_line(error)}"
+        if not cuts:
+            raise PlanError(
+                f"{failure} That was after {len(_CUTS)} retries with fewer pages. Set --memory "
+                "to what is really free."
+            )
+        unused = plan.budget_bytes - plan.total_bytes
+        plan = planner.plan(
+            plan.reserve_bytes + unused + 1 + int(plan.kv_cache_bytes * cuts.pop(0))
+        )
+        if not plan.fits:
+            raise PlanError(f"{failure} With a larger reserve, {refusal(plan)}")
+        logger.warning(f"{failure} Trying {plan.kv_cache_tokens:,}.")
+    if plan.kv_cache_tokens < wanted:
+        note = f"The KV cache was lowered from {wanted:,} tokens, with which warm-up ran short."
+        plan = replace(plan, notes=[*plan.notes, note])
+    return plan, runner
+
+
+def _smaller_pool(target: Target, cause: str) -> PoolTooLargeError:
+    settings, variables = target.smaller_pool()
+    how = ", ".join(f"{name}={value}" for name, value in (variables or settings).items())
+    return PoolTooLargeError(
+        f"Memory ran out outside XLA's pool ({cause}). The pool cannot shrink in a running "
+        f"process, so start a new one with {how}{' in its environment' if variables else ''}.",
+        settings,
+        variables,
+    )
+
+
+def _peak_since(before: dict[str, int], after: dict[str, int]) -> int | None:
+    """None if the allocator keeps no figures, or if an earlier, higher peak hides this one."""
+    if after.get("peak_bytes_in_use", 0) <= before.get("peak_bytes_in_use", 0):
+        return None
+    return after["peak_bytes_in_use"] - before.get("bytes_in_use", 0)
+
+
+def _log_peak(plan: Plan) -> None:
+    measured, planned = plan.peak_measured_bytes, format_bytes(plan.peak_bytes)
+    if measured is None:
+        console.print(f"Peak memory: {planned} planned. The allocator has no figure for it.")
+        return
+    console.print(f"Peak memory: {planned} planned, {format_bytes(measured)} measured in warm-up.")
+    if measured > plan.peak_bytes + ALLOCATOR_BYTES:
+        logger.warning(f"The peak was {format_bytes(measured - plan.peak_bytes)} above the plan.")

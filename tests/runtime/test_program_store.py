@@ -1,0 +1,79 @@
+"""What a second start finds on disk."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jaxmm import LLM, SamplingParams, cache, plan
+from jaxmm.runtime.compiler import compilations
+from tests.support import SMALL, TINY, tiny_copy, user
+
+FEW = {**SMALL, "max_num_seqs": 1, "max_image_tokens": 16}
+GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=0)
+
+
+def start(model=TINY, **settings):
+    before = compilations.value
+    with LLM(model, **{**FEW, **settings}) as llm:
+        return llm.chat(user("Hello"), GREEDY), llm.plan, compilations.value - before
+
+
+def test_a_new_process_compiles_nothing_and_damaged_entries_are_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
+    reply, first_plan, compiled = start()
+    assert compiled > len(first_plan.programs)
+
+    script = f"""
+import jax, jaxmm
+jax.config.update("jax_log_compiles", True)
+with jaxmm.LLM({str(TINY)!r}, **{FEW}) as llm:
+    print(llm.chat({user("Hello")}, jaxmm.{GREEDY}), llm.plan, sep="\\n")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == f"{reply}\n{first_plan}\n", done.stderr
+    assert "ompil" not in done.stderr
+
+    largest, second, third, *_ = sorted(
+        tmp_path.glob("programs/*"), key=lambda f: -f.stat().st_size
+    )
+    third.write_bytes(second.read_bytes())  # whole, but another program's
+    second.write_bytes(second.read_bytes()[:-9] + bytes(9))
+    largest.write_bytes(b"")
+    assert start() == (reply, first_plan, 3)
+    assert start()[2] == 0
+
+
+def test_whatever_shapes_a_program_is_in_its_key(tmp_path, monkeypatch):
+    reply = start()[0]
+    same = tiny_copy(tmp_path / "same")
+    assert start(same, enable_prefix_caching=False)[::2] == (reply, 0)
+    # No shape changes here, only a constant inside the programs.
+    other = tiny_copy(tmp_path / "other", lambda c: c["text_config"].update(rms_norm_eps=0.5))
+    assert start(other)[0].logprobs != reply.logprobs
+
+    before = compilations.value
+    monkeypatch.setenv("TRITON_ANYTHING", "1")
+    assert not plan(TINY, **FEW, memory="1MiB").fits
+    assert compilations.value > before
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path / "file"))
+    assert len(start()[0].token_ids) == 4
+    assert [record.message[:15] for record in caplog.records] == ["Cannot write to"]
+
+
+@pytest.mark.parametrize(("used", "kept"), [("a", "ac"), ("b", "bc")])
+def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, used, kept):
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_FOLDER_BYTES", 2500)
+    store = cache.DiskCache("test")
+    for age, key in enumerate("cba"):
+        store.write(key, bytes(1000))
+        os.utime(store._path(key), (0, 1000 - age))
+    store.read(used)
+    store.trim()
+    assert "".join(key for key in "abc" if store.read(key)) == kept
