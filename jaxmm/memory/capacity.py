@@ -50,8 +50,8 @@ class Capacity(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"{self.requests:,} requests at once of {self.workload} ({self.tokens:,} tokens each), "
-            f"limited by {self.limited_by}."
+            f"{self.requests:,} requests at once, limited by {self.limited_by}. Each has "
+            f"{self.workload}: {self.tokens:,} tokens."
         )
 
 

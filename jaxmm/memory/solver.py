@@ -12,6 +12,7 @@ from jaxmm.units import GIB, MIB, PAGE, cdiv, format_bytes
 
 _GOOD_CONTEXT = 32_768  # an unset image cap gives way before the context goes below this
 _LEAST_CONTEXT = 2048
+_NEARLY = 0.95
 _CPU_ROOM = 2 * GIB  # the CPU's default budget, beyond the weights
 _GPU_SEQS, _GPU_STEP_TOKENS = 256, 4096
 _CPU_SEQS, _CPU_STEP_TOKENS = 8, 256
@@ -97,14 +98,19 @@ class _Solver:
 
     def forecast(self) -> _Fit:
         """Lowers the limits that the user left unset: the context, the image cap, the context."""
-        limits, needed = self.wanted, self._good_kv_bytes()
+        limits, needed, tried = self.wanted, self._good_kv_bytes(), []
         while True:
             footprint = self.model.probe(limits)
+            tried.append(self._fit(limits, footprint))
+            if self.spare <= 0 or footprint.total_bytes + needed <= self.spare:
+                return tried[-1]
             lower = self.halved(limits.max_image_tokens)
-            settled = self.settings.max_image_tokens or lower == limits.max_image_tokens
-            if settled or self.spare <= 0 or footprint.total_bytes + needed <= self.spare:
-                return self._fit(limits, footprint)
+            if self.settings.max_image_tokens or lower == limits.max_image_tokens:
+                break
             limits = limits._replace(max_image_tokens=lower)
+        # No cap reaches a good context, so give up no more of it than buys something.
+        enough = _NEARLY * tried[-1].pages
+        return next((fit for fit in tried if fit.fits and fit.pages >= enough), tried[-1])
 
     def verify(self, fit: _Fit) -> _Fit:
         """Compiles the final programs, and solves again if they need more than the probes did."""
