@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxmm.config import SamplingParams
 from jaxmm.errors import (
     EngineError,
     JaxmmError,
@@ -13,7 +12,8 @@ from jaxmm.errors import (
     RequestError,
     SettingsError,
 )
-from jaxmm.reply import Reply, TokenLogprob
+from jaxmm.params import RawPrompt, SamplingParams
+from jaxmm.reply import Reply, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
     from jaxmm.llm import LLM, AsyncLLM, Plan, plan
@@ -27,11 +27,13 @@ __all__ = [
     "ModelError",
     "Plan",
     "PlanError",
+    "RawPrompt",
     "Reply",
     "RequestError",
     "SamplingParams",
     "SettingsError",
     "TokenLogprob",
+    "ToolCall",
     "plan",
 ]
 

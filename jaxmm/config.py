@@ -1,18 +1,18 @@
-"""Frozen settings for the engine and for one request, each checked once as it is made."""
+"""The engine's frozen settings, checked once as they are made."""
 
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Self
 
 from jaxmm.errors import JaxmmError, RequestError, SettingsError
 from jaxmm.units import parse_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-MAX_TOP_LOGPROBS = 20
-_MAX_STOPS, _MAX_STOP_LENGTH = 64, 256  # they are matched on the thread that all requests share
 
 _CHOICES = {
     "dtype": ("auto", "bfloat16", "float16", "float32"),
@@ -33,11 +33,13 @@ def check_number(
     high: float = math.inf,
     *,
     whole: bool = True,
+    required: bool = False,
     error: type[JaxmmError] = RequestError,
 ) -> None:
-    """Refuse anything but None or a finite number from `low` to `high`."""
+    """Refuse anything but a finite number from `low` to `high`, or None unless it is required."""
     is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if value is not None and not (is_number and low <= value <= high and value != math.inf):
+    in_range = is_number and low <= value <= high and value != math.inf
+    if (required or value is not None) and not in_range:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         kind = "a whole number" if whole else "a number"
         raise error(f"{name} must be {kind} {bounds}, not {value!r:.40}.")
@@ -60,6 +62,8 @@ class Settings:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     limit_mm_per_prompt: Mapping[str, int] | None = None  # an admission rule; it reserves nothing
     enable_prefix_caching: bool = True
+    allowed_media_domains: Sequence[str] = ()
+    allowed_local_media_path: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -72,6 +76,9 @@ class Settings:
             values[name] = parse_bytes(values[name], flag(name))
         if "limit_mm_per_prompt" in values:
             values["limit_mm_per_prompt"] = _media_limits(values["limit_mm_per_prompt"])
+        if isinstance(domains := values.get("allowed_media_domains"), str | list | tuple):
+            text = domains if isinstance(domains, str) else " ".join(map(str, domains))
+            values["allowed_media_domains"] = tuple(re.findall(r"[^\s,\"']+", text.strip("[]")))
         if values.get("dtype") in _VLLM_DTYPES:
             values["dtype"] = _VLLM_DTYPES[values["dtype"]]
         return cls(**values)
@@ -91,6 +98,8 @@ class Settings:
         check_number("--gpu-memory-utilization", share, 0.001, 1, whole=False, error=SettingsError)
         if not isinstance(self.mm_processor_kwargs, Mapping | None):
             raise SettingsError("--mm-processor-kwargs must be a JSON object.")
+        if (folder := self.allowed_local_media_path) and not Path(folder).expanduser().is_dir():
+            raise SettingsError(f"--allowed-local-media-path {folder} is not a folder.")
         if (self.max_num_seqs or 0) > (self.max_num_batched_tokens or math.inf):
             raise SettingsError(
                 f"--max-num-seqs {self.max_num_seqs} is above --max-num-batched-tokens "
@@ -119,38 +128,3 @@ def _media_limits(given: Any) -> dict[str, int]:
         counts[kind] = limit.get("count") if isinstance(limit, Mapping) else limit
         check_number(f"--limit-mm-per-prompt's {kind}", counts[kind], 0, error=SettingsError)
     return counts
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingParams:
-    """How to generate. Temperature, top_p and top_k default to the model's generation config."""
-
-    max_tokens: int | None = None  # None: up to the context limit
-    temperature: float | None = None  # 0 is greedy
-    top_p: float | None = None
-    top_k: int | None = None  # 0 or -1 keeps every token
-    seed: int | None = None
-    logprobs: int | None = None  # report each token's, with this many alternatives
-    stop: str | Sequence[str] | None = None
-    ignore_eos: bool = False
-
-    def __post_init__(self) -> None:
-        check_number("max_tokens", self.max_tokens, 1)
-        check_number("temperature", self.temperature, 0, 1000, whole=False)
-        check_number("top_p", self.top_p, 0, 1, whole=False)
-        check_number("top_k", self.top_k, -1, 2**31 - 1)
-        check_number("seed", self.seed, -(2**63), 2**64 - 1)
-        check_number("logprobs", self.logprobs, 0, MAX_TOP_LOGPROBS)
-        if not isinstance(self.stop, Sequence | None) or not all(
-            isinstance(text, str) and text for text in self.stop_strings
-        ):
-            raise RequestError("stop must be a string or a list of strings, none of them empty.")
-        stops = self.stop_strings
-        if len(stops) > _MAX_STOPS or any(len(text) > _MAX_STOP_LENGTH for text in stops):
-            raise RequestError(
-                f"stop takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters."
-            )
-
-    @property
-    def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

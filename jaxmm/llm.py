@@ -1,25 +1,36 @@
-"""The library: `LLM`, `AsyncLLM` and `plan`. Their settings are the fields of `config.Settings`."""
+"""The library: `LLM`, `AsyncLLM` and `plan`.
+
+Their settings are the fields of `config.Settings`, and a call's options those of
+`params.PromptOptions`.
+"""
 
 import asyncio
 import contextlib
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from typing import Any, Self, overload
 
-from jaxmm.config import DEFAULT_MODEL, SamplingParams, Settings
+from jaxmm.config import DEFAULT_MODEL, Settings
+from jaxmm.engine.job import Job
 from jaxmm.errors import EngineError, RequestError
-from jaxmm.inputs.messages import Messages
+from jaxmm.inputs.messages import Messages, parse_prompt
 from jaxmm.memory.plan import Plan
+from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Reply, join
 from jaxmm.runtime.engine import Engine
-from jaxmm.runtime.loop import Job, Stats
+from jaxmm.runtime.loop import Stats
 from jaxmm.runtime.planner import Planner, open_model
 
 type Model = str | os.PathLike[str]
+type Prompt = Messages | RawPrompt
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Event = tuple[int, Reply | EngineError]  # with the index of its job
+type Event = Reply | EngineError
 
 
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
@@ -31,7 +42,7 @@ def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: An
 class _Client:
     def __init__(self, model: Model = DEFAULT_MODEL, **settings: Any) -> None:
         self._engine = Engine(model, Settings.parse(settings))
-        self._close = weakref.finalize(self, self._engine.loop.close)
+        self._close = weakref.finalize(self, self._engine.close)
 
     @property
     def plan(self) -> Plan:
@@ -41,123 +52,135 @@ class _Client:
     def stats(self) -> Stats:
         return self._engine.loop.stats()
 
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        """The model's own, from which unset sampling options come."""
+        return self._engine.generation
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of some tokens, special ones included."""
+        return self._engine.intake.tokenizer.decode(token_ids)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._close()
 
-    def _prepare_all(self, messages: Any, params: Params, *sizing: Any) -> list[Job]:
-        """Every conversation is checked before any is started."""
-        conversations = messages if _is_batch(messages) else [messages]
-        each = params if isinstance(params, Sequence) else [params] * len(conversations)
-        if len(each) != len(conversations):
-            raise RequestError(f"{len(conversations)} conversations have {len(each)} params.")
-        jobs: list[Job] = []
-        try:
-            for conversation, own in zip(conversations, each, strict=True):
-                jobs.append(self._engine.prepare(conversation, own, *sizing))
-        except RequestError as error:
-            if _is_batch(messages):
-                raise RequestError(f"{error} (In conversation {len(jobs)}.)") from error.__cause__
-            raise
-        return jobs
+    def _tokenize(self, messages: Prompt, options: Mapping[str, Any]) -> Future[list[int]]:
+        count = partial(self._engine.intake.prompts.draft, options=PromptOptions.parse(options))
+        return self._engine.prepare(parse_prompt(messages), lambda given: count(given).token_ids)
 
     @contextlib.contextmanager
-    def _running(self, jobs: list[Job], send: Any) -> Iterator[None]:
-        """Sends the jobs' events while it is open. Leaving aborts those that have not ended."""
+    def _preparing(
+        self, messages: Any, params: Params, options: Mapping[str, Any]
+    ) -> Iterator[list[Future[list[Job]]]]:
+        """Every prompt is checked before any is started. Leaving cancels what is not done."""
+        parsed, batch = PromptOptions.parse(options), _is_batch(messages)
+        prompts = messages if batch else [messages]
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(prompts)} conversations have {len(each)} params.")
+        futures: list[Future[list[Job]]] = []
         try:
-            for index, job in enumerate(jobs):
-                self._engine.loop.submit(job, lambda item, index=index: send((index, item)))  # type: ignore[misc]
-            yield
+            first = 0
+            for prompt, given in zip(prompts, each, strict=True):
+                own = SamplingParams() if given is None else given
+                if not isinstance(own, SamplingParams):
+                    raise RequestError(
+                        f"params must be a SamplingParams, not {type(own).__name__}."
+                    )
+                work = partial(self._engine.intake.jobs, params=own, options=parsed, first=first)
+                futures.append(self._engine.prepare(parse_prompt(prompt), work))
+                first += own.n or 1
+            yield futures
+        except RequestError as error:
+            if not batch:
+                raise
+            failed = (i for i, f in enumerate(futures) if f.done() and f.exception() is error)
+            where = f"(In conversation {next(failed, len(futures))}.)"
+            raise type(error)(f"{error} {where}") from error.__cause__
         finally:
-            for job in jobs:
-                if not job.request.finished:
-                    self._engine.loop.abort(job)
+            for future in futures:
+                future.cancel()
+
+    @contextlib.contextmanager
+    def _running(self, groups: list[list[Job]], send: Callable[[Event], None]) -> Iterator[int]:
+        """Sends the jobs' events while it is open, and yields their count. Leaving aborts them."""
+        jobs = [job for group in groups for job in group]
+        try:
+            self._engine.loop.submit(jobs, send)
+            yield len(jobs)
+        finally:
+            self._engine.loop.abort(jobs)
 
 
 class LLM(_Client):
     """A model that is planned, compiled and loaded. Any number of threads may call it."""
 
     @overload
-    def chat(self, messages: Messages, params: Params = None, **sizing: Any) -> Reply: ...
+    def chat(self, messages: Prompt, params: Params = None, **options: Any) -> Reply: ...
     @overload
     def chat(
-        self, messages: Sequence[Messages], params: Params = None, **sizing: Any
+        self, messages: Sequence[Prompt], params: Params = None, **options: Any
     ) -> list[Reply]: ...
-    def chat(  # type: ignore[misc]
-        self,
-        messages: Any,
-        params: Params = None,
-        *,
-        max_image_tokens: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-    ) -> Reply | list[Reply]:
+    def chat(self, messages: Any, params: Params = None, **options: Any) -> Reply | list[Reply]:
         """The reply to a conversation, or the replies to a list of them, which run together."""
-        jobs = self._prepare_all(messages, params, max_image_tokens, mm_processor_kwargs)
-        return _replies(messages, list(self._pieces(jobs)))
+        groups = self._prepare(messages, params, options)
+        return _replies(messages, groups, list(self._pieces(groups)))
 
     def stream(
-        self,
-        messages: Messages,
-        params: SamplingParams | None = None,
-        *,
-        max_image_tokens: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Prompt | Sequence[Prompt], params: Params = None, **options: Any
     ) -> Generator[Reply]:
         """The reply, a token at a time. Closing or dropping the iterator aborts the request."""
-        job = self._engine.prepare(messages, params, max_image_tokens, mm_processor_kwargs)
-        return (piece for _, piece in self._pieces([job]))
+        return self._pieces(self._prepare(messages, params, options))
+
+    def tokenize(self, messages: Prompt, **options: Any) -> list[int]:
+        """The prompt's ids, however long it is. Of each image, only the header is read."""
+        return self._tokenize(messages, options).result()
 
     def close(self) -> None:
         """Fails the requests in progress, and frees the device's memory."""
         self._close()
 
-    def _pieces(self, jobs: list[Job]) -> Iterator[tuple[int, Reply]]:
+    def _prepare(self, messages: Any, params: Params, options: Any) -> list[list[Job]]:
+        with self._preparing(messages, params, options) as futures:
+            return [future.result() for future in futures]
+
+    def _pieces(self, groups: list[list[Job]]) -> Generator[Reply]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with self._running(jobs, events.put):
-            for _ in jobs:
-                while True:
-                    index, piece = _unwrap(events.get())
-                    yield index, piece
-                    if piece.finish_reason:
-                        break
+        with self._running(groups, events.put) as unfinished:
+            while unfinished:
+                piece = _unwrap(events.get())
+                unfinished -= piece.finish_reason is not None
+                yield piece
 
 
 class AsyncLLM(_Client):
     """`LLM` for asyncio. Cancelling a call aborts its requests."""
 
     @overload
-    async def chat(self, messages: Messages, params: Params = None, **sizing: Any) -> Reply: ...
+    async def chat(self, messages: Prompt, params: Params = None, **options: Any) -> Reply: ...
     @overload
     async def chat(
-        self, messages: Sequence[Messages], params: Params = None, **sizing: Any
+        self, messages: Sequence[Prompt], params: Params = None, **options: Any
     ) -> list[Reply]: ...
-    async def chat(  # type: ignore[misc]
-        self,
-        messages: Any,
-        params: Params = None,
-        *,
-        max_image_tokens: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    async def chat(
+        self, messages: Any, params: Params = None, **options: Any
     ) -> Reply | list[Reply]:
-        sizing = max_image_tokens, mm_processor_kwargs
-        jobs = await asyncio.to_thread(self._prepare_all, messages, params, *sizing)
-        return _replies(messages, [event async for event in self._pieces(jobs)])
+        groups = await self._prepare(messages, params, options)
+        return _replies(messages, groups, [piece async for piece in self._pieces(groups)])
 
     async def stream(
-        self,
-        messages: Messages,
-        params: SamplingParams | None = None,
-        *,
-        max_image_tokens: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        self, messages: Prompt | Sequence[Prompt], params: Params = None, **options: Any
     ) -> AsyncGenerator[Reply]:
-        sizing = max_image_tokens, mm_processor_kwargs
-        job = await asyncio.to_thread(self._engine.prepare, messages, params, *sizing)
-        async with contextlib.aclosing(self._pieces([job])) as pieces:
-            async for _, piece in pieces:
+        groups = await self._prepare(messages, params, options)
+        async with contextlib.aclosing(self._pieces(groups)) as pieces:
+            async for piece in pieces:
                 yield piece
+
+    async def tokenize(self, messages: Prompt, **options: Any) -> list[int]:
+        return await asyncio.wrap_future(self._tokenize(messages, options))
 
     def close(self) -> "_Done":
         """As `LLM.close`. Awaiting the result is allowed but not needed."""
@@ -170,7 +193,11 @@ class AsyncLLM(_Client):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self._close)
 
-    async def _pieces(self, jobs: list[Job]) -> AsyncGenerator[tuple[int, Reply]]:
+    async def _prepare(self, messages: Any, params: Params, options: Any) -> list[list[Job]]:
+        with self._preparing(messages, params, options) as futures:
+            return [await asyncio.wrap_future(future) for future in futures]
+
+    async def _pieces(self, groups: list[list[Job]]) -> AsyncGenerator[Reply]:
         events: asyncio.Queue[Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -178,13 +205,11 @@ class AsyncLLM(_Client):
             with contextlib.suppress(RuntimeError):  # the caller's loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        with self._running(jobs, send):
-            for _ in jobs:
-                while True:
-                    index, piece = _unwrap(await events.get())
-                    yield index, piece
-                    if piece.finish_reason:
-                        break
+        with self._running(groups, send) as unfinished:
+            while unfinished:
+                piece = _unwrap(await events.get())
+                unfinished -= piece.finish_reason is not None
+                yield piece
 
 
 class _Done:
@@ -193,20 +218,19 @@ class _Done:
 
 
 def _is_batch(messages: Any) -> bool:
-    sequence = list | tuple
-    return isinstance(messages, sequence) and bool(messages) and isinstance(messages[0], sequence)
+    is_list = isinstance(messages, list | tuple) and bool(messages)
+    return is_list and isinstance(messages[0], list | tuple | RawPrompt)
 
 
-def _unwrap(event: Event) -> tuple[int, Reply]:
-    index, item = event
-    if isinstance(item, EngineError):
-        raise item
-    return index, item
+def _unwrap(event: Event) -> Reply:
+    if isinstance(event, EngineError):
+        raise event
+    return event
 
 
-def _replies(messages: Any, events: list[tuple[int, Reply]]) -> Reply | list[Reply]:
-    pieces: dict[int, list[Reply]] = {}
-    for index, piece in events:
-        pieces.setdefault(index, []).append(piece)
-    replies = [join(pieces[index]) for index in sorted(pieces)]
+def _replies(messages: Any, groups: list[list[Job]], pieces: list[Reply]) -> Reply | list[Reply]:
+    wholes, replies = iter(join(pieces)), []
+    for group in groups:
+        first, *others = (replace(r, index=i) for i, r in enumerate(islice(wholes, len(group))))
+        replies.append(replace(first, others=tuple(others)))
     return replies if _is_batch(messages) else replies[0]

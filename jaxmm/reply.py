@@ -2,19 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
-type FinishReason = Literal["stop", "length"]
+type FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
 class TokenLogprob:
-    """A token's log-probability under the model, before temperature, top_k and top_p."""
+    """A token's log-probability under the model, before any penalty, bias or filter."""
 
     token_id: int
     utf8: bytes  # may be part of a character
     logprob: float
     top: list["TokenLogprob"] = field(default_factory=list)  # the likeliest tokens in its place
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    arguments: str  # a JSON object
+    id: str = field(compare=False)
+
+
+class Timing(NamedTuple):
+    """Seconds that a request spent in the engine."""
+
+    queued: float
+    prefill: float
+    decode: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,13 +42,36 @@ class Reply:
     finish_reason: FinishReason | None
     logprobs: list[TokenLogprob] | None = None
     cached_tokens: int = 0  # prompt tokens that the prefix cache supplied
+    image_tokens: int = 0  # prompt tokens that are images' embeddings
+    reasoning: str = ""  # a thinking model's, which `text` leaves out
+    reasoning_tokens: int = 0
+    tool_calls: Sequence[ToolCall] = ()
+    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    index: int = 0  # which of `n` choices it is; a stream of several prompts counts on through them
+    others: Sequence["Reply"] = ()  # in a whole answer, the choices after this one
+    timing: Timing | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def choices(self) -> list["Reply"]:
+        return [replace(self, others=()), *self.others]
 
 
-def join(pieces: Sequence[Reply]) -> Reply:
+def join(pieces: Sequence[Reply]) -> list[Reply]:
+    """The whole answers that streamed pieces make, in the order of their indices."""
+    by_index: dict[int, list[Reply]] = {}
+    for piece in pieces:
+        by_index.setdefault(piece.index, []).append(piece)
+    return [_whole(by_index[index]) for index in sorted(by_index)]
+
+
+def _whole(pieces: list[Reply]) -> Reply:
     logprobs = [entry for piece in pieces for entry in piece.logprobs or ()]
     return replace(
         pieces[-1],
         text="".join(piece.text for piece in pieces),
         token_ids=[token for piece in pieces for token in piece.token_ids],
         logprobs=None if pieces[-1].logprobs is None else logprobs,
+        reasoning="".join(piece.reasoning for piece in pieces),
+        reasoning_tokens=sum(piece.reasoning_tokens for piece in pieces),
+        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
     )

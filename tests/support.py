@@ -17,7 +17,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxmm.inputs.messages import parse_prompt
 from jaxmm.memory.cards import has_cuda_plugin
+from jaxmm.params import PromptOptions
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -87,6 +89,12 @@ def wait_until(condition, seconds=60):
         time.sleep(0.01)
 
 
+def build(builder, messages, max_tokens=1, **options):
+    return builder.finish(
+        builder.draft(parse_prompt(messages), PromptOptions(**options), max_tokens)
+    )
+
+
 def logprobs(reply):
     return [entry.logprob for entry in reply.logprobs]
 
@@ -128,3 +136,22 @@ def serving(log, model, *flags, program=("-m", "jaxmm")):
 
 def flags_of(settings):
     return [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+
+
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "days": {"$ref": "#/$defs/days"},
+        "hourly": {"type": "boolean"},
+        "unit": {"anyOf": [{"type": "string", "maxLength": 1}, {"type": "null"}]},
+        "sky": {"enum": ["clear", "grey"]},
+    },
+    "required": ["city", "days"],
+    "additionalProperties": False,
+    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 14}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "now", "description": "The time."}},
+]

@@ -186,7 +186,7 @@ def test_faults_fail_requests_and_never_hang(tmp_path, monkeypatch):
         def lose_the_device(*_):
             raise RuntimeError("device lost")
 
-        monkeypatch.setattr(Runner, "launch", lose_the_device)
+        monkeypatch.setattr(Runner, "forward", lose_the_device)
         for _ in range(2):
             with pytest.raises(EngineError, match="device lost"):
                 llm.chat(user("Text"))
@@ -239,6 +239,14 @@ def test_wrong_settings_are_named(settings, message):
         {"logprobs": 21},
         {"stop": [""]},
         {"stop": ["a"] * 65},
+        {"n": 129},
+        {"min_p": 2},
+        {"min_tokens": 5, "max_tokens": 4},
+        {"presence_penalty": 3},
+        {"repetition_penalty": 0},
+        {"logit_bias": {"a": 1}},
+        {"logit_bias": {1: 101}},
+        {"stop_token_ids": [None]},
     ],
 )
 def test_wrong_sampling_params_are_named(params):

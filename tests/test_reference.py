@@ -25,7 +25,7 @@ def ask(llm, case, messages=None, params=GREEDY):
 
 
 def prompt_ids(llm, messages, kwargs=None):
-    return llm._engine.prepare(messages, GREEDY, None, kwargs).request.prompt.token_ids
+    return llm.tokenize(messages, mm_processor_kwargs=kwargs)
 
 
 def assert_matches(reply, case, record_property):

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
-from jaxmm.config import DEFAULT_MODEL, SamplingParams
+from jaxmm.config import DEFAULT_MODEL
 from jaxmm.errors import RequestError
+from jaxmm.params import SamplingParams
 
 
 @with_engine_flags
@@ -15,7 +16,7 @@ def generate(
         list[str],
         typer.Argument(metavar="[MODEL] PROMPT", help=f"MODEL defaults to {DEFAULT_MODEL}."),
     ],
-    image: Annotated[list[str] | None, typer.Option(help="An image file. Repeat for more.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="A file or URL. Repeat for more.")] = None,
     max_tokens: Annotated[
         int | None, typer.Option(help="The longest answer. Default: up to the context limit.")
     ] = None,
@@ -27,6 +28,7 @@ def generate(
     settings: dict[str, Any],
 ) -> None:
     """Ask about images. The plan goes to standard error, and the answer to standard output."""
+    from jaxmm.inputs.fetch import is_url
     from jaxmm.inputs.picture import Picture
 
     if len(words) > 2:
@@ -37,7 +39,8 @@ def generate(
     )
     for path in image or ():
         try:  # now, so that a wrong path does not cost a whole start-up
-            Picture(path)
+            if not is_url(path):
+                Picture(path)
         except RequestError as error:
             raise RequestError(f"--image {path:.200}: {error}.") from None
     parts = [{"type": "image", "image": path} for path in image or ()]
@@ -51,6 +54,7 @@ def generate(
         console.print(render(llm.plan), "")
         begun = False
         for piece in llm.stream(messages, params):
+            console.print(piece.reasoning, end="", style="dim", soft_wrap=True)
             text = piece.text if begun else piece.text.lstrip()
             begun = begun or bool(text)
             print(text, end="", flush=True)

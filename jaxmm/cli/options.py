@@ -12,7 +12,7 @@ from jaxmm.errors import SettingsError
 
 ModelArgument = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 
-_FLAGS: dict[str, tuple[type, str]] = {
+_FLAGS: dict[str, tuple[Any, str]] = {
     "max_model_len": (int, "The context, in tokens. Default: the longest that fits."),
     "max_image_tokens": (int, "Embeddings an image; larger ones are scaled. Default: the model's."),
     "mm_processor_kwargs": (str, 'Image settings as JSON, like {"size": {"longest_edge": 512}}.'),
@@ -26,6 +26,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "gpu_memory_utilization": (float, "The budget, as a share of the device's memory."),
     "kv_cache_memory_bytes": (str, "The KV cache's size. Default: what the budget leaves."),
     "enable_prefix_caching": (bool, "Reuse the KV of earlier prompts. Default: on."),
+    "allowed_media_domains": (list[str], "Fetch images only from these hosts, public or not."),
+    "allowed_local_media_path": (str, "The folder that file: URLs may read. Default: none."),
     "dtype": (str, "auto, bfloat16, float16 or float32."),
     "kernels": (str, "auto, pallas (for attention, with Triton for the rest), triton or xla."),
     "load_format": (str, "auto, or dummy for random weights from a config alone."),

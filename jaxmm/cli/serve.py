@@ -18,25 +18,28 @@ def serve(
     served_model_name: Annotated[
         str | None, typer.Option(help="The model's name in the API. Default: MODEL.")
     ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            envvar=["JAXMM_API_KEY", "VLLM_API_KEY"],
+            help="Required of all requests but those for health, metrics and the page.",
+        ),
+    ] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
-    """Serve OpenAI's chat API."""
+    """Serve OpenAI's API, LightLLM's routes and a chat page."""
+    if api_key == "":
+        raise SettingsError("--api-key is empty, which would leave the server open.")
     with _bind(host, port) as listener:
-        import uvicorn
-
         from jaxmm.llm import AsyncLLM
         from jaxmm.memory.report import render
         from jaxmm.progress import console
-        from jaxmm_serving.app import create_app
+        from jaxmm_serving.server import run
 
         with AsyncLLM(model, **settings) as llm:
-            app = create_app(llm, served_model_name or model)
             console.print(render(llm.plan))
-            listener.listen()
-            address = f"[{host}]" if ":" in host else host
-            console.print(f"Serving at http://{address}:{listener.getsockname()[1]}/v1")
-            uvicorn.Server(uvicorn.Config(app)).run([listener])
+            run(llm, served_model_name or model, api_key, listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -47,6 +47,10 @@ def _up_to(limit: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
     return (*(size for size in sizes if size < limit), limit)
 
 
+def sample_rows(requests: int) -> tuple[int, ...]:
+    return _up_to(requests, _SAMPLES)
+
+
 def choose_buckets(
     *,
     gpu: bool,
@@ -69,7 +73,7 @@ def choose_buckets(
     return Buckets(
         tuple(TextBucket(count, count, decode_only=True) for count in decodes),
         tuple(TextBucket(count, min(count, requests), decode_only=False) for count in mixed),
-        _up_to(requests, _SAMPLES),
+        sample_rows(requests),
         patches,
         patches_per_row,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmm.engine.buckets import Buckets, TextBucket
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Chunk, PlacedImage
-from jaxmm.engine.wire import SAMPLING
+from jaxmm.engine.wire import HISTORY, MAX_COUNT, SAMPLING
 from jaxmm.inputs.rule import Crop
 from jaxmm.units import PAGE
 
@@ -100,10 +100,23 @@ def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> No
 
 def _sampling_row(chunk: Chunk, row: int) -> tuple[float, ...]:
     request = chunk.request
-    temperature, top_p, top_k, seed, top_logprobs = request.sampling
+    *numbers, seed, _ = request.sampling
     seed_words = seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF
     position = chunk.end - request.prompt_length
-    return row, request.slot, position, temperature, top_p, top_k, *seed_words, top_logprobs
+    return row, request.slot, position, *numbers, *seed_words, request.sampling.adjusts
+
+
+def pack_history(request: Request, vocab: int) -> tuple[np.ndarray, np.ndarray]:
+    """What the penalties need to know of a request's tokens so far, and its biases."""
+    ids = np.array(request.token_ids)
+    counts = 2 * np.bincount(ids[request.prompt_length :], minlength=vocab)[:vocab]
+    counts[ids[: request.prompt_length].clip(max=vocab - 1)] |= 1
+    buffer = np.full(HISTORY.size, -1, np.int32)
+    out, biases = HISTORY.split(buffer), dict(request.sampling.biases)
+    out["slot"][:] = request.slot
+    out["biases"][0, : len(biases)] = list(biases)
+    out["biases"][1, : len(biases)].view(np.float32)[:] = list(biases.values())
+    return counts.clip(max=MAX_COUNT).astype(np.uint16), buffer
 
 
 def placed_crops(images: list[PlacedImage], buckets: Buckets) -> list[PlacedCrop]:

@@ -14,8 +14,19 @@ class Sampling(NamedTuple):
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
-    seed: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     top_logprobs: int = 0
+    seed: int = 0
+    biases: tuple[tuple[int, float], ...] = ()
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether it needs the request's history on the device."""
+        penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
+        return bool(self.biases) or any(penalties)
 
 
 class Request:
@@ -35,6 +46,7 @@ class Request:
         self.pages: list[int] = []
         self.published = 0  # how many of those the prefix cache has been offered
         self.finished = False
+        self.queued_at = self.admitted_at = 0.0  # by the monotonic clock
         self.long_context = False  # whether its keys are turned by the long rotary table
         self._hashes: list[bytes] = []
 

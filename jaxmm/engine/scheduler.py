@@ -8,6 +8,7 @@ A step counts as computed once it is scheduled. The device runs steps in order, 
 shared or reused at once, and the next step can be scheduled before this one's tokens are read.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -48,6 +49,7 @@ class Chunk(NamedTuple):
 class Step:
     chunks: list[Chunk] = field(default_factory=list)
     encodes: list[PlacedImage] = field(default_factory=list)
+    admitted: list[Request] = field(default_factory=list)
     prefix_hits: list[Request] = field(default_factory=list)  # admitted with pages already filled
     tokens: int = 0
     patches: int = 0
@@ -60,10 +62,11 @@ class Scheduler:
         self.images = ImageRowPool(capacity.image_rows)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self.preemptions = 0
+        self.preemptions = self.image_uses = 0
         self._free_slots = list(range(capacity.requests))
 
     def add(self, request: Request) -> None:
+        request.queued_at = time.monotonic()
         self.waiting.append(request)
 
     def schedule(self) -> Step:
@@ -161,7 +164,8 @@ class Scheduler:
         request.pages = self.pages.take(fresh, cached)
         request.published, request.computed = len(cached), len(cached) * PAGE
         if request.cached_tokens is None:
-            request.cached_tokens = request.computed
+            request.cached_tokens, request.admitted_at = request.computed, time.monotonic()
+        step.admitted.append(request)
         if cached:
             step.prefix_hits.append(request)
         return request
@@ -177,6 +181,7 @@ class Scheduler:
                 end = max(start, image.start)
                 break
             placed.append(PlacedImage(image, rows))
+            self.image_uses += start <= image.start
         samples = end == request.known
         if end > start:
             step.chunks.append(Chunk(request, start, end, placed, samples))

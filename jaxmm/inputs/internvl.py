@@ -75,6 +75,7 @@ def read_config(folder: ModelFolder) -> Any:
 
 class InternVLRule(ImageRule):
     placeholder = image_token = "<IMG_CONTEXT>"
+    raw_placeholder = "<image>|<img>(?:<IMG_CONTEXT>)?</img>|<IMG_CONTEXT>"
     stop_tokens = ("<|im_end|>",)
     options: ClassVar = {
         "min_dynamic_patch": _MAX_TILES,

@@ -1,9 +1,13 @@
 """Checks OpenAI-style messages, and parts their images from their text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from jaxmm.config import check_number
 from jaxmm.errors import RequestError
+from jaxmm.inputs.tools import parse_calls
+from jaxmm.params import RawPrompt
 
 type Messages = Sequence[Mapping[str, Any]]
 
@@ -28,28 +32,60 @@ class ImagePart(NamedTuple):
 class Conversation(NamedTuple):
     turns: list[dict[str, Any]]  # as chat templates take them: each content is a list of parts
     images: list[ImagePart]
+    raw: RawPrompt | None = None  # in place of turns
 
 
-def parse_messages(messages: Any) -> Conversation:
-    if not isinstance(messages, list | tuple) or not messages:
+@contextmanager
+def naming(part: ImagePart) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{part.where}: {str(error).removesuffix('.')}.") from error.__cause__
+
+
+def parse_prompt(prompt: Any) -> Conversation:
+    if isinstance(prompt, RawPrompt):
+        return _raw(prompt)
+    if not isinstance(prompt, list | tuple) or not prompt:
         raise RequestError("messages must be a list of at least one message.")
-    turns = []
     images: list[ImagePart] = []
-    for index, message in enumerate(messages):
-        where = f"messages[{index}]"
-        role = message.get("role") if isinstance(message, Mapping) else None
-        if not isinstance(role, str) or role not in _ROLES:
-            raise RequestError(f"{where} must be an object whose role is {', '.join(_ROLES)}.")
-        content = message.get("content")
-        if content == [] or (content is None and role == "assistant"):
-            content = ""
-        if isinstance(content, str):
-            content = [{"type": "text", "text": content}]
-        if not isinstance(content, list | tuple):
-            raise RequestError(f"{where}.content must be a string or a list of parts.")
-        parts = [_part(part, f"{where}.content[{i}]", images) for i, part in enumerate(content)]
-        turns.append({"role": _ROLES[role], "content": parts})
-    return Conversation(turns, images)
+    return Conversation([_turn(m, f"messages[{i}]", images) for i, m in enumerate(prompt)], images)
+
+
+def _raw(prompt: RawPrompt) -> Conversation:
+    if not isinstance(prompt.text, str | list | tuple) or not isinstance(
+        prompt.images, list | tuple
+    ):
+        raise RequestError("A raw prompt has text or a list of token ids, and a list of images.")
+    if not isinstance(prompt.text, str):
+        if prompt.images:
+            raise RequestError("A prompt with images must be text, not token ids.")
+        for token in prompt.text:
+            check_number("Each token id of the prompt", token, 0, required=True)
+    images = [_image(image, f"images[{index}]") for index, image in enumerate(prompt.images)]
+    return Conversation([], images, prompt)
+
+
+def _turn(message: Any, where: str, images: list[ImagePart]) -> dict[str, Any]:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in _ROLES:
+        raise RequestError(f"{where} must be an object whose role is {', '.join(_ROLES)}.")
+    turn: dict[str, Any] = {"role": _ROLES[role]}
+    if role == "assistant" and message.get("tool_calls"):
+        turn["tool_calls"] = parse_calls(message["tool_calls"], f"{where}.tool_calls")
+    extras = {key: message.get(key) for key in ("name", "tool_call_id", "reasoning_content")}
+    extras["reasoning_content"] = message.get("reasoning") or extras["reasoning_content"]
+    turn |= {key: value for key, value in extras.items() if isinstance(value, str)}
+
+    content = message.get("content")
+    if content in ([], "") or (content is None and role == "assistant"):
+        content = [] if "tool_calls" in turn else ""
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    if not isinstance(content, list | tuple):
+        raise RequestError(f"{where}.content must be a string or a list of parts.")
+    parts = [_part(part, f"{where}.content[{i}]", images) for i, part in enumerate(content)]
+    return {**turn, "content": parts}
 
 
 def _part(part: Any, where: str, images: list[ImagePart]) -> dict[str, str]:
@@ -57,10 +93,6 @@ def _part(part: Any, where: str, images: list[ImagePart]) -> dict[str, str]:
     if kind == "text":
         if not isinstance(text := part.get("text"), str):
             raise RequestError(f"{where}.text must be a string.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError(f"{where}.text holds half of a surrogate pair.") from None
         return {"type": "text", "text": text}
     if kind in ("image_url", "image"):
         images.append(_image(part.get(kind), where))

@@ -38,6 +38,7 @@ def clip_config(folder: ModelFolder) -> Any:
 
 class Phi3VisionRule(ImageRule):
     placeholder = image_token = "<|image|>"
+    raw_placeholder = r"<\|image(?:_\d+)?\|>"
     inline_image = "<|image|>\n"
     tokenize_apart = True
     stop_tokens = ("<|end|>",)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
@@ -31,6 +31,13 @@ _UPRIGHT = {
 }
 # A caller may share one lazily loaded PIL image among requests, and loading is not thread-safe.
 _shared_image_lock = threading.Lock()
+
+
+class SizeOnly(NamedTuple):
+    """Stands for an image where tokens are only counted."""
+
+    width: int
+    height: int
 
 
 class Picture:
@@ -106,10 +113,10 @@ def _read(source: Any) -> bytes:
     if isinstance(source, str) and is_data_url(source):
         return _read_data_url(source)
     if isinstance(source, str) and "://" in source[:12]:
-        raise RequestError("jaxmm does not fetch URLs; give a data URL, a path or bytes")
+        raise RequestError("an image's URL must be http, https, file or data")
     if not isinstance(source, str | os.PathLike):
         kind = type(source).__name__
-        raise RequestError(f"an image is a data URL, a path, bytes or a PIL image, not {kind}")
+        raise RequestError(f"an image is a URL, a path, bytes or a PIL image, not {kind}")
     try:
         return Path(source).expanduser().read_bytes()
     except OSError as error:

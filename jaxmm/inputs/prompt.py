@@ -1,18 +1,20 @@
 """Turns a conversation into a prompt, and refuses one that can never fit before decoding it."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.inputs.messages import ImagePart, Messages, parse_messages
-from jaxmm.inputs.picture import Picture
+from jaxmm.inputs.messages import Conversation, ImagePart, naming
+from jaxmm.inputs.picture import Picture, SizeOnly, padded_size
 from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing
+from jaxmm.inputs.template import THINK, CallFormat
 from jaxmm.inputs.tokenizer import Tokenizer
+from jaxmm.inputs.tools import ToolUse, parse_tools
+from jaxmm.params import PromptOptions
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,29 @@ class PromptImage:
         return sum(len(crop.pixels) for crop in self.crops)
 
 
+class Expectation(NamedTuple):
+    """What a prompt tells of the reply to it."""
+
+    thinking: bool = False  # the prompt has opened a thought
+    may_think: bool = False  # the model may open one itself
+    tools: ToolUse | None = None
+    call_format: CallFormat = "json"
+    continues: bool = False  # it goes on from the prompt's text, and is no turn of its own
+
+
 class Prompt(NamedTuple):
     token_ids: list[int]
     positions: np.ndarray  # int32[3, tokens]
     images: list[PromptImage]
+    expected: Expectation = Expectation()
+
+
+class Draft(NamedTuple):
+    """A prompt whose images have been measured but not decoded."""
+
+    token_ids: list[int]
+    expected: Expectation
+    images: list[tuple[ImagePart, Picture | None, ImageLayout]]
 
 
 @dataclass(frozen=True)
@@ -51,44 +72,73 @@ class PromptBuilder:
     processor_kwargs: Mapping[str, Any]
     max_images: int | None = None
 
-    def build(
-        self,
-        messages: Messages,
-        max_tokens: int | None = None,
-        max_image_tokens: int | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-    ) -> Prompt:
-        asked = self.rule.sizing(max_image_tokens, mm_processor_kwargs)
-        turns, parts = parse_messages(messages)
-        if self.max_images is not None and len(parts) > self.max_images:
+    def check_count(self, images: list[ImagePart]) -> None:
+        if self.max_images is not None and len(images) > self.max_images:
             raise RequestError(
                 f"At most {self.max_images} image(s) may be provided in one prompt, not "
-                f"{len(parts)} (--limit-mm-per-prompt)."
+                f"{len(images)} (--limit-mm-per-prompt)."
             )
-        pictures, layouts = [], []
-        for part in parts:
-            with _naming(part):
-                pictures.append(Picture(part.source))
-                layouts.append(self._layout(pictures[-1], part, asked))
 
-        token_ids = self.tokenizer.encode_chat(turns, [*map(self.rule.markup, layouts)])
+    def draft(
+        self, conversation: Conversation, options: PromptOptions, output_tokens: int | None = None
+    ) -> Draft:
+        """Given `output_tokens`, it refuses a prompt that leaves the context no room for them."""
+        asked = self.rule.sizing(options.max_image_tokens, options.mm_processor_kwargs)
+        images = []
+        for part in conversation.images:
+            with naming(part):
+                picture = None if isinstance(part.source, SizeOnly) else Picture(part.source)
+                size = picture.size if picture else padded_size(*part.source)
+                images.append((part, picture, self._layout(size, part, asked)))
+        markups = [self.rule.markup(layout) for *_, layout in images]
+        token_ids, expected = self._encode(conversation, options, markups)
+        if output_tokens:
+            image_tokens = sum(layout.embeddings for *_, layout in images)
+            self._check_length(len(token_ids), image_tokens, output_tokens)
+        return Draft(token_ids, expected, images)
+
+    def finish(self, draft: Draft) -> Prompt:
+        token_ids, layouts = draft.token_ids, [layout for *_, layout in draft.images]
         counts = [layout.embeddings for layout in layouts]
-        self._check_length(len(token_ids), sum(counts), max_tokens)
         slots = np.flatnonzero(np.asarray(token_ids) == self.tokenizer.image_token_id)
-        if len(slots) != sum(counts):
+        if counts and len(slots) != sum(counts):
             raise RequestError(f"The prompt has {len(slots)} image slots, not {sum(counts)}.")
-        placed = list(zip(np.split(slots, np.cumsum(counts)), layouts, strict=False))
+        placed = list(zip(np.split(slots, np.cumsum(counts, dtype=int)), layouts, strict=False))
 
         images = []
-        for part, (indices, layout) in zip(parts, placed, strict=True):
-            with _naming(part):  # popped, so that only one full-size picture is held at a time
-                crops = self.rule.crops(pictures.pop(0).decode(), layout)
+        for indices, layout in placed:
+            part, picture, _ = draft.images.pop(
+                0
+            )  # so that one full-size picture is held at a time
+            with naming(part):
+                if picture is None:
+                    raise RequestError("an image's size alone serves only to count tokens")
+                crops = self.rule.crops(picture.decode(), layout)
             rows = sum(len(crop.pixels) for crop in crops) // self.rule.patches_per_row
             order = self.rule.order(layout)
             images.append(PromptImage(_digest(crops, order), crops, indices, order, rows))
-        return Prompt(token_ids, self.rule.positions(len(token_ids), placed), images)
+        positions = self.rule.positions(len(token_ids), placed)
+        return Prompt(token_ids, positions, images, draft.expected)
 
-    def _layout(self, picture: Picture, part: ImagePart, asked: ImageSizing) -> ImageLayout:
+    def _encode(
+        self, conversation: Conversation, options: PromptOptions, markups: list[str]
+    ) -> tuple[list[int], Expectation]:
+        tokenizer, raw, use = self.tokenizer, conversation.raw, parse_tools(options)
+        if raw and use:
+            raise RequestError("Tools need messages. A raw prompt has no place for them.")
+        if raw and not isinstance(raw.text, str):
+            return list(map(int, raw.text)), Expectation(continues=True)
+        if raw:
+            text = tokenizer.mark_places(str(raw.text), len(markups))
+            token_ids = tokenizer.encode(text, markups, opening=bool(raw.add_special_tokens))
+            return token_ids, Expectation(continues=True)
+        template, continues = tokenizer.template, bool(options.continue_final_message)
+        text = template.render(conversation.turns, use, options)
+        thinking = template.thinks and text.rstrip().endswith(THINK)
+        expected = Expectation(thinking, template.thinks, use, template.call_format, continues)
+        return tokenizer.encode(text, markups, opening=self.rule.tokenize_apart), expected
+
+    def _layout(self, size: tuple[int, int], part: ImagePart, asked: ImageSizing) -> ImageLayout:
         """An image's own settings come before the request's, and those before the server's."""
         own = self.rule.sizing(part.max_image_tokens, {"max_dynamic_patch": part.max_dynamic_patch})
         cap, kwargs = own.max_tokens or asked.max_tokens, {**asked.kwargs, **own.kwargs}
@@ -100,7 +150,7 @@ class PromptBuilder:
             cap = self.max_image_tokens
             if kwargs:
                 self._planned(self.rule.layout(1, 1, ImageSizing(None, merged)))
-        return self._planned(self.rule.layout(*picture.size, ImageSizing(cap, merged)))
+        return self._planned(self.rule.layout(*size, ImageSizing(cap, merged)))
 
     def _planned(self, layout: ImageLayout) -> ImageLayout:
         if layout.embeddings > self.max_image_tokens:
@@ -110,8 +160,9 @@ class PromptBuilder:
             )
         return layout
 
-    def _check_length(self, tokens: int, image_tokens: int, max_tokens: int | None) -> None:
-        output = max_tokens or 1
+    def _check_length(self, tokens: int, image_tokens: int, output: int) -> None:
+        if not tokens:
+            raise RequestError("The prompt is empty.")
         if tokens + output > self.max_model_len:
             raise RequestError(
                 f"This model's maximum context length is {self.max_model_len} tokens. "
@@ -119,14 +170,6 @@ class PromptBuilder:
                 f"{image_tokens} of images and {output} of output. Shorten it, lower "
                 "max_image_tokens or max_tokens, or raise --max-model-len."
             )
-
-
-@contextmanager
-def _naming(part: ImagePart) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{part.where}: {str(error).removesuffix('.')}.") from error.__cause__
 
 
 def _digest(crops: list[Crop], order: np.ndarray) -> bytes:

@@ -16,6 +16,7 @@ _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # both a
 
 class QwenRule(ImageRule):
     placeholder = image_token = "<|image_pad|>"
+    raw_placeholder = r"<\|image_pad\|>|(?<=<\|vision_start\|>)(?=<\|vision_end\|>)"
     options: ClassVar = {"min_pixels": MAX_PIXELS, "max_pixels": math.inf}
     min_embeddings, low_detail_embeddings = 4, 256
 

@@ -44,6 +44,7 @@ class LargestImage(NamedTuple):
 class ImageRule(ABC):
     placeholder: ClassVar[str]  # what the chat template writes for an image
     image_token: ClassVar[str]  # the token whose place an embedding takes
+    raw_placeholder: ClassVar[str | None] = None  # a regex, if raw prompts spell it in more ways
     # For a template that takes only strings: what an image part becomes in its message's text.
     inline_image: str | None = None
     tokenize_apart: ClassVar[bool] = False  # each stretch between images is a text of its own

@@ -1,4 +1,4 @@
-"""The model's tokenizer and chat template, with image slots that no typed text can forge."""
+"""The model's tokenizer, with image slots that no typed text can forge."""
 
 import re
 import secrets
@@ -9,9 +9,12 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from jaxmm.config import check_number
 from jaxmm.errors import ModelError, RequestError
 from jaxmm.folder import ModelFolder, first_line, quiet_transformers
 from jaxmm.inputs.rule import ImageRule
+from jaxmm.inputs.template import END_THINK, THINK, ChatTemplate
+from jaxmm.inputs.tools import CLOSE, OPEN
 
 _PLAIN_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {% if turn.content is string %}{{ turn.content }}"
@@ -27,7 +30,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Tokenizer:
     def __init__(self, pretrained: Any, template: str, rule: ImageRule) -> None:
-        self._pretrained, self._template, self._rule = pretrained, template, rule
+        self._rule, self.template = rule, ChatTemplate(pretrained, template, rule, self._hide_typed)
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
@@ -35,7 +38,15 @@ class Tokenizer:
         self.image_token_id: int = self.backend.token_to_id(rule.image_token)
         if self.image_token_id is None:
             raise ModelError(f"The tokenizer has no {rule.image_token} token.")
-        added = sorted(map(str, self.backend.get_added_tokens_decoder().values()), key=len)
+        self.size: int = self.backend.get_vocab_size()
+        by_id = self.backend.get_added_tokens_decoder()
+        # Replies leave special tokens out, but for the marks that their parser must see.
+        self.special_ids = {
+            token_id
+            for token_id, token in by_id.items()
+            if token.special and str(token) not in (THINK, END_THINK, OPEN, CLOSE)
+        }
+        added = sorted(map(str, by_id.values()), key=len)
         self._added_token = re.compile(f"({'|'.join(map(re.escape, reversed(added)))})")
         self._opening: list[int] = self.backend.encode("").ids  # what it puts before any text
         self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
@@ -66,19 +77,28 @@ class Tokenizer:
         backend = tokenizers.Tokenizer(models.BPE(_BYTE_OF, []))
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
-        backend.add_special_tokens([rule.image_token])
+        backend.add_special_tokens([rule.image_token, "<|end|>"])
         template = _PLAIN_TEMPLATE.replace("PLACEHOLDER", rule.placeholder)
-        return cls(PreTrainedTokenizerFast(tokenizer_object=backend), template, rule)
+        return cls(
+            PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|end|>"), template, rule
+        )
 
-    def encode_chat(self, turns: list[dict[str, Any]], markups: Sequence[str]) -> list[int]:
-        """The prompt's ids, with each image part replaced by its markup."""
-        hidden = [{**turn, "content": self._content(turn["content"])} for turn in turns]
-        try:
-            text = self._pretrained.apply_chat_template(
-                hidden, chat_template=self._template, add_generation_prompt=True, tokenize=False
+    def mark_places(self, text: str, images: int) -> str:
+        """A raw prompt with the placeholder, however it was spelled, only where its images go."""
+        stretches = re.split(self._rule.raw_placeholder or re.escape(self._rule.placeholder), text)
+        if images and len(stretches) - 1 != images:
+            raise RequestError(
+                f"The prompt has {len(stretches) - 1} places for {images} images. "
+                f"Mark each with {self._rule.placeholder}."
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"The model's chat template refused the messages: {error}") from None
+        return self._rule.placeholder.join(map(self._hide_typed, stretches if images else [text]))
+
+    def encode(self, text: str, markups: Sequence[str], *, opening: bool = False) -> list[int]:
+        """A prompt's ids, with each placeholder replaced by an image's markup."""
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The prompt holds half of a surrogate pair.") from None
         first, *between = text.split(self._rule.placeholder)
         if len(between) != len(markups):
             raise RequestError(
@@ -86,11 +106,17 @@ class Tokenizer:
                 "It may not take images in messages of that role."
             )
         if not self._rule.tokenize_apart:
-            return self._encode(first + "".join(map(str.__add__, markups, between)))
-        ids = [*self._opening, *self._encode(first)]
+            text = first + "".join(map(str.__add__, markups, between))
+            return self._opening * opening + self._encode(text)
+        ids = self._opening * opening + self._encode(first)
         for markup, text in zip(markups, between, strict=True):
             ids += [*self._encode(markup), *self._opening, *self._encode(text)]
         return ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        for token in token_ids:
+            check_number("Each token id", token, 0, self.size - 1, required=True)
+        return self.backend.decode(list(token_ids), skip_special_tokens=False)
 
     def token_bytes(self, token_id: int) -> bytes:
         token = self.backend.id_to_token(token_id) or ""
@@ -101,12 +127,6 @@ class Tokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", token):
             return bytes.fromhex(token[3:5])
         return token.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").encode()
-
-    def _content(self, parts: list[dict[str, str]]) -> list[dict[str, str]] | str:
-        """A message's content in the form that the template takes."""
-        parts = [{**p, "text": self._hide_typed(p["text"])} if "text" in p else p for p in parts]
-        image = self._rule.inline_image
-        return parts if image is None else "".join(part.get("text", image) for part in parts)
 
     def _hide_typed(self, text: str) -> str:
         for token in {self._rule.placeholder, self._rule.image_token}:

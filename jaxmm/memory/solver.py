@@ -110,7 +110,8 @@ class _Solver:
             limits = limits._replace(max_image_tokens=lower)
         # No cap reaches a good context, so give up no more of it than buys something.
         enough = _NEARLY * tried[-1].pages
-        return next((fit for fit in tried if fit.fits and fit.pages >= enough), tried[-1])
+        usable = (f for f in tried if f.fits and f.limits.max_image_tokens < f.limits.max_model_len)
+        return next((fit for fit in usable if fit.pages >= enough), tried[-1])
 
     def verify(self, fit: _Fit) -> _Fit:
         """Compiles the final programs, and solves again if they need more than the probes did."""

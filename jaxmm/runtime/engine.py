@@ -1,20 +1,30 @@
-"""A started model, which turns conversations into jobs for its step loop."""
+"""A started model: its plan, the threads that prepare requests, and the loop that runs them."""
 
-import secrets
-from collections.abc import Mapping
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from jaxmm.config import SamplingParams, Settings
-from jaxmm.engine.detokenizer import Detokenizer
-from jaxmm.engine.request import Request, Sampling
-from jaxmm.errors import ModelError, RequestError
-from jaxmm.inputs.messages import Messages
+from jaxmm.config import Settings
+from jaxmm.errors import EngineError, ModelError
+from jaxmm.inputs.fetch import Fetcher
+from jaxmm.inputs.messages import Conversation
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import dummy_reader, open_checkpoint
-from jaxmm.runtime.loop import Job, StepLoop
+from jaxmm.runtime.intake import Intake, default_params
+from jaxmm.runtime.loop import StepLoop
 from jaxmm.runtime.planner import Planner, open_model
 from jaxmm.runtime.startup import start
+from jaxmm.tuning.child import seconds_from
+
+# Pillow and the tokenizer release the GIL. Each worker holds one full-size picture at most.
+_WORKERS = min(8, max(2, os.cpu_count() or 1))
+
+
+def _step_limit(gpu: bool) -> float:
+    """One largest image takes seconds on a GPU, and can take many minutes on a CPU."""
+    return seconds_from("JAXMM_STEP_SECONDS", 120 if gpu else 3600)
 
 
 class Engine:
@@ -22,63 +32,65 @@ class Engine:
         blueprint = open_model(model, settings)
         folder, dummy = blueprint.folder, settings.load_format == "dummy"
         if folder.fetch_tokenizer():
-            self._tokenizer = Tokenizer.load(folder, blueprint.rule)
+            tokenizer = Tokenizer.load(folder, blueprint.rule)
         elif dummy:
-            self._tokenizer = Tokenizer.of_bytes(blueprint.rule)
+            tokenizer = Tokenizer.of_bytes(blueprint.rule)
         else:
             raise ModelError(f"{folder.name} has no tokenizer. --load-format dummy needs none.")
+        self.generation = folder.read("generation_config.json")
+        default_params(self.generation)  # to refuse a bad one now
         # A local checkpoint's faults show before the wait for compiling. A download waits until
         # the model is known to fit.
         read = dummy_reader(blueprint.dtype) if dummy else None
         if not (read or folder.on_hub):
             read = open_checkpoint(blueprint)
         planner = Planner(blueprint, settings)
+        step_limit = _step_limit(gpu=planner.target.chip is not None)
         self.plan, runner = start(planner, lambda: read or open_checkpoint(blueprint))
 
-        self._prompts = PromptBuilder(
-            self._tokenizer,
+        prompts = PromptBuilder(
+            tokenizer,
             blueprint.rule,
             self.plan.max_model_len,
             self.plan.max_image_tokens,
             planner.workload.processor_kwargs,
             settings.max_images,
         )
-        self._generation = folder.read("generation_config.json")
-        eos = self._generation.get("eos_token_id")
-        self._eos: set[Any] = {
-            *(eos if isinstance(eos, list) else [eos]),
-            *self._tokenizer.stop_ids,
-        }
-        self.loop = StepLoop(runner)
+        self.intake = Intake(prompts, self.generation, blueprint.model.decoder.spec.vocab)
+        self.loop = StepLoop(runner, step_limit)
+        self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
+        self._workers = ThreadPoolExecutor(_WORKERS, "jaxmm-intake")
 
-    def prepare(
-        self,
-        messages: Messages,
-        params: SamplingParams | None,
-        max_image_tokens: int | None,
-        mm_processor_kwargs: Mapping[str, Any] | None,
-    ) -> Job:
-        """All of a request's checks and host work, on the caller's thread."""
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}.")
-        prompt = self._prompts.build(
-            messages, params.max_tokens, max_image_tokens, mm_processor_kwargs
-        )
-        room = self.plan.max_model_len - len(prompt.token_ids)
-        max_length = len(prompt.token_ids) + (params.max_tokens or room)
-        request = Request(prompt, max_length, self._sampling(params))
-        return Job(request, Detokenizer(request, params, self._tokenizer, self._eos))
+    def prepare[T](
+        self, conversation: Conversation, work: Callable[[Conversation], T]
+    ) -> Future[T]:
+        """Fetches a conversation's URLs, then does `work` on a worker. Cancelling stops either."""
+        if error := self.loop.stats().error:
+            raise EngineError(error)
+        self.intake.prompts.check_count(conversation.images)
+        result: Future[T] = Future()
+        fetched = self._fetcher.fetch(conversation.images)
 
-    def _sampling(self, params: SamplingParams) -> Sampling:
-        def option(name: str, default: float) -> Any:
-            given = getattr(params, name), self._generation.get(name), default
-            return next(value for value in given if value is not None)
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    if fetched.cancelled():
+                        raise EngineError("The engine has been closed.")
+                    result.set_result(work(conversation._replace(images=fetched.result())))
+                except BaseException as error:
+                    result.set_exception(error)
 
-        return Sampling(
-            temperature=option("temperature", 1.0),
-            top_p=option("top_p", 1.0),
-            top_k=option("top_k", 0),
-            seed=secrets.randbits(64) if params.seed is None else int(params.seed),
-            top_logprobs=params.logprobs or 0,
-        )
+        def hand_over(_: object) -> None:
+            try:
+                self._workers.submit(run)
+            except RuntimeError:  # the workers have been shut down
+                run()
+
+        result.add_done_callback(lambda _: fetched.cancel())
+        fetched.add_done_callback(hand_over)
+        return result
+
+    def close(self) -> None:
+        self.loop.close()
+        self._fetcher.close()
+        self._workers.shutdown(wait=False)

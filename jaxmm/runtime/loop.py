@@ -3,13 +3,14 @@
 import logging
 import queue
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
-from jaxmm.engine.detokenizer import Detokenizer
+from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Scheduler, Step
 from jaxmm.errors import EngineError
@@ -24,13 +25,8 @@ logger = logging.getLogger("jaxmm")
 _MAX_FRUITLESS_REBUILDS = 3
 _IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower max_image_tokens."
 
-# Called on the engine's thread with each piece, or with the error that ends the request.
+# Called on the engine's thread with each piece, or with the error that ends a request.
 type Listener = Callable[[Reply | EngineError], None]
-
-
-class Job(NamedTuple):
-    request: Request
-    detokenizer: Detokenizer
 
 
 @dataclass
@@ -42,41 +38,60 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    encoded_images: int = 0
+    images: int = 0
+    encoded_images: int = 0  # those that were not in the cache
     preemptions: int = 0
     rebuilds: int = 0  # of the device's state, after memory ran short
     vision_batch_patches: int = 0  # the most that are packed; it falls if memory runs short
     compilations_after_ready: int = 0
 
+    @property
+    def cached_images(self) -> int:
+        return max(0, self.images - self.encoded_images)
+
 
 class StepLoop:
     """Other threads only send it messages, so the scheduler needs no lock."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, step_limit: float) -> None:
         self._scheduler, self._runner = Scheduler(runner.capacity), runner
-        self._fruitless_rebuilds = 0  # since the last token
-        self._jobs: dict[Request, tuple[Detokenizer, Listener]] = {}
+        self._jobs: dict[Request, Job] = {}
+        self._listeners: dict[Request, Listener] = {}  # also of the jobs still in the inbox
         self._in_flight: Launched | None = None
+        self._step_began: float | None = None
+        self._fruitless_rebuilds = 0  # since the last token
         self._stats = Stats()
         self._compilations_when_ready = compilations.value
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._accepting = threading.Lock()  # no job may enter the inbox after its last emptying
+        self._accepting = threading.Lock()  # no job may be accepted after the last have been failed
         self._thread = threading.Thread(target=self._run, name="jaxmm-engine", daemon=True)
+        self._ended = threading.Event()  # that thread has returned, or is given up for lost
         self._thread.start()
+        threading.Thread(
+            target=self._watch, args=[step_limit], name="jaxmm-watch", daemon=True
+        ).start()
 
-    def submit(self, job: Job, listener: Listener) -> None:
+    def submit(self, jobs: Sequence[Job], listener: Listener) -> None:
         def add() -> None:
-            self._jobs[job.request] = job.detokenizer, listener
-            self._scheduler.add(job.request)
+            for job in jobs:
+                self._jobs[job.request] = job
+                self._scheduler.add(job.request)
 
         with self._accepting:
             if self._stats.error:
                 raise EngineError(self._stats.error)
+            self._listeners |= dict.fromkeys((job.request for job in jobs), listener)
             self._inbox.put(add)
 
-    def abort(self, job: Job) -> None:
-        """Does nothing to a job that has ended."""
-        self._inbox.put(lambda: self._finish(job.request))
+    def abort(self, jobs: Sequence[Job]) -> None:
+        """Does nothing to those that have ended."""
+
+        def finish() -> None:
+            for job in jobs:
+                self._finish(job.request)
+
+        if not all(job.request.finished for job in jobs):
+            self._inbox.put(finish)
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
@@ -85,6 +100,7 @@ class StepLoop:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_usage=1 - scheduler.pages.available / scheduler.pages.size,
+            images=scheduler.image_uses,
             preemptions=scheduler.preemptions,
             vision_batch_patches=self._runner.vision_patches,
             compilations_after_ready=compilations.value - self._compilations_when_ready,
@@ -93,7 +109,7 @@ class StepLoop:
     def close(self) -> None:
         self._inbox.put(lambda: self._stop("The engine has been closed."))
         if threading.current_thread() is not self._thread:  # the collector may call from there
-            self._thread.join()
+            self._ended.wait()
 
     def _run(self) -> None:
         try:
@@ -102,43 +118,109 @@ class StepLoop:
                     self._step()
                 else:
                     self._inbox.get()()
-            if self._in_flight:
-                self._in_flight.read()
         except Exception as error:
             logger.exception("The engine failed.")
             self._stop(f"The engine has failed: {first_line(error)}")
-        while not self._inbox.empty():
-            self._inbox.get()()
-        self._in_flight = None
-        self._runner.close()
-        for _, listener in self._jobs.values():
+        try:
+            self._fail_all()
+            self._step_began, self._in_flight = time.monotonic(), None
+            self._runner.close()
+        finally:
+            self._ended.set()
+
+    def _watch(self, step_limit: float) -> None:
+        """On a thread of its own, since nothing can interrupt a wait for the device."""
+        while not self._ended.wait(min(1, step_limit / 4)):
+            if (began := self._step_began) and time.monotonic() - began > step_limit:
+                reason = f"A step has taken over {step_limit:g} s (JAXMM_STEP_SECONDS)."
+                logger.error(reason)
+                self._stop(f"The engine has stalled. {reason}")
+                self._fail_all()
+                self._ended.set()
+
+    def _fail_all(self) -> None:
+        """Once it has stopped. Jobs that were still in the inbox are failed too."""
+        with self._accepting:
+            listeners, self._listeners = self._listeners, {}
+        for listener in list(listeners.values()):
             listener(EngineError(self._stats.error))
-        self._jobs.clear()
 
     def _stop(self, reason: str) -> None:
         with self._accepting:
             self._stats.error = self._stats.error or reason
 
     def _step(self) -> None:
+        self._step_began = time.monotonic()
         try:
             self._launch_and_read()
         except Exception as error:
             if not shortage(error):
                 raise
             self._recover(error)
+        self._step_began = None
 
     def _launch_and_read(self) -> None:
         step = self._scheduler.schedule()
         self._stats.encoded_images += len(step.encodes)
-        previous = self._in_flight
-        self._in_flight = self._runner.launch(step) if step.chunks else None
-        self._fail_lost_images(step)
+        launched = None
+        if step.chunks:
+            forward = self._runner.forward(step)
+            self._fail_lost_images(step)
+            # A grammar needs the token before. The device has the forward pass to get on with.
+            if any(
+                r.unread > 1 and not r.finished and self._jobs[r].matcher for r in forward.requests
+            ):
+                self._read()
+            launched = self._runner.sample(forward, self._bans(forward.requests))
+        self._read()
+        self._in_flight = launched
+
+    def _read(self) -> None:
+        previous, self._in_flight = self._in_flight, None
         if previous:
             sampled = previous.read()
             rows = zip(previous.requests, sampled["ids"], sampled["logprobs"], strict=True)
             for request, ids, logprobs in rows:
                 if not request.finished:  # else it ended while this step ran
                     self._deliver(request, ids, logprobs)
+
+    def _bans(self, requests: list[Request]) -> dict[int, np.ndarray]:
+        bans = {}
+        for row, request in enumerate(requests):
+            if not request.finished and (job := self._jobs[request]).restricted:
+                with self._failing_alone(request):
+                    if (bits := job.banned(self._runner.vocab)) is not None:
+                        bans[row] = bits
+        return bans
+
+    def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
+        if ids[0] < 0:
+            self._fail(request, "The model's logits are not finite. Try a wider --dtype.")
+            return
+        if len(request.token_ids) == request.prompt_length:
+            self._stats.prompt_tokens += request.prompt_length
+            self._stats.cached_tokens += request.cached_tokens or 0
+        self._stats.generated_tokens += 1
+        self._fruitless_rebuilds = 0
+        self._scheduler.append(request, int(ids[0]))
+        with self._failing_alone(request):
+            piece = self._jobs[request].accept(ids, logprobs)
+            listener = self._listeners.get(request)
+            if piece.finish_reason:
+                self._finish(request)
+            if listener:
+                listener(piece)
+
+    @contextmanager
+    def _failing_alone(self, request: Request) -> Iterator[None]:
+        """Around one request's host work: its text, its parser and its grammar."""
+        try:
+            yield
+        except EngineError as error:
+            self._fail(request, str(error))
+        except Exception as error:
+            logger.exception("A request's output failed.")
+            self._fail(request, f"The request's output failed: {first_line(error)}")
 
     def _recover(self, error: Exception) -> None:
         """A failed call may have consumed the pools, so make new ones and compute again."""
@@ -160,26 +242,12 @@ class StepLoop:
             lost.clear()
 
     def _fail(self, request: Request, reason: str) -> None:
-        _, listener = self._jobs[request]
+        listener = self._listeners.get(request)
         self._finish(request, spoilt=True)
-        listener(EngineError(reason))
-
-    def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
-        detokenizer, listener = self._jobs[request]
-        if ids[0] < 0:
-            self._fail(request, "The model's logits are not finite. Try a wider --dtype.")
-            return
-        if len(request.token_ids) == request.prompt_length:
-            self._stats.prompt_tokens += request.prompt_length
-            self._stats.cached_tokens += request.cached_tokens or 0
-        self._stats.generated_tokens += 1
-        self._fruitless_rebuilds = 0
-        self._scheduler.append(request, int(ids[0]))
-        piece = detokenizer.piece(ids, logprobs)
-        if piece.finish_reason:
-            self._finish(request)
-        listener(piece)
+        if listener:
+            listener(EngineError(reason))
 
     def _finish(self, request: Request, *, spoilt: bool = False) -> None:
+        self._listeners.pop(request, None)
         if self._jobs.pop(request, None):
             self._scheduler.finish(request, spoilt=spoilt)

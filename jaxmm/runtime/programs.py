@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax import ShapeDtypeStruct as Shape
 
-from jaxmm.engine.buckets import Buckets, TextBucket
-from jaxmm.engine.wire import SAMPLING, Layout
+from jaxmm.engine.buckets import Buckets, TextBucket, sample_rows
+from jaxmm.engine.wire import HISTORY, SAMPLING, Layout
 from jaxmm.models.decoder import Tokens
 from jaxmm.models.families import Blueprint
 from jaxmm.models.patches import Patches
@@ -18,8 +18,12 @@ from jaxmm.ops.calls import Ops
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Chip, Site
 from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.params import MAX_BIASES
 from jaxmm.runtime import sampler
-from jaxmm.units import PAGE
+from jaxmm.runtime.sampler import History
+from jaxmm.units import PAGE, cdiv
+
+HISTORIES_IN_FLIGHT = 32  # each is as long as the vocabulary, so a step waits after this many
 
 
 class PoolSizes(NamedTuple):
@@ -36,7 +40,7 @@ class Program(NamedTuple):
     """
 
     name: str
-    stage: str  # allocate, vision, text, sample or table
+    stage: str  # allocate, vision, text, sample, table or history
     function: Callable[..., Any]
     reads: tuple[str, ...]
     updates: tuple[str, ...]
@@ -49,12 +53,18 @@ class Program(NamedTuple):
 def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
     """All that stays on the device between steps."""
     model, entries = blueprint.model, {"page": sizes.pages, "request": sizes.requests}
+    vocab = model.decoder.spec.vocab
     return {
         "weights": [Shape(weight.shape, weight.dtype) for weight in blueprint.weights],
         "caches": [Shape((entries[c.per], *c.shape), c.dtype) for c in model.decoder.caches],
         "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
         "page_table": Shape((sizes.requests, sizes.pages_per_request), jnp.int32),
         "last_tokens": Shape((sizes.requests,), jnp.int32),
+        "history": History(
+            Shape((sizes.requests, vocab), jnp.uint16), _ints(sizes.requests, 2, MAX_BIASES)
+        ),
+        # Always zero. They spare an upload in steps where no token is banned.
+        "no_bans": {rows: _bans(rows, vocab) for rows in sample_rows(sizes.requests)},
     }
 
 
@@ -79,9 +89,12 @@ def program_list(
     def sample(rows: int) -> Program:
         function = partial(_sample, blueprint, selection, rows)
         hidden = Shape((sizes.requests, blueprint.model.decoder.spec.width), blueprint.dtype)
-        inputs = hidden, _ints(sizes.requests, SAMPLING.itemsize // 4)
-        return Program(f"sample_{rows}", "sample", function, ("weights",), ("last_tokens",), inputs)
+        inputs = hidden, _ints(sizes.requests, SAMPLING.itemsize // 4), _bans(rows, vocab)
+        updates = "last_tokens", "history"
+        return Program(f"sample_{rows}", "sample", function, ("weights",), updates, inputs)
 
+    vocab = blueprint.model.decoder.spec.vocab
+    history = Shape((vocab,), jnp.uint16), _ints(HISTORY.size)
     row = _ints(1 + sizes.pages_per_request)
     return [
         Program("allocate", "allocate", partial(_allocate, blueprint, sizes), (), (), ()),
@@ -89,6 +102,7 @@ def program_list(
         *map(text, buckets.decodes + buckets.mixed),
         *map(sample, buckets.samples),
         Program("map_pages", "table", _map_pages, (), ("page_table",), (row,)),
+        Program("set_history", "history", _set_history, (), ("history",), history),
     ]
 
 
@@ -109,6 +123,10 @@ def sites_of(blueprint: Blueprint) -> list[Site]:
 
 def _ints(*shape: int) -> Shape:
     return Shape(shape, jnp.int32)
+
+
+def _bans(rows: int, vocab: int) -> Shape:
+    return Shape((rows, cdiv(vocab, 32)), jnp.uint32)
 
 
 def _allocate(blueprint: Blueprint, sizes: PoolSizes) -> tuple[dict[str, Any]]:
@@ -186,22 +204,30 @@ def _map_pages(page_table: Array, slot_and_pages: Array) -> tuple[Array, None]:
     return page_table.at[slot_and_pages[0]].set(slot_and_pages[1:]), None
 
 
+def _set_history(history: History, counts: Array, buffer: Array) -> tuple[History, None]:
+    row = HISTORY.split(buffer)
+    parts = zip(history, (counts, row["biases"]), strict=True)
+    return History(*(table.at[row["slot"][0]].set(part) for table, part in parts)), None
+
+
 def _sample(
     blueprint: Blueprint,
     selection: Selection,
     rows: int,
     weights: list[Array],
     last_tokens: Array,
+    history: History,
     hidden: Array,
     table: Array,
-) -> tuple[Array, Array]:
+    banned: Array,
+) -> tuple[Array, History, Array]:
     """Computes logits for the rows that sample, and leaves each token where the next step looks."""
     options = sampler.Options.from_table(table[:rows])
     ops = Ops(selection, jnp.array([rows]))
-    sampled = sampler.sample(
-        blueprint.with_weights(weights).decoder.logits(ops, hidden[:rows]), options
-    )
-    return last_tokens.at[options.slot].set(sampled[:, 0], mode="drop"), sampled
+    logits = blueprint.with_weights(weights).decoder.logits(ops, hidden[:rows])
+    sampled = sampler.sample(logits, options, history, banned)
+    last_tokens = last_tokens.at[options.slot].set(sampled[:, 0], mode="drop")
+    return last_tokens, history.after(options, sampled[:, 0]), sampled
 
 
 def byte_size(shapes: Any) -> int:

@@ -2,16 +2,18 @@
 
 import logging
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxmm.engine.packing import PlacedCrop, pack_text, pack_vision, placed_crops
+from jaxmm.engine.packing import PlacedCrop, pack_history, pack_text, pack_vision, placed_crops
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import PlacedImage, Step
 from jaxmm.engine.wire import SAMPLED, SAMPLING
 from jaxmm.progress import progress
+from jaxmm.runtime.programs import HISTORIES_IN_FLIGHT
 from jaxmm.runtime.shortage import shortage
 from jaxmm.runtime.workload import Build
 
@@ -23,6 +25,14 @@ class _Encode(NamedTuple):
 
     crops: list[PlacedCrop]
     done: jax.Array | None  # raises if the call failed on the device; None if it failed to launch
+
+
+class Forward(NamedTuple):
+    """A step that has been launched as far as the sampler."""
+
+    requests: list[Request]  # those that sample
+    hidden: jax.Array
+    options: jax.Array
 
 
 class Launched(NamedTuple):
@@ -48,6 +58,7 @@ class Runner:
         self.lost_images: set[bytes] = set()  # the digests of those that failed alone
         self._executables = {entry.program.name: entry for entry in build.executables}
         self._table_width = build.resident["page_table"].shape[1]
+        self.vocab: int = build.resident["history"].counts.shape[1]
         self._resident: dict[str, Any] = {"weights": weights}
         self._encodes: deque[list[_Encode]] = deque(maxlen=2)  # of the steps in flight
 
@@ -61,27 +72,39 @@ class Runner:
             for name, (program, *_) in self._executables.items():
                 inputs = [np.zeros(x.shape, x.dtype) for x in program.inputs]
                 if program.stage == "sample":  # zeros would take only its greedy branch
-                    options = inputs[-1].view(SAMPLING)
-                    for field in ("temperature", "top_k", "top_logprobs"):
+                    options = inputs[1].view(SAMPLING)
+                    for field in ("temperature", "top_k", "top_logprobs", "adjusts"):
                         options[field] = 1
                 if program.stage != "allocate":
                     jax.block_until_ready((self._call(name, *inputs), self._resident))
                 advance(1)
 
-    def launch(self, step: Step) -> Launched:
+    def forward(self, step: Step) -> Forward:
         self._encodes.append([])
         for request in step.prefix_hits:
             row = np.zeros(1 + self._table_width, np.int32)
             row[: 1 + len(request.pages)] = request.slot, *request.pages
             self._call("map_pages", row)
+        for count, request in enumerate(r for r in step.admitted if r.sampling.adjusts):
+            if count and count % HISTORIES_IN_FLIGHT == 0:
+                jax.block_until_ready(self._resident["history"])
+            self._call("set_history", *pack_history(request, self.vocab))
         self._encode(step.encodes, self._encodes[-1])
         text = pack_text(step.chunks, self._buckets)
-        result, options = self._call(text.bucket.name, text.buffer)
-        if text.sampling:
-            rows = next(size for size in self._buckets.samples if size >= len(text.sampling))
-            result = self._call(f"sample_{rows}", result, options)
-            result.copy_to_host_async()
-        return Launched(text.sampling, result, self._encodes[-1])
+        return Forward(text.sampling, *self._call(text.bucket.name, text.buffer))
+
+    def sample(self, forward: Forward, bans: Mapping[int, np.ndarray]) -> Launched:
+        """`bans` has the bits of those rows that may not take every token."""
+        if not forward.requests:
+            return Launched([], forward.hidden, self._encodes[-1])
+        rows = next(size for size in self._buckets.samples if size >= len(forward.requests))
+        banned = self._resident["no_bans"][rows]
+        if bans:
+            banned = np.zeros(banned.shape, np.uint32)
+            banned[list(bans)] = list(bans.values())
+        sampled = self._call(f"sample_{rows}", forward.hidden, forward.options, banned)
+        sampled.copy_to_host_async()
+        return Launched(forward.requests, sampled, self._encodes[-1])
 
     def blame_vision(self) -> bool:
         """After a step has run short of memory: if a vision call did it, avoids that call."""

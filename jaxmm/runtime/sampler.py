@@ -1,13 +1,13 @@
 """Sampling on the device. It never sorts the vocabulary, and skips what no request asks for."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmm.config import MAX_TOP_LOGPROBS
-from jaxmm.engine.wire import SAMPLING
+from jaxmm.engine.wire import MAX_COUNT, SAMPLING
+from jaxmm.params import MAX_TOP_LOGPROBS
 
 _GREEDY_BELOW = 1e-5
 
@@ -21,9 +21,14 @@ class Options(NamedTuple):
     temperature: Array
     top_p: Array
     top_k: Array
+    min_p: Array
+    presence_penalty: Array
+    frequency_penalty: Array
+    repetition_penalty: Array
+    top_logprobs: Array
     seed_low: Array
     seed_high: Array
-    top_logprobs: Array
+    adjusts: Array
 
     @classmethod
     def from_table(cls, table: Array) -> "Options":
@@ -31,12 +36,31 @@ class Options(NamedTuple):
         return cls(**{n: lax.bitcast_convert_type(table[:, i], SAMPLING[n]) for i, n in columns})
 
 
-def sample(logits: Array, options: Options) -> Array:
-    """Rows of `wire.SAMPLED`, as int32, from float32 `logits[requests, vocab]`."""
-    greedy = options.temperature < _GREEDY_BELOW
-    best = jnp.argmax(logits, axis=-1)
+class History(NamedTuple):
+    """Each slot's part of the sampler's state. `wire.HISTORY` gives the encodings."""
+
+    counts: Any  # uint16[requests, vocab]
+    biases: Any  # int32[requests, 2, MAX_BIASES]
+
+    def after(self, options: Options, tokens: Array) -> "History":
+        at = self.counts.at[jnp.where(options.adjusts, options.slot, len(self.counts)), tokens]
+        counts = jnp.minimum(at.get(mode="clip"), MAX_COUNT - 2) + 2
+        return self._replace(counts=at.set(counts, mode="drop"))
+
+
+def sample(logits: Array, options: Options, history: History, banned: Array) -> Array:
+    """Rows of `wire.SAMPLED`, as int32, from float32 `logits[rows, vocab]`.
+
+    `banned` is uint32, with a bit for each token that a row must not take.
+    """
+
+    adjusting = options.adjusts.any() | banned.any()
+    scores = lax.cond(
+        adjusting, lambda x: _adjusted(x, options, history, banned), jnp.asarray, logits
+    )
+    greedy, best = options.temperature < _GREEDY_BELOW, jnp.argmax(scores, axis=-1)
     token = lax.cond(
-        greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(logits, options))
+        greedy.all(), lambda: best, lambda: jnp.where(greedy, best, _draw(scores, options))
     )
 
     ids = jnp.concat([token[:, None], _likeliest(logits, options.top_logprobs.max())], axis=1)
@@ -46,12 +70,30 @@ def sample(logits: Array, options: Options) -> Array:
     return jnp.concat([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
 
 
+def _adjusted(logits: Array, options: Options, history: History, banned: Array) -> Array:
+    """Biases, then the repetition penalty, then OpenAI's two, which see only the output."""
+    adjusts, row = options.adjusts[:, None] > 0, jnp.arange(len(logits))[:, None]
+    ids, bits = jnp.take(history.biases, options.slot, axis=0, mode="clip").swapaxes(0, 1)
+    at = logits.at[row, jnp.where(adjusts & (ids >= 0), ids, logits.shape[1])]
+    logits = at.add(lax.bitcast_convert_type(bits, jnp.float32), mode="drop")
+
+    counts = jnp.where(adjusts, jnp.take(history.counts, options.slot, axis=0, mode="clip"), 0)
+    factor, written = jnp.where(counts > 0, options.repetition_penalty[:, None], 1), counts // 2
+    logits = jnp.where(logits > 0, logits / factor, logits * factor)
+    logits -= written * options.frequency_penalty[:, None]
+    logits -= (written > 0) * options.presence_penalty[:, None]
+
+    is_banned = banned[:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+    return jnp.where(is_banned.reshape(len(logits), -1)[:, : logits.shape[1]], -jnp.inf, logits)
+
+
 def _draw(logits: Array, options: Options) -> Array:
-    """Temperature, then top_k, then top_p of what is left, as transformers orders them."""
+    """Temperature, then min_p and top_k, then top_p of what is left, as vLLM orders them."""
     temperature = jnp.maximum(options.temperature, _GREEDY_BELOW)[:, None]
     scores = (logits - logits.max(axis=-1, keepdims=True)) / temperature
     odds = jnp.exp(scores)
     floor = _cut_off(odds, jnp.ones(()), options.top_k, wanted=options.top_k > 0)
+    floor = jnp.maximum(floor, options.min_p[:, None])
     mass = jnp.where(odds >= floor, odds, 0)
     goal = options.top_p * mass.sum(axis=-1)
     floor = jnp.maximum(floor, _cut_off(odds, mass, goal, wanted=options.top_p < 1))

@@ -17,7 +17,14 @@ from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Site
 from jaxmm.runtime.compiler import Compiler, Executable
 from jaxmm.runtime.program_store import ProgramStore
-from jaxmm.runtime.programs import PoolSizes, Program, byte_size, program_list, resident_shapes
+from jaxmm.runtime.programs import (
+    HISTORIES_IN_FLIGHT,
+    PoolSizes,
+    Program,
+    byte_size,
+    program_list,
+    resident_shapes,
+)
 from jaxmm.units import PAGE, cdiv
 
 _PROBE_PAGES = 8
@@ -126,13 +133,17 @@ class Workload:
 
     def _footprint(self, limits: Limits, costs: list[tuple[Program, ProgramMemory]]) -> Footprint:
         resident = resident_shapes(self.blueprint, self._sizes(limits, pages=0))
-        state = byte_size([resident[name] for name in ("caches", "page_table", "last_tokens")])
+        state = byte_size(resident) - self.weights_bytes - byte_size(resident["images"])
         # Programs run one at a time, so temporaries never add up. Inputs and results do: a step
-        # holds those of one call of each stage and of a table row for each request admitted, and
-        # two steps are in flight.
+        # holds those of one call of each stage and of rows for the requests admitted, and two
+        # steps are in flight.
+        rows = {
+            "table": limits.max_num_seqs,
+            "history": min(limits.max_num_seqs, HISTORIES_IN_FLIGHT),
+        }
         io: dict[str, int] = {}
         for program, memory in costs:
-            calls = limits.max_num_seqs if program.stage == "table" else 1
+            calls = rows.get(program.stage, 1)
             io[program.stage] = max(io.get(program.stage, 0), calls * memory.io_bytes)
         memories = tuple(memory for _, memory in costs)
         activations = max(memory.temp_bytes for memory in memories) + 2 * sum(io.values())

@@ -1,38 +1,45 @@
-"""The FastAPI application: its routes, and errors in OpenAI's shape."""
+"""The FastAPI application: the routes about the server itself, and errors in OpenAI's shape."""
 
+import base64
+import hashlib
+import re
 import time
+from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from jaxmm.errors import EngineError, RequestError
 from jaxmm.llm import AsyncLLM
-from jaxmm_serving import chat
-from jaxmm_serving.metrics import EngineMetrics
-from jaxmm_serving.protocol import ChatRequest, error_body
+from jaxmm_serving import chat, completions, lightllm, tokens
+from jaxmm_serving.gate import Gate
+from jaxmm_serving.metrics import Metrics
+from jaxmm_serving.responses import error_body, json_response
 
 
-def create_app(llm: AsyncLLM, name: str) -> FastAPI:
+def create_app(llm: AsyncLLM, name: str, api_key: str | None = None) -> FastAPI:
     # The interactive pages are off because they load scripts from other sites.
     app = FastAPI(title="jaxmm", docs_url=None, redoc_url=None)
-    metrics, created = EngineMetrics(llm, name), int(time.time())
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatRequest, request: Request) -> Response:
-        if body.model not in (None, name):
-            raise HTTPException(
-                404, f"This server has the model {name!r}, not {body.model!r:.200}."
-            )
-        return await chat.complete(llm, name, body, request.receive)
+    app.state.llm, app.state.name, app.state.metrics = llm, name, Metrics(llm, name)
+    app.add_middleware(Gate, api_key=api_key)
+    for routes in (chat, completions, tokens, lightllm):
+        app.include_router(routes.router)
+    for kind in (RequestError, EngineError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _error_response)
+    created, (page, policy) = int(time.time()), _page()
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         model = {"id": name, "object": "model", "created": created, "owned_by": "jaxmm"}
         return {"object": "list", "data": [{**model, "max_model_len": llm.plan.max_model_len}]}
+
+    @app.get("/v1/plan")
+    async def plan() -> dict[str, Any]:
+        return llm.plan.to_dict()
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -40,25 +47,42 @@ def create_app(llm: AsyncLLM, name: str) -> FastAPI:
             raise HTTPException(503, error)
         return {"status": "ok"}
 
-    @app.get("/metrics")
-    async def prometheus() -> Response:
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+    for path in ("/health", "/healthz", "/readiness", "/liveness"):  # the others are LightLLM's
+        app.add_api_route(path, health, methods=["GET", "HEAD"], include_in_schema=False)
 
-    for kind in (RequestError, EngineError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _error_response)
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(app.state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
     return app
 
 
+def _page() -> tuple[str, str]:
+    """The page, and a policy under which only its own script runs and nothing outside loads."""
+    page = files(__package__).joinpath("page.html").read_text("utf-8")
+    [script] = re.findall('<script type="module">(.*)</script>', page, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return page, (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "img-src data:; connect-src 'self'; frame-ancestors 'none'"
+    )
+
+
 async def _error_response(_: Request, error: Exception) -> Response:
-    headers = None
+    headers = param = None
     match error:
         case HTTPException():
             status, message, headers = error.status_code, error.detail, error.headers
         case RequestValidationError():
             # Only the place and the rule: pydantic's full report would echo the payload.
             first = error.errors()[0]
-            place = ".".join(map(str, first["loc"][1:])) if first["type"] != "json_invalid" else ""
-            status, message = 400, f"{place or 'The body'}: {first['msg']}."
+            place = [] if first["type"] == "json_invalid" else first["loc"][1:]
+            param = ".".join(map(str, place))[:200] or None
+            status, message = 400, f"{param or 'The body'}: {first['msg']}."
         case _:
             status, message = 400 if isinstance(error, RequestError) else 500, str(error)
-    return JSONResponse(error_body(status, message), status, headers)
+    return json_response(error_body(status, message, param), status, headers)

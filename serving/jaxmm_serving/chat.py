@@ -1,95 +1,134 @@
-"""Answers one chat request, streamed or whole, for as long as its client stays."""
+"""OpenAI's /v1/chat/completions."""
 
-import asyncio
-import json
-import time
-import uuid
-from collections.abc import AsyncGenerator, Coroutine
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
-from fastapi import Response
-from fastapi.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from fastapi import APIRouter, Response
 
-from jaxmm.errors import EngineError
-from jaxmm.llm import AsyncLLM
-from jaxmm.reply import Reply, join
-from jaxmm_serving.protocol import ChatRequest, choice, error_body, usage
+from jaxmm.config import check_number
+from jaxmm.errors import RequestError
+from jaxmm.inputs.messages import parse_prompt
+from jaxmm.params import MAX_TOP_LOGPROBS
+from jaxmm.reply import Reply, TokenLogprob, ToolCall
+from jaxmm_serving.protocol import GenerationRequest, ModelBody, Unsupported
+from jaxmm_serving.responses import Json, openai_stream, whole
+from jaxmm_serving.service import ServiceParameter, refuse_paths
 
-_CLIENT_LEFT = 499
-
-
-async def complete(llm: AsyncLLM, name: str, body: ChatRequest, receive: Receive) -> Response:
-    body.check()
-    pieces = llm.stream(
-        body.messages,
-        body.sampling(),
-        max_image_tokens=body.max_image_tokens,
-        mm_processor_kwargs=body.mm_processor_kwargs,
-    )
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": name}
-
-    async def respond() -> Response:
-        if body.stream:  # headers wait for the first token, so that a refusal gets its own status
-            with_usage = bool(body.stream_options and body.stream_options.include_usage)
-            return _EventStream(_events(head, await anext(pieces), pieces, with_usage), pieces)
-        reply = join([piece async for piece in pieces])
-        answer = choice(reply, message={"role": "assistant", "content": reply.text})
-        content = {"choices": [answer], "usage": usage(reply, len(reply.token_ids))}
-        return JSONResponse({**head, "object": "chat.completion", **content})
-
-    return await _while_connected(respond(), receive) or Response(status_code=_CLIENT_LEFT)
+router = APIRouter()
 
 
-async def _events(
-    head: dict[str, Any], piece: Reply, rest: AsyncGenerator[Reply], with_usage: bool
-) -> AsyncGenerator[str]:
-    def event(data: dict[str, Any]) -> str:
-        return f"data: {json.dumps(data)}\n\n"
+class Conversation(ModelBody):
+    """The fields that shape a chat's prompt."""
 
-    head = {**head, "object": "chat.completion.chunk", **({"usage": None} if with_usage else {})}
-    delta = {"role": "assistant", "content": piece.text}
-    yield event({**head, "choices": [choice(piece, delta=delta)]})
-    tokens = len(piece.token_ids)
-    try:
-        async for piece in rest:
-            tokens += len(piece.token_ids)
-            yield event({**head, "choices": [choice(piece, delta={"content": piece.text})]})
-        if with_usage:
-            yield event({**head, "choices": [], "usage": usage(piece, tokens)})
-    except EngineError as error:
-        yield event(error_body(500, str(error)))
-    yield "data: [DONE]\n\n"
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("chat_template", "function_call"), ()),
+        **dict.fromkeys(("documents", "functions"), ([],)),
+        "add_special_tokens": (False,),
+        "media_io_kwargs": ({},),
+    }
 
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    max_image_tokens: int | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
 
-class _EventStream(StreamingResponse):
-    """Ends the request as soon as its client leaves. Starlette leaves that to the collector."""
-
-    def __init__(self, events: AsyncGenerator[str], pieces: AsyncGenerator[Reply]) -> None:
-        super().__init__(
-            events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"}
-        )
-        self._pieces = pieces
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await _while_connected(self.stream_response(send), receive)
-        finally:
-            await self._pieces.aclose()
+    def options(self) -> dict[str, Any]:
+        refuse_paths(parse_prompt(self.messages).images)
+        options = self.given(*Conversation.model_fields.keys() - {"model", "messages"})
+        if effort := options.pop("reasoning_effort", None):
+            implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            options["chat_template_kwargs"] = implied | (self.chat_template_kwargs or {})
+        return options
 
 
-async def _while_connected[T](work: Coroutine[Any, Any, T], receive: Receive) -> T | None:
-    """The work's result, or None if the client left first, which cancels it."""
+class ChatRequest(GenerationRequest, Conversation):
+    unsupported: ClassVar[Unsupported] = {
+        **GenerationRequest.unsupported,
+        **Conversation.unsupported,
+        **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
+        "echo": (False,),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
 
-    async def departure() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    include_reasoning: bool | None = None
 
-    tasks = asyncio.create_task(work), asyncio.create_task(departure())
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    return None if tasks[0].cancelled() else tasks[0].result()
+
+@router.post("/v1/chat/completions")
+async def chat_completions(body: ChatRequest, service: ServiceParameter) -> Response:
+    service.check(body)
+    check_number("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.")
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    params = body.sampling(max_tokens=body.max_completion_tokens, logprobs=logprobs)
+    pieces = service.stream(body.messages, params, **body.options())
+    calls = Counter[int]()  # by choice, once it has begun
+
+    def deltas(piece: Reply) -> Iterator[Json]:
+        delta = _content(piece, body)
+        if piece.index not in calls:
+            delta = {"role": "assistant", "content": "", **delta}
+        if piece.tool_calls:
+            numbered = enumerate(piece.tool_calls, calls[piece.index])
+            delta["tool_calls"] = [{"index": index, **_call(call)} for index, call in numbered]
+        calls[piece.index] += len(piece.tool_calls)
+        if delta or piece.logprobs or piece.finish_reason:
+            yield _choice(piece, delta=delta or {"content": ""})
+
+    def message(reply: Reply) -> Json:
+        content: Json = {"role": "assistant", "content": "", **_content(reply, body)}
+        if reply.tool_calls:
+            content |= {
+                "content": reply.text or None,
+                "tool_calls": [*map(_call, reply.tool_calls)],
+            }
+        return _choice(reply, message=content)
+
+    def write(replies: list[Reply]) -> Json:
+        head = service.head("chatcmpl", "chat.completion")
+        return {**head, "choices": [*map(message, replies)], "usage": service.usage.to_dict()}
+
+    if body.stream:
+        head = service.head("chatcmpl", "chat.completion.chunk")
+        return await openai_stream(service, body, pieces, head, deltas)
+    return await whole(service, pieces, write)
+
+
+def _content(reply: Reply, body: ChatRequest) -> Json:
+    """vLLM calls the reasoning `reasoning`. LightLLM and older clients know the longer name."""
+    reasoning = body.include_reasoning is not False and reply.reasoning
+    fields = {"content": reply.text, "reasoning": reasoning, "reasoning_content": reasoning}
+    return {name: text for name, text in fields.items() if text}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _choice(reply: Reply, **content: Json) -> Json:
+    logprobs = None
+    if reply.logprobs is not None:
+        entries = [
+            {**_logprob(entry), "top_logprobs": [*map(_logprob, entry.top)]}
+            for entry in reply.logprobs
+        ]
+        logprobs = {"content": entries}
+    ending = {"finish_reason": reply.finish_reason, "stop_reason": reply.stop_reason}
+    return {"index": reply.index, **content, "logprobs": logprobs, **ending}
+
+
+def _logprob(entry: TokenLogprob) -> Json:
+    token = entry.utf8.decode(errors="replace")
+    return {"token": token, "logprob": entry.logprob, "bytes": list(entry.utf8)}

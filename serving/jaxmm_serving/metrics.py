@@ -1,51 +1,130 @@
-"""The engine's counters for Prometheus, read only when they are scraped."""
+"""Prometheus metrics. Routers and dashboards read vLLM's names, so those are kept."""
 
 import math
+import time
+from collections import Counter as Tally
 from collections.abc import Iterator
 
+import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from jaxmm.llm import AsyncLLM
+from jaxmm.reply import Reply
+from jaxmm.units import PAGE
 
-# Routers and dashboards read vLLM's names, so those are kept where the meaning is the same.
-_METRICS = {
-    "running": (Gauge, "vllm:num_requests_running", "Requests that hold KV pages."),
-    "waiting": (Gauge, "vllm:num_requests_waiting", "Requests in the queue."),
-    "kv_usage": (Gauge, "vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1."),
-    "prompt_tokens": (Counter, "vllm:prompt_tokens", "Prompt tokens, cached ones included."),
-    "cached_tokens": (Counter, "vllm:prefix_cache_hits", "Prompt tokens found in the cache."),
-    "generated_tokens": (Counter, "vllm:generation_tokens", "Output tokens."),
-    "preemptions": (Counter, "vllm:num_preemptions", "Requests stopped for want of pages."),
-    "encoded_images": (Counter, "jaxmm_encoded_images", "Images run through the vision tower."),
-    "rebuilds": (Counter, "jaxmm_state_rebuilds", "Times that a step ran short of memory."),
-    "vision_batch_patches": (Gauge, "jaxmm_vision_batch_patches", "The most in a vision batch."),
+# Read from `Stats` when they are scraped.
+_STATS = {
+    "vllm:num_requests_running": (Gauge, "running", "Requests that hold KV pages."),
+    "vllm:num_requests_waiting": (Gauge, "waiting", "Requests in the queue."),
+    "vllm:kv_cache_usage_perc": (Gauge, "kv_usage", "The share of KV pages in use, from 0 to 1."),
+    "vllm:prompt_tokens": (Counter, "prompt_tokens", "Prompt tokens, cached ones included."),
+    "vllm:generation_tokens": (Counter, "generated_tokens", "Output tokens."),
+    "vllm:num_preemptions": (Counter, "preemptions", "Requests stopped for want of pages."),
+    "vllm:prefix_cache_queries": (Counter, "prompt_tokens", "Tokens sought in the prefix cache."),
+    "vllm:prefix_cache_hits": (Counter, "cached_tokens", "Tokens found there."),
+    "vllm:mm_cache_queries": (Counter, "images", "Images sought in the embedding cache."),
+    "vllm:mm_cache_hits": (Counter, "cached_images", "Images found there."),
+    "jaxmm_encoded_images": (Counter, "encoded_images", "Images run through the vision tower."),
+    "jaxmm_state_rebuilds": (Counter, "rebuilds", "Times that a step ran short of memory."),
+    "jaxmm_vision_batch_patches": (Gauge, "vision_batch_patches", "The most in a vision batch."),
 }
 _PLAN = {
-    "peak_bytes": ("jaxmm_peak_planned_bytes", "The planned peak of XLA's buffers."),
-    "peak_measured_bytes": ("jaxmm_peak_measured_bytes", "The allocator's peak in warm-up."),
-    "reserve_bytes": ("jaxmm_reserve_planned_bytes", "The estimate of all other device memory."),
-    "reserve_measured_bytes": ("jaxmm_reserve_measured_bytes", "That memory, after warm-up."),
+    "jaxmm_peak_planned_bytes": ("peak_bytes", "The planned peak of XLA's buffers."),
+    "jaxmm_peak_measured_bytes": ("peak_measured_bytes", "The allocator's peak in warm-up."),
+    "jaxmm_reserve_planned_bytes": ("reserve_bytes", "The estimate of all other device memory."),
+    "jaxmm_reserve_measured_bytes": ("reserve_measured_bytes", "That memory, after warm-up."),
+}
+_SECONDS = [round(10.0**power * step, 4) for power in range(-3, 3) for step in (1, 2.5, 5, 7.5)]
+_TOKENS = [10**power * step for power in range(6) for step in (1, 2, 5)]
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "inter_token_latency_seconds": "Between two tokens of a request.",
+    "request_time_per_output_token_seconds": "A request's mean time between tokens.",
+    "e2e_request_latency_seconds": "From a request's arrival to its last token.",
+    "request_queue_time_seconds": "In the queue.",
+    "request_prefill_time_seconds": "From admission to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_inference_time_seconds": "From admission to the last token.",
+    "request_prompt_tokens": "A request's prompt tokens.",
+    "request_generation_tokens": "A request's output tokens.",
 }
 
 
-class EngineMetrics(Collector):
+class Metrics(Collector):
     def __init__(self, llm: AsyncLLM, model_name: str) -> None:
         self._llm, self._model_name = llm, model_name
+        self._registry = prometheus.CollectorRegistry()
+        self._registry.register(self)
+        self.histograms = {
+            name: prometheus.Histogram(
+                f"vllm:{name}",
+                text,
+                ["model_name"],
+                registry=self._registry,
+                buckets=_SECONDS if name.endswith("seconds") else _TOKENS,
+            ).labels(model_name)
+            for name, text in _HISTOGRAMS.items()
+        }
+        self.finished = Tally(dict.fromkeys(("stop", "length"), 0))
+
+    def text(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._llm.stats
-        for field, (kind, name, text) in _METRICS.items():
-            metric = kind(name, text, labels=["model_name"])
-            metric.add_metric([self._model_name], getattr(stats, field))
-            yield metric
-        for field, (name, text) in _PLAN.items():
-            value = getattr(self._llm.plan, field)
-            yield Gauge(name, text, value=math.nan if value is None else value)
+        stats, plan = self._llm.stats, self._llm.plan
+        for name, (kind, field, text) in _STATS.items():
+            yield self._labelled(kind, name, text, getattr(stats, field))
+        for name, (field, text) in _PLAN.items():
+            value = getattr(plan, field)
+            yield self._labelled(Gauge, name, text, math.nan if value is None else value)
+        pool = {"block_size": str(PAGE), "num_gpu_blocks": str(plan.kv_cache_tokens // PAGE)}
+        yield self._labelled(Gauge, "vllm:cache_config_info", "The KV pool's size.", 1, **pool)
+        ended = Counter(
+            "vllm:request_success", "Finished requests.", labels=["model_name", "finished_reason"]
+        )
+        for reason, count in self.finished.items():
+            ended.add_metric([self._model_name, reason], count)
+        yield ended
         yield Counter(
             "jaxmm_compilations_after_ready",
             "XLA compilations in this process since start-up ended. It should stay 0.",
             value=stats.compilations_after_ready,
         )
+
+    def _labelled(self, kind: type, name: str, text: str, value: float, **labels: str) -> Metric:
+        metric = kind(name, text, labels=["model_name", *labels])
+        metric.add_metric([self._model_name, *labels.values()], value)
+        return metric
+
+
+class Observer:
+    """Feeds the histograms from the pieces of one HTTP request."""
+
+    def __init__(self, metrics: Metrics, arrived: float) -> None:
+        self._metrics, self._arrived = metrics, arrived
+        self._latest: dict[
+            int, tuple[float, int]
+        ] = {}  # by choice: its last token's time and count
+
+    def see(self, piece: Reply) -> None:
+        now, (before, count) = time.monotonic(), self._latest.get(piece.index, (self._arrived, 0))
+        self._latest[piece.index] = now, count + 1
+        kind = "inter_token_latency_seconds" if count else "time_to_first_token_seconds"
+        values = {kind: now - before}
+        if timing := piece.timing:
+            self._metrics.finished["length" if piece.finish_reason == "length" else "stop"] += 1
+            values |= {
+                "request_time_per_output_token_seconds": timing.decode / count if count else 0,
+                "e2e_request_latency_seconds": now - self._arrived,
+                "request_queue_time_seconds": timing.queued,
+                "request_prefill_time_seconds": timing.prefill,
+                "request_decode_time_seconds": timing.decode,
+                "request_inference_time_seconds": timing.prefill + timing.decode,
+                "request_prompt_tokens": piece.prompt_tokens,
+                "request_generation_tokens": count + 1,
+            }
+        for name, value in values.items():
+            self._metrics.histograms[name].observe(value)

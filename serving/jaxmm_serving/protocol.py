@@ -1,119 +1,89 @@
-"""OpenAI's request and reply shapes."""
+"""The request fields that OpenAI's routes share, with vLLM's additions."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from jaxmm.config import MAX_TOP_LOGPROBS, SamplingParams, check_number
 from jaxmm.errors import RequestError
-from jaxmm.inputs.messages import parse_messages
-from jaxmm.inputs.picture import is_data_url
-from jaxmm.reply import Reply, TokenLogprob
+from jaxmm.params import SamplingParams
 
-# Options that would change the answer but are not implemented, with their values that do nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "logit_bias": ({},),
-    "stop_token_ids": ([],),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "modalities": (["text"],),
-    "echo": (False,),
-    "prompt_logprobs": (),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-}
+type Unsupported = dict[str, tuple[Any, ...]]
+
+
+class Body(BaseModel):
+    """Unknown fields are ignored, as in vLLM. A known one that is not implemented is refused."""
+
+    model_config = ConfigDict(extra="allow")
+    unsupported: ClassVar[Unsupported] = {}  # each with the values at which it does nothing
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and value not in self.unsupported.get(name, (value,)):
+                raise RequestError(f"jaxmm does not support the option {name}.")
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class ModelBody(Body):
+    model: str | None = None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class ChatRequest(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class SamplingFields(BaseModel):
+    """Those that `SamplingParams` takes under the same name."""
 
-    messages: list[dict[str, Any]]
-    model: str | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
     max_tokens: int | None = None
-    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
     seed: int | None = None
-    logprobs: bool | None = None
-    top_logprobs: int | None = None
     stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
-    max_image_tokens: int | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-
-    def check(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name in _UNSUPPORTED and value is not None and value not in _UNSUPPORTED[name]:
-                raise RequestError(f"jaxmm does not support the option {name}.")
-        # The library would read anything else as a path on this machine.
-        for image in parse_messages(self.messages).images:
-            if not (isinstance(image.source, str) and is_data_url(image.source)):
-                raise RequestError(
-                    f"{image.where}: the server takes images as data URLs (data:image/png;base64,"
-                    "...), and neither fetches URLs nor reads files."
-                )
-
-    def sampling(self) -> SamplingParams:
-        check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
-        if self.top_logprobs and not self.logprobs:
-            raise RequestError("top_logprobs needs logprobs to be true.")
-        newer = self.max_completion_tokens
-        return SamplingParams(
-            max_tokens=self.max_tokens if newer is None else newer,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
-            stop=self.stop,
-            ignore_eos=bool(self.ignore_eos),
-        )
+    skip_special_tokens: bool | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
 
 
-def choice(reply: Reply, **content: Any) -> dict[str, Any]:
-    logprobs = None
-    if reply.logprobs is not None:
-        entries = [
-            {**_logprob(entry), "top_logprobs": [*map(_logprob, entry.top)]}
-            for entry in reply.logprobs
-        ]
-        logprobs = {"content": entries}
-    return {"index": 0, **content, "logprobs": logprobs, "finish_reason": reply.finish_reason}
-
-
-def _logprob(entry: TokenLogprob) -> dict[str, Any]:
-    token = entry.utf8.decode(errors="replace")
-    return {"token": token, "logprob": entry.logprob, "bytes": list(entry.utf8)}
-
-
-def usage(reply: Reply, completion_tokens: int) -> dict[str, Any]:
-    return {
-        "prompt_tokens": reply.prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": reply.prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+class GenerationRequest(ModelBody, SamplingFields):
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors"), ([],)),
+        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+        **dict.fromkeys(("use_beam_search", "return_prompt_text", "watermarking"), (False,)),
+        **dict.fromkeys(("best_of", "length_penalty"), (1,)),
+        **dict.fromkeys(("cache_salt", "guided_grammar", "structural_tag"), ()),
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "vllm_xargs"), ({},)),
+        **dict.fromkeys(("logprob_token_ids", "prompt_logprobs", "repetition_detection"), ()),
+        **dict.fromkeys(("thinking_token_budget", "truncate_prompt_tokens"), ()),
+        "priority": (0,),
     }
 
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    # vLLM's older names for structured_outputs.
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
 
-def error_body(status: int, message: str) -> dict[str, Any]:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": status}}
+    def sampling(self, **own: Any) -> SamplingParams:
+        fields = self.given(*SamplingFields.model_fields)
+        older = self.given("guided_json", "guided_regex", "guided_choice")
+        fields["structured_outputs"] = {
+            **{name.removeprefix("guided_"): value for name, value in older.items()},
+            **(self.structured_outputs or {}),
+        }
+        fields["stop"] = self.stop or None  # some clients send "" for none
+        return SamplingParams(**fields | {k: v for k, v in own.items() if v is not None})

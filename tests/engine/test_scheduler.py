@@ -264,7 +264,5 @@ def test_tiles_are_packed_with_little_padding():
 
 
 def test_these_modules_import_no_jax():
-    code = (
-        "import sys, jaxmm.engine.packing, jaxmm.engine.detokenizer; sys.exit('jax' in sys.modules)"
-    )
+    code = "import sys, jaxmm.engine.packing, jaxmm.engine.job; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,7 +9,7 @@ from jaxmm.inputs.idefics3 import Idefics3Rule
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.rule import ImageSizing
 from jaxmm.inputs.tokenizer import Tokenizer
-from tests.support import DATA, TINY, encoded, noise, tiny_copy, user
+from tests.support import DATA, TINY, build, encoded, noise, tiny_copy, user
 
 PHOTO = noise(400, 300)
 
@@ -48,7 +48,7 @@ def test_the_stated_worst_case_is_reached_and_never_passed(builder):
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 3), (22, 3), (332, 27), (1093, 5), (4000, 3000)])
 def test_odd_sizes_give_as_many_embeddings_as_slots(builder, size):
-    prompt = builder.build(user(noise(*size)))
+    prompt = build(builder, user(noise(*size)))
     slots = prompt.token_ids.count(builder.tokenizer.image_token_id)
     assert 16 <= slots == prompt.images[0].patches // 4 <= 80
 
@@ -68,7 +68,7 @@ def test_odd_sizes_give_as_many_embeddings_as_slots(builder, size):
     ],
 )
 def test_size_settings_are_honoured(builder, image, request_options, expected):
-    prompt = builder.build(user({"url": PHOTO, **image}), **request_options)
+    prompt = build(builder, user({"url": PHOTO, **image}), **request_options)
     assert embeddings(prompt) == [expected]
 
 
@@ -85,12 +85,12 @@ def test_size_settings_are_honoured(builder, image, request_options, expected):
 )
 def test_size_settings_that_cannot_be_honoured_are_refused(builder, options, message):
     with pytest.raises(RequestError, match=message):
-        builder.build(user(PHOTO), **options)
+        build(builder, user(PHOTO), **options)
 
 
 @pytest.mark.parametrize("parts", [["a <image> b"], ["<image>", PHOTO, "<image>"], ["<ima", "ge>"]])
 def test_a_typed_image_token_is_plain_text(builder, parts):
-    prompt = builder.build(user(*parts))
+    prompt = build(builder, user(*parts))
     assert prompt.token_ids.count(builder.tokenizer.image_token_id) == sum(embeddings(prompt))
     spelled = bytes(token for token in prompt.token_ids if token < 256).decode().replace("\n", "")
     assert spelled == f"user: {''.join(p for p in parts if isinstance(p, str))}assistant:"
@@ -100,17 +100,17 @@ def test_images_may_stand_in_any_turn_and_only_their_total_counts(builder):
     small = {"url": PHOTO, "detail": "low"}
     messages = [*user(small, "a"), {"role": "assistant", "content": None}, *user(*[small] * 9)]
     messages[-1]["role"] = "tool"
-    assert embeddings(builder.build(messages)) == [16] * 10
+    assert embeddings(build(builder, messages)) == [16] * 10
 
 
 def test_a_long_prompt_is_refused_with_its_numbers_before_any_decoding(builder):
     undecodable = encoded(PHOTO, "JPEG")[:2000]
-    text = len(builder.build(user(PHOTO, "x" * 300)).token_ids) - 80
+    text = len(build(builder, user(PHOTO, "x" * 300)).token_ids) - 80
     opening = "^This model's maximum context length is 512 tokens. "
     with pytest.raises(RequestError, match=f"{opening}.*{text} of text, 80 of images and 200 of"):
-        builder.build(user(undecodable, "x" * 300), max_tokens=200)
+        build(builder, user(undecodable, "x" * 300), max_tokens=200)
     with pytest.raises(RequestError, match=r"^messages\[0\].content\[0\]: the image is damaged"):
-        builder.build(user(undecodable))
+        build(builder, user(undecodable))
 
 
 @pytest.mark.parametrize(
@@ -130,4 +130,4 @@ def test_a_long_prompt_is_refused_with_its_numbers_before_any_decoding(builder):
 )
 def test_malformed_messages_are_named(builder, messages, message):
     with pytest.raises(RequestError, match=message):
-        builder.build(messages)
+        build(builder, messages)

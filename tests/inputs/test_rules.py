@@ -11,7 +11,7 @@ from jaxmm.inputs.phi3_vision import Phi3VisionRule
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.qwen import QwenRule
 from jaxmm.inputs.tokenizer import Tokenizer
-from tests.support import DATA, noise, user
+from tests.support import DATA, build, noise, user
 
 COUNTS = json.loads((DATA / "token-counts.json").read_text())
 COUNTS |= json.loads((DATA / "tiny-phi3-vision/token-counts.json").read_text())
@@ -80,7 +80,7 @@ def test_no_image_passes_the_worst_case_under_any_limit(family, rule):
 )
 def test_a_request_and_an_image_set_their_own_sizes(family, rule, size, image, kwargs, expected):
     builder = PromptBuilder(Tokenizer.of_bytes(rule), rule, 20_000, FAMILIES[family][2], {})
-    prompt = builder.build(user({"url": noise(*size), **image}), mm_processor_kwargs=kwargs)
+    prompt = build(builder, user({"url": noise(*size), **image}), mm_processor_kwargs=kwargs)
     [placed] = prompt.images
     assert len(placed.indices) == len(placed.order) == expected
     assert placed.order.max() < placed.rows
@@ -98,9 +98,9 @@ def test_a_floor_leaves_the_planned_cap_in_force_unless_it_is_above_it(family, r
         PromptBuilder(Tokenizer.of_bytes(rule), rule, 999, 64, {}),
         user(noise(560, 560)),
     )
-    assert builder.build(messages, mm_processor_kwargs={"min_pixels": 9000}).images[0].rows == 64
+    assert build(builder, messages, mm_processor_kwargs={"min_pixels": 9000}).images[0].rows == 64
     with pytest.raises(RequestError, match="planned for 64"):
-        builder.build(messages, mm_processor_kwargs={"min_pixels": 100 * 28 * 28})
+        build(builder, messages, mm_processor_kwargs={"min_pixels": 100 * 28 * 28})
     for kind in ("video_url", "input_audio"):
         with pytest.raises(RequestError, match=kind):
-            builder.build([{"role": "user", "content": [{"type": kind}]}])
+            build(builder, [{"role": "user", "content": [{"type": kind}]}])

@@ -51,7 +51,7 @@ def plan(spare_mib, model=None, **given):
         (1536, 32_768, 16_384),
         (1535, 1023 * 64, 8192),
         (512, 16_384, 4096),
-        (288, 2048, 4096),
+        (288, 2048, 1024),
     ],
 )
 def test_unset_limits_come_down_in_order_and_the_rest_is_kv(spare_mib, context, image_cap):

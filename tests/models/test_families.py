@@ -36,8 +36,7 @@ def assert_matches(replies, cases):
 def check_engine(folder, cases):
     with start(folder) as llm:
         for case in cases.values():
-            job = llm._engine.prepare(case["messages"], GREEDY, None, None)
-            assert job.request.prompt.token_ids == case["prompt_ids"]
+            assert llm.tokenize(case["messages"]) == case["prompt_ids"]
         assert_matches(llm.chat([c["messages"] for c in cases.values()], GREEDY), cases.values())
         pair = cases["text"], cases["two_images"]
         assert_matches(llm.chat([case["messages"] for case in pair], GREEDY), pair)

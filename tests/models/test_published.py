@@ -12,7 +12,7 @@ from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import unmatched
 from jaxmm.runtime.planner import open_model
 from jaxmm.units import GIB
-from tests.support import DATA, SHARED, needs_gpu_compiler, needs_shared, noise, user
+from tests.support import DATA, SHARED, build, needs_gpu_compiler, needs_shared, noise, user
 
 pytestmark = needs_shared
 CONFIGS = SHARED / "model-configs"
@@ -42,8 +42,8 @@ def test_phi3s_prompt_is_tokenized_as_its_processor_does():
 
     blueprint = open_model(CONFIGS / "Phi-3-vision-128k-instruct", Settings())
     tokenizer = Tokenizer.load(blueprint.folder, blueprint.rule)
-    prompt = PromptBuilder(tokenizer, blueprint.rule, 4096, 2653, {}).build(
-        user(noise(1344, 1008), "Hi?")
+    prompt = build(
+        PromptBuilder(tokenizer, blueprint.rule, 4096, 2653, {}), user(noise(1344, 1008), "Hi?")
     )
     reference = AutoTokenizer.from_pretrained(blueprint.folder.path, trust_remote_code=False)
     before, after = reference(["<|user|>\n", "\nHi?<|end|>\n<|assistant|>\n"]).input_ids
@@ -68,7 +68,7 @@ def test_published_chat_templates_place_images(tmp_path, family, model, file, im
     blueprint = open_model(tmp_path, Settings())
     tokenizer = Tokenizer.load(blueprint.folder, blueprint.rule)
     messages = [{"role": "system", "content": "Be brief."}, *user(noise(64, 64), "Hi?")]
-    prompt = PromptBuilder(tokenizer, blueprint.rule, 4096, 256, {}).build(messages)
+    prompt = build(PromptBuilder(tokenizer, blueprint.rule, 4096, 256, {}), messages)
     text = tokenizer.backend.decode(prompt.token_ids, skip_special_tokens=False)
     assert text.startswith("<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n<")
     assert text.endswith(f"{image}Hi?<|im_end|>\n<|im_start|>assistant\n")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxmm.engine.wire import SAMPLED, SAMPLING
-from jaxmm.runtime.sampler import Options, sample
+from jaxmm.runtime.sampler import History, Options, sample
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 40).astype(np.float32)
 DRAWS = 20_000
@@ -11,7 +11,8 @@ DRAWS = 20_000
 
 @jax.jit
 def _sample(logits, table):
-    return sample(logits, Options.from_table(table))
+    history = History(np.zeros((1, 40), np.uint16), np.zeros((1, 2, 1), np.int32))
+    return sample(logits, Options.from_table(table), history, np.zeros((len(logits), 2), np.uint32))
 
 
 def run(logits, **options):
@@ -53,6 +54,12 @@ def test_draws_follow_the_filtered_distribution(temperature, top_k, top_p):
     expected = distribution(temperature, top_k, top_p) * DRAWS
     assert not counts[expected == 0].any()
     assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected) + 1).all()
+
+
+def test_min_p_drops_what_is_far_less_likely_than_the_best():
+    drawn = run(np.tile(LOGITS, (DRAWS, 1)), temperature=2, min_p=0.2)["ids"][:, 0]
+    p = distribution(2, 0, 1)
+    assert set(drawn) == set(np.flatnonzero(p >= 0.2 * p.max()))
 
 
 def test_rows_keep_their_own_options():

@@ -124,14 +124,21 @@ def test_one_request_can_lower_its_image_tokens(client):
     [
         ({"messages": user("Hi", {"url": data_url(b"%PDF")})}, r"content\[1\]: .*not a readable"),
         ({"messages": user({"url": data_url(encoded(noise(99, 99), "JPEG")[:-128])})}, "cut short"),
-        ({"messages": user({"url": str(HOUSE)})}, "data URLs"),
-        ({"messages": user({"url": HOUSE.as_uri()})}, "data URLs"),
+        ({"messages": user({"url": str(HOUSE)})}, "must be an http"),
+        ({"messages": user({"url": HOUSE.as_uri()})}, "need --allowed-local-media-path"),
         ({"messages": user("x" * 2040)}, "^This model's maximum context length is 2048 tokens"),
         ({"extra_body": {"max_image_tokens": 272}}, "planned for 80"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"top_logprobs": 3}, "top_logprobs"),
-        ({"n": 2}, "option n"),
+        ({"n": 0}, "^n must be"),
+        ({"logit_bias": {"999": 1}}, "logit_bias has a token id above"),
+        ({"extra_body": {"use_beam_search": True}}, "option use_beam_search"),
+        (
+            {"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}},
+            "cannot set chat_template",
+        ),
+        ({"tool_choice": "required"}, "no tools"),
     ],
 )
 def test_bad_requests_get_a_400_that_names_the_cause(client, change, message, stream):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from jaxmm import SamplingParams
-from jaxmm.engine.detokenizer import Detokenizer
+from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request, Sampling
 from jaxmm.folder import ModelFolder
 from jaxmm.inputs.idefics3 import Idefics3Rule
@@ -18,11 +18,11 @@ def pieces_of(tokens, **params):
     folder = ModelFolder(TINY)
     request = Request(Prompt([0], np.zeros((3, 1)), []), 1 + len(tokens), Sampling())
     tokenizer = Tokenizer.load(folder, Idefics3Rule(folder))
-    detokenizer = Detokenizer(request, SamplingParams(**params), tokenizer, {END})
+    job = Job(request, SamplingParams(**params), tokenizer, {END})
     pieces = []
     for token in tokens:
         request.token_ids.append(token)
-        pieces.append(detokenizer.piece(np.array([token]), np.array([-1.0])))
+        pieces.append(job.accept(np.array([token]), np.array([-1.0])))
         if pieces[-1].finish_reason:
             break
     return pieces
@@ -49,3 +49,20 @@ def test_characters_that_span_tokens_are_streamed_whole():
 def test_no_part_of_a_stop_string_is_streamed(tokens, stop, text, reason):
     pieces = pieces_of(tokens, stop=stop)
     assert ("".join(piece.text for piece in pieces), pieces[-1].finish_reason) == (text, reason)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "params", "text", "stop_reason"),
+    [
+        (b"ab.cd", {"stop": "."}, "ab", "."),
+        (b"ab.cd", {"stop": ".", "include_stop_str_in_output": True}, "ab.", "."),
+        (b"a.b.c", {"stop": ".", "min_tokens": 2}, "a.b", "."),
+        (b"abc", {"stop_token_ids": [98]}, "a", 98),
+        ([97, END, 98], {}, "a", None),
+        ([97, END, 98], {"ignore_eos": True}, "ab", None),
+        ([97, END, 98], {"ignore_eos": True, "skip_special_tokens": False}, "a<end>b", None),
+    ],
+)
+def test_what_ends_a_reply_and_what_it_shows(tokens, params, text, stop_reason):
+    pieces = pieces_of(tokens, **params)
+    assert ("".join(piece.text for piece in pieces), pieces[-1].stop_reason) == (text, stop_reason)

@@ -1,0 +1,121 @@
+"""One request's output on the host: its text, when it ends, and which tokens may come next."""
+
+import time
+from collections.abc import Set
+
+import numpy as np
+from llguidance import LLMatcher
+from tokenizers.decoders import DecodeStream
+
+from jaxmm.engine.parser import ReplyParser
+from jaxmm.engine.request import Request
+from jaxmm.engine.stop_strings import StopStrings
+from jaxmm.errors import EngineError
+from jaxmm.inputs.tokenizer import Tokenizer
+from jaxmm.params import SamplingParams
+from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob
+
+_CONTEXT_TOKENS = 4
+
+
+class Job:
+    def __init__(
+        self,
+        request: Request,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        eos: Set[int],
+        matcher: LLMatcher | None = None,
+        index: int = 0,
+    ) -> None:
+        self.request, self.matcher, self._index = request, matcher, index
+        self.restricted = bool(matcher or params.min_tokens)  # whether it ever bans a token
+        self._params, self._tokenizer = params, tokenizer
+        self._stop_ids = set(params.stop_token_ids or ())
+        # A grammar that is complete allows nothing but an end token.
+        self._ends = self._stop_ids | (eos if matcher or not params.ignore_eos else set())
+        self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._stops, expected = StopStrings(params.stop_strings), request.prompt.expected
+        self._parser = ReplyParser(expected)
+        # The stream waits for whole characters. Some tokenizers drop a space that opens a text.
+        context = request.token_ids[-_CONTEXT_TOKENS:] if expected.continues else []
+        whole = not tokenizer.backend.decode(context, False).endswith("\N{REPLACEMENT CHARACTER}")
+        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+        self._image_tokens = sum(len(image.indices) for image in request.prompt.images)
+        self._first_token_at = 0.0
+
+    def accept(self, ids: np.ndarray, logprobs: np.ndarray) -> Reply:
+        """The piece for the request's newest token, given the sampler's row for it."""
+        request, parser = self.request, self._parser
+        token, thinking = request.token_ids[-1], parser.thinking
+        self._first_token_at = self._first_token_at or time.monotonic()
+        text, stop = self._text(token)
+        stopped = stop is not None or token in self._ends
+        last = stopped or len(request.token_ids) >= request.max_length
+        reasoning, text, calls = parser.feed(text + self._stops.flush() if last else text, last)
+        if self.matcher and not (thinking or last or self.matcher.consume_token(token)):
+            raise EngineError(f"The output format failed: {self.matcher.get_error():.300}")
+
+        reason: FinishReason | None = "length" if last else None
+        if stopped:
+            reason = "tool_calls" if parser.calls else "stop"
+        return Reply(
+            text,
+            [token],
+            request.prompt_length,
+            reason,
+            self._logprobs(ids, logprobs),
+            request.cached_tokens or 0,
+            self._image_tokens,
+            reasoning,
+            int(thinking or parser.thinking),
+            calls,
+            stop or (token if token in self._stop_ids else None),
+            self._index,
+            timing=self._timing() if last else None,
+        )
+
+    def banned(self, vocab: int) -> np.ndarray | None:
+        """One bit for each token that the step now being launched must not sample, if any."""
+        request, words = self.request, -(-vocab // 32)
+        too_soon = request.known - request.prompt_length <= (self._params.min_tokens or 0)
+        bits = None
+        if self.matcher and not self._parser.thinking:
+            bits = ~np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[:words]
+            if self.matcher.is_error():
+                raise EngineError(f"The output format failed: {self.matcher.get_error():.300}")
+            too_soon = too_soon and not self.matcher.is_stopped()
+        if too_soon:
+            bits = np.zeros(words, np.uint32) if bits is None else bits
+            for token in self._ends:
+                bits[token // 32] |= 1 << token % 32
+        return bits
+
+    def _text(self, token: int) -> tuple[str, str | None]:
+        """What the token adds that can be shown, and the stop string that it completes."""
+        params, keep = self._params, self._params.include_stop_str_in_output
+        if token in self._hidden or (token in self._ends and not keep):
+            return "", None
+        text = self._stream.step(self._tokenizer.backend, token) or ""
+        if len(self.request.token_ids) - self.request.prompt_length <= (params.min_tokens or 0):
+            return text, None
+        text, stop, _ = self._stops.feed(text)
+        return text + stop if stop and keep else text, stop
+
+    def _logprobs(self, ids: np.ndarray, logprobs: np.ndarray) -> list[TokenLogprob] | None:
+        if self._params.logprobs is None:
+            return None
+        count = 1 + self._params.logprobs
+        chosen, *others = (
+            (token, self._tokenizer.token_bytes(token), logprob)
+            for token, logprob in zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)
+        )
+        return [TokenLogprob(*chosen, top=[TokenLogprob(*other) for other in others])]
+
+    def _timing(self) -> Timing:
+        queued, admitted, first = (
+            self.request.queued_at,
+            self.request.admitted_at,
+            self._first_token_at,
+        )
+        return Timing(admitted - queued, first - admitted, time.monotonic() - first)

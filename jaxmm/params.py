@@ -1,0 +1,127 @@
+"""What a caller says about one request. Each part is checked once, as it is made."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from jaxmm.config import check_number
+from jaxmm.errors import RequestError
+
+MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 1024
+MAX_CHOICES = 128
+_MAX_STOPS, _MAX_STOP_LENGTH = 64, 256  # they are matched on the thread that all requests share
+_MAX_STOP_IDS = 1024
+_WHOLE = {
+    "max_tokens": (1, 2**31 - 1),
+    "min_tokens": (0, 2**31 - 1),
+    "n": (1, MAX_CHOICES),
+    "top_k": (-1, 2**31 - 1),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MAX_TOP_LOGPROBS),
+}
+_REAL = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.001, 1000),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to generate. A number left as None comes from the model's generation config."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    n: int | None = None
+    temperature: float | None = None  # 0 is greedy
+    top_p: float | None = None
+    top_k: int | None = None  # 0 or -1 keeps every token
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
+    seed: int | None = None
+    logprobs: int | None = None  # report each token's, with this many alternatives
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: Mapping[str, Any] | None = None  # as OpenAI spells it
+    structured_outputs: Mapping[str, Any] | None = None  # as vLLM does: json, regex or choice
+
+    def __post_init__(self) -> None:
+        for name, bounds in (_WHOLE | _REAL).items():
+            check_number(name, getattr(self, name), *bounds, whole=name in _WHOLE)
+        if (self.min_tokens or 0) > (self.max_tokens or 2**31):
+            raise RequestError(f"min_tokens is above max_tokens ({self.max_tokens}).")
+        self._check_stops()
+        if not isinstance(self.logit_bias, Mapping | None) or len(self.biases) > MAX_BIASES:
+            raise RequestError(f"logit_bias maps up to {MAX_BIASES} token ids to numbers.")
+        for token, bias in self.biases.items():
+            check_number("A token id in logit_bias", token, 0, required=True)
+            check_number("A logit_bias", bias, -100, 100, whole=False, required=True)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    @property
+    def biases(self) -> dict[Any, float]:
+        """JSON can only give the ids as text."""
+        return {
+            int(token)
+            if isinstance(token, str) and token.isdecimal() and not token[12:]
+            else token: bias
+            for token, bias in (self.logit_bias or {}).items()
+        }
+
+    def _check_stops(self) -> None:
+        if not isinstance(self.stop, Sequence | None) or not all(
+            isinstance(text, str) and text for text in self.stop_strings
+        ):
+            raise RequestError("stop must be a string or a list of strings, none of them empty.")
+        stops, ids = self.stop_strings, self.stop_token_ids
+        if len(stops) > _MAX_STOPS or any(len(text) > _MAX_STOP_LENGTH for text in stops):
+            raise RequestError(
+                f"stop takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters."
+            )
+        if not isinstance(ids, Sequence | None) or len(ids or ()) > _MAX_STOP_IDS:
+            raise RequestError(f"stop_token_ids must be a list of up to {_MAX_STOP_IDS} ids.")
+        for token in ids or ():
+            check_number("Each of stop_token_ids", token, 0, required=True)
+
+
+@dataclass(frozen=True)
+class RawPrompt:
+    """Text that has been through a chat template already, or token ids. It stands for messages."""
+
+    text: str | Sequence[int]
+    images: Sequence[Any] = ()  # one for each of the model's image tokens in the text
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    """The keywords of `chat`, `stream` and `tokenize`."""
+
+    max_image_tokens: int | None = None
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # in place of opening a new turn
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        if unknown := sorted(given.keys() - known):
+            raise RequestError(f"{unknown[0]} is not an option. They are: {', '.join(known)}.")
+        return cls(**{name: value for name, value in given.items() if value is not None})

@@ -1,0 +1,200 @@
+"""LightLLM's /generate, /generate_stream and /tokens."""
+
+from collections.abc import AsyncGenerator, Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import BaseModel, Field
+
+from jaxmm.errors import RequestError
+from jaxmm.inputs.fetch import is_url
+from jaxmm.inputs.picture import SizeOnly, is_data_url
+from jaxmm.params import RawPrompt, SamplingParams
+from jaxmm.reply import Reply, TokenLogprob
+from jaxmm_serving.protocol import Body, Unsupported
+from jaxmm_serving.responses import Json, answer, event, streamed, whole
+from jaxmm_serving.service import Service, ServiceParameter
+
+router = APIRouter()
+
+type Side = Annotated[int, Field(ge=1, le=2**31 - 1)]
+
+
+class Parameters(Body):
+    unsupported: ClassVar[Unsupported] = {
+        **dict.fromkeys(("disable_prompt_cache", "input_penalty", "print_eos_token"), (False,)),
+        "allowed_token_ids": ([],),
+        "exponential_decay_length_penalty": ([1, 1],),
+        "guided_grammar": ("",),
+        "prompt_logprobs": (-1,),
+        "return_routed_experts": (False,),
+    }
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 1  # it counts the end token
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    n: int | None = None
+    best_of: int | None = None
+    seed: int | None = None
+    stop_sequences: str | list[str] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool = True
+    regular_constraint: str | None = None
+    guided_json: str | dict[str, Any] | None = None
+    image_max_patch_num: int = -1
+    return_details: bool = False
+
+    def sampling(self, samples_by_default: bool) -> SamplingParams:
+        if self.n and self.best_of and self.n != self.best_of:
+            raise RequestError("best_of must equal n.")
+        same = self.given(
+            *("temperature", "top_p", "top_k", "ignore_eos", "skip_special_tokens"),
+            *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+        )
+        if not (samples_by_default if self.do_sample is None else self.do_sample):
+            same["temperature"] = 0
+        formats = {"regex": self.regular_constraint or None, "json": self.guided_json or None}
+        return SamplingParams(
+            **same,
+            max_tokens=self.max_new_tokens,
+            min_tokens=max(0, self.min_new_tokens - 1),
+            n=self.best_of if self.n is None else self.n,
+            seed=None if self.seed == -1 else self.seed,
+            stop=self.stop_sequences or None,
+            logit_bias=dict.fromkeys(self.logit_bias or (), -100),  # LightLLM bans them all
+            logprobs=0,
+            structured_outputs=formats,
+        )
+
+
+class Image(BaseModel):
+    type: Literal["url", "base64", "image_size"]
+    data: str | tuple[Side, Side]
+
+    def source(self) -> str | SizeOnly:
+        match self.type, self.data:
+            case "image_size", (width, height):
+                return SizeOnly(int(width), int(height))
+            case "url" | "base64", str(text) if is_data_url(text):
+                return text
+            case "url", str(text) if is_url(text):
+                return text
+            case "base64", str(text):
+                return f"data:;base64,{text}"
+        raise RequestError("An image's data is a URL, base64, or for image_size [width, height].")
+
+
+class Media(Body):
+    unsupported: ClassVar[Unsupported] = {"audios": ([],), "videos": ([],)}
+
+    images: list[Image] = Field(default_factory=list)
+
+
+class Inputs(Body):
+    parameters: Parameters = Parameters()
+    multimodal_params: Media = Media()
+
+    def prompt(self, text: str | list[int]) -> RawPrompt:
+        self.parameters.refuse_unsupported()
+        self.multimodal_params.refuse_unsupported()
+        tiles = self.parameters.image_max_patch_num
+        own = {"max_dynamic_patch": tiles} if tiles > 0 else {}
+        images = [{"url": image.source(), **own} for image in self.multimodal_params.images]
+        return RawPrompt(text, images, self.parameters.add_special_tokens)
+
+
+class GenerateRequest(Inputs):
+    inputs: str | list[int]
+
+    def start(self, service: Service) -> AsyncGenerator[Reply]:
+        params = self.parameters.sampling(bool(service.llm.generation_config.get("do_sample")))
+        return service.stream(self.prompt(self.inputs), params)
+
+
+class TokensRequest(Inputs):
+    text: str
+
+
+@router.post("/generate")
+async def generate(body: GenerateRequest, service: ServiceParameter) -> Response:
+    def write(replies: list[Reply]) -> Json:
+        each: dict[str, list[Any]] = {
+            "count_output_tokens": [len(reply.token_ids) for reply in replies],
+            "finish_reason": [reply.finish_reason for reply in replies],
+            "logprobs": [[*map(_logprobs, reply.logprobs or ())] for reply in replies],
+        }
+        if body.parameters.return_details:
+            each["tokens"] = [
+                [_token(reply, *item) for item in enumerate(reply.logprobs or (), 1)]
+                for reply in replies
+            ]
+        return {
+            "generated_text": [reply.text for reply in replies],
+            **{name: items if len(replies) > 1 else items[0] for name, items in each.items()},
+            "prompt_tokens": replies[0].prompt_tokens,
+            "input_usage": _input_usage(replies[0]),
+        }
+
+    return await whole(service, body.start(service), write)
+
+
+@router.post("/generate_stream")
+async def generate_stream(body: GenerateRequest, service: ServiceParameter) -> Response:
+    if (body.parameters.n or body.parameters.best_of or 1) > 1:
+        raise RequestError("A stream has one output, so n and best_of must be 1.")
+
+    def write(piece: Reply) -> Iterator[str]:
+        for entry in piece.logprobs or ():
+            token = _token(piece, service.usage.completion, entry)
+            content = {
+                "token": {**token, "text": piece.text, "logprobs": _logprobs(entry)},
+                "generated_text": None,
+                "finished": piece.finish_reason is not None,
+                "finish_reason": piece.finish_reason,
+                "details": None,
+                "input_usage": _input_usage(piece),
+            }
+            yield event(content, prefix="data:")
+
+    return await streamed(service, body.start(service), write)
+
+
+@router.post("/tokens")
+@router.get("/tokens", include_in_schema=False)
+async def tokens(body: TokensRequest, service: ServiceParameter) -> Response:
+    async def count() -> Json:
+        return {"ntokens": len(await service.llm.tokenize(body.prompt(body.text)))}
+
+    return await answer(service.receive, count())
+
+
+def _token(reply: Reply, count: int, entry: TokenLogprob) -> Json:
+    return {
+        "id": entry.token_id,
+        "text": entry.utf8.decode(errors="replace"),
+        "logprob": entry.logprob,
+        "special": False,
+        "count_output_tokens": count,
+        "prompt_tokens": reply.prompt_tokens,
+    }
+
+
+def _logprobs(entry: TokenLogprob) -> Json:
+    text = entry.utf8.decode(errors="replace")
+    return {str(entry.token_id): {"logprob": entry.logprob, "rank": None, "decoded_token": text}}
+
+
+def _input_usage(reply: Reply) -> Json:
+    return {
+        "input_text_tokens": reply.prompt_tokens - reply.image_tokens,
+        "input_audio_tokens": 0,
+        "input_image_tokens": reply.image_tokens,
+    }

@@ -1,0 +1,61 @@
+"""Runs the application until a signal or the engine's failure ends it."""
+
+import logging
+import signal
+import socket
+import time
+
+import uvicorn
+
+from jaxmm.errors import EngineError, SettingsError
+from jaxmm.llm import AsyncLLM
+from jaxmm.progress import console
+from jaxmm_serving.app import create_app
+
+_RED_SECONDS = 5  # how long a failed server stays up, so that probes and clients can see why
+_IDLE_SECONDS = 75  # longer than routers keep a connection, so that they never reuse a closed one
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, llm: AsyncLLM) -> None:
+        super().__init__(config)
+        self._llm, self._healthy_at = llm, time.monotonic()
+
+    async def on_tick(self, counter: int) -> bool:
+        if not self._llm.stats.error:
+            self._healthy_at = time.monotonic()
+        elif time.monotonic() - self._healthy_at > _RED_SECONDS:
+            self.config.timeout_graceful_shutdown = 1
+            return True
+        return await super().on_tick(counter)
+
+
+def run(llm: AsyncLLM, name: str, api_key: str | None, listener: socket.socket) -> None:
+    """On SIGTERM or SIGINT it stops listening, and returns once its requests have ended."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger = logging.getLogger("jaxmm")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+    config = uvicorn.Config(
+        create_app(llm, name, api_key),
+        access_log=False,
+        log_level="warning",
+        timeout_keep_alive=_IDLE_SECONDS,
+        ws="none",
+    )
+    server = _Server(config, llm)
+    # uvicorn raises the signal again once it has drained, under the handler that it found.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    try:
+        listener.listen(config.backlog)
+    except OSError as error:  # another server bound the port while this one was starting
+        raise SettingsError(f"Cannot listen on the port: {error.strerror}.") from None
+    host, port, *_ = listener.getsockname()
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    console.print(f"Serving at {url}/v1, with a chat page at {url}/", soft_wrap=True)
+    server.run([listener])
+    if failure := llm.stats.error:
+        raise EngineError(failure)

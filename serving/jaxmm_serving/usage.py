@@ -1,0 +1,30 @@
+"""The tokens that one HTTP request has used."""
+
+from typing import Any
+
+from jaxmm.reply import Reply
+
+
+class Usage:
+    def __init__(self) -> None:
+        self.prompt = self.cached = self.image = self.completion = self.reasoning = 0
+        self._prompts_seen: set[int] = set()
+
+    def add(self, piece: Reply, choices: int) -> None:
+        """A prompt counts once, however many choices it has."""
+        self.completion += len(piece.token_ids)
+        self.reasoning += piece.reasoning_tokens
+        if (prompt := piece.index // choices) not in self._prompts_seen:
+            self._prompts_seen.add(prompt)
+            self.prompt += piece.prompt_tokens
+            self.cached += piece.cached_tokens
+            self.image += piece.image_tokens
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached, "image_tokens": self.image},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
+        }
