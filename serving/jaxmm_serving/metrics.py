@@ -57,7 +57,7 @@ class Metrics(Collector):
     def __init__(self, llm: AsyncLLM, model_name: str) -> None:
         self._llm, self._model_name = llm, model_name
         self._registry = prometheus.CollectorRegistry()
-        self._registry.register(self)
+        self._histogram_text, self._written_at = b"", -math.inf
         self.histograms = {
             name: prometheus.Histogram(
                 f"vllm:{name}",
@@ -68,10 +68,17 @@ class Metrics(Collector):
             ).labels(model_name)
             for name, text in _HISTOGRAMS.items()
         }
+        self.observed = True  # since the histograms were last written out
         self.finished = Tally(dict.fromkeys(("stop", "length"), 0))
 
     def text(self) -> bytes:
-        return prometheus.generate_latest(self._registry)
+        # Histograms are nine tenths of the work, and a router that polls reads only the gauges.
+        if self.observed and (
+            self._llm.stats.running == 0 or time.monotonic() > self._written_at + 1
+        ):
+            self._histogram_text = prometheus.generate_latest(self._registry)
+            self.observed, self._written_at = False, time.monotonic()
+        return prometheus.generate_latest(self) + self._histogram_text
 
     def collect(self) -> Iterator[Metric]:
         stats, plan = self._llm.stats, self._llm.plan
@@ -126,5 +133,6 @@ class Observer:
                 "request_prompt_tokens": piece.prompt_tokens,
                 "request_generation_tokens": count + 1,
             }
+        self._metrics.observed = True
         for name, value in values.items():
             self._metrics.histograms[name].observe(value)
