@@ -35,11 +35,19 @@ def jax_has_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def start_jax() -> None:
+def keep_to_the_cpu() -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+
+
+def start_jax(cpu_devices: int = 1) -> None:
     """Start JAX. With no driver, name the CPU first, or the CUDA plugin logs a traceback."""
-    if not (jax_has_started() or jax.config.jax_platforms or has_nvidia_driver()):
-        os.environ["JAX_PLATFORMS"] = "cpu"
-        jax.config.update("jax_platforms", "cpu")
+    if not jax_has_started():
+        if not (jax.config.jax_platforms or has_nvidia_driver()):
+            keep_to_the_cpu()
+        stated = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+        if cpu_devices > max(1, jax.config.values["jax_num_cpu_devices"]) and not stated:
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
     jax.devices()
 
 

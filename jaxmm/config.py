@@ -26,6 +26,12 @@ def flag(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
+def split_list(given: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The items of a repeated flag, each of which may hold several, with commas or as JSON."""
+    texts = [given] if isinstance(given, str) else given or ()
+    return tuple(item for text in texts for item in re.findall(r"[^\s,\"']+", text.strip("[]")))
+
+
 def check_number(
     name: str,
     value: Any,
@@ -52,6 +58,7 @@ class Settings:
     dtype: str = "auto"
     kernels: str = "auto"
     load_format: str = "auto"
+    tensor_parallel_size: int = 1
     memory: int | None = None
     gpu_memory_utilization: float | None = None
     kv_cache_memory_bytes: int | None = None
@@ -76,9 +83,7 @@ class Settings:
             values[name] = parse_bytes(values[name], flag(name))
         if "limit_mm_per_prompt" in values:
             values["limit_mm_per_prompt"] = _media_limits(values["limit_mm_per_prompt"])
-        if isinstance(domains := values.get("allowed_media_domains"), str | list | tuple):
-            text = domains if isinstance(domains, str) else " ".join(map(str, domains))
-            values["allowed_media_domains"] = tuple(re.findall(r"[^\s,\"']+", text.strip("[]")))
+        values["allowed_media_domains"] = split_list(values.get("allowed_media_domains"))
         if values.get("dtype") in _VLLM_DTYPES:
             values["dtype"] = _VLLM_DTYPES[values["dtype"]]
         return cls(**values)
@@ -91,7 +96,12 @@ class Settings:
         for name, allowed in _CHOICES.items():
             if (value := getattr(self, name)) not in allowed:
                 raise SettingsError(f"{flag(name)} is one of {', '.join(allowed)}, not {value!r}.")
-        for name in ("max_num_seqs", "max_num_batched_tokens", "max_image_tokens"):
+        for name in (
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "max_image_tokens",
+            "tensor_parallel_size",
+        ):
             check_number(flag(name), getattr(self, name), 1, error=SettingsError)
         check_number("--max-model-len", self.max_model_len, 2, error=SettingsError)
         share = self.gpu_memory_utilization

@@ -16,8 +16,10 @@ from jaxmm.errors import ModelError
 # Without PyTorch, transformers greets every import with a warning about models that we never use.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
-_CONFIGS = ["config.json", "generation_config.json", "*processor_config.json"]
+MANIFEST = "jaxmm.json"  # which marks a converted checkpoint
+_CONFIGS = ["config.json", MANIFEST, "generation_config.json", "*processor_config.json"]
 _TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+_CONVERTED = ["weights/*"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
@@ -112,13 +114,21 @@ class ModelFolder:
             )
         return files
 
+    def fetch_converted(self) -> None:
+        self._fetch(_CONVERTED)
+
+    def small_files(self) -> set[Path]:
+        """The configs and the tokenizer, as far as they have been fetched."""
+        found = {file for pattern in _CONFIGS + _TOKENIZER for file in self.path.glob(pattern)}
+        return {file for file in found if file.is_file() and file.name != MANIFEST}
+
     def _fetch(self, patterns: list[str]) -> None:
         if self.on_hub:
             # A snapshot's folder is named after its commit, so all files come from one version.
             self._download(patterns, revision=self.path.name)
 
     def _download(self, patterns: list[str], revision: str | None) -> Path:
-        bar = None if patterns is _WEIGHTS else _NoBar  # the other files are small
+        bar = None if patterns in (_WEIGHTS, _CONVERTED) else _NoBar  # the other files are small
         try:
             return Path(
                 snapshot_download(

@@ -18,7 +18,7 @@ from typing import Any, Self, overload
 
 from jaxmm.config import DEFAULT_MODEL, Settings
 from jaxmm.engine.job import Job
-from jaxmm.errors import EngineError, RequestError
+from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.inputs.messages import Messages, parse_prompt
 from jaxmm.memory.plan import Plan
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
@@ -30,7 +30,7 @@ from jaxmm.runtime.planner import Planner, open_model
 type Model = str | os.PathLike[str]
 type Prompt = Messages | RawPrompt
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Event = Reply | EngineError
+type Event = Reply | JaxmmError
 
 
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
@@ -223,7 +223,7 @@ def _is_batch(messages: Any) -> bool:
 
 
 def _unwrap(event: Event) -> Reply:
-    if isinstance(event, EngineError):
+    if isinstance(event, JaxmmError):
         raise event
     return event
 

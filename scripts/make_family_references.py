@@ -58,7 +58,8 @@ def qwen(name, prefix, vision, text, **options):
     keys = "vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"
     images = transformers.Qwen2VLImageProcessorPil(patch_size=8, min_pixels=1024, max_pixels=25600)
     template = tiny_template("<|vision_start|><|image_pad|><|vision_end|>")
-    processor_class = without_video(getattr(transformers, f"{prefix}Processor"))
+    processor_name = "Qwen3VL" if prefix.startswith("Qwen3") else prefix
+    processor_class = without_video(getattr(transformers, f"{processor_name}Processor"))
     config = getattr(transformers, f"{prefix}Config")(
         vision_config={"num_heads": 2, "patch_size": 8, "depth": 2, **vision},
         text_config={**DECODER, "vocab_size": len(tokenizer), "num_key_value_heads": 1, **text},

@@ -109,8 +109,12 @@ def tiny_template(image):
 def randomise(model):
     """Weights of unit gain, so that every input sways the output and a mistake cannot hide."""
     for name, weight in model.named_parameters():
-        if weight.ndim > 1:
+        if ".experts." in name:
+            weight.data.normal_(0, (2 / weight.shape[-1]) ** 0.5)
+        elif weight.ndim > 1:
             weight.data.normal_(0, (2 / weight[0].numel()) ** 0.5)
+        elif name.endswith("A_log"):  # so that a state lasts from one chunk to the next
+            weight.data.uniform_(-5, -1)
         else:
             weight.data.normal_(float(name.endswith("weight") or "lambda" in name), 0.2)
     return model.to(torch.bfloat16)

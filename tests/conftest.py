@@ -5,6 +5,12 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
+def pytest_configure():
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism; commands see to their own
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory, worker_id):
     """One disk cache for the run, which its workers share, and never the user's."""

@@ -1,6 +1,7 @@
 """A loopback web server that gives a picture, or misbehaves as its path says."""
 
 import contextlib
+import gzip
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,12 +18,18 @@ class Handler(BaseHTTPRequestHandler):
         length = {"/picture": len(PICTURE), "/huge": 2**40, "/cut": 10**5}.get(path)
         location = {"/to": query, "/loop": "/loop"}.get(path)
         self.send_response(302 if location else 404 if path == "/missing" else 200)
-        for name, value in (("Content-Length", length), ("Location", location)):
+        for name, value in (
+            ("Content-Length", length),
+            ("Location", location),
+            ("Content-Encoding", path == "/gzip" and "gzip"),
+        ):
             if value:
                 self.send_header(name, value)
         self.end_headers()
         with contextlib.suppress(OSError):
-            self.wfile.write(PICTURE if length else b"")
+            self.wfile.write(
+                gzip.compress(PICTURE) if path == "/gzip" else PICTURE if length else b""
+            )
             while path in ("/endless", "/drip"):
                 self.wfile.write(bytes(1 if path == "/drip" else 2**16))
                 time.sleep(0.1 * (path == "/drip"))

@@ -17,9 +17,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxmm import LLM
+from jaxmm.config import Settings
 from jaxmm.inputs.messages import parse_prompt
 from jaxmm.memory.cards import has_cuda_plugin
 from jaxmm.params import PromptOptions
+from jaxmm.runtime.planner import open_model
+from jaxmm.runtime.programs import PoolSizes, byte_size, resident_shapes
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests/data"
@@ -93,6 +97,14 @@ def build(builder, messages, max_tokens=1, **options):
     return builder.finish(
         builder.draft(parse_prompt(messages), PromptOptions(**options), max_tokens)
     )
+
+
+def start_tight(folder, **settings):
+    """Chunks of 32 tokens end inside images, and five pages force preemption."""
+    devices = settings.get("tensor_parallel_size", 1)
+    blueprint = open_model(folder, Settings(dtype="float32", tensor_parallel_size=devices))
+    pool = byte_size(resident_shapes(blueprint, PoolSizes(5, 0, 0, 0))["caches"])
+    return LLM(folder, **{**SMALL, **settings}, kv_cache_memory_bytes=pool, max_model_len=320)
 
 
 def logprobs(reply):

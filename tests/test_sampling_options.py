@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxmm import LLM, EngineError, RawPrompt, SamplingParams
+from jaxmm import LLM, EngineError, RawPrompt, RequestError, SamplingParams
 from jaxmm.engine.job import Job
 from tests.support import DATA, HOUSE, SMALL, TINY, is_idle, noise, tiny_copy, user, wait_until
 
@@ -106,3 +106,16 @@ def test_a_fault_in_one_requests_output_fails_it_alone(tiny_llm, monkeypatch, me
         tiny_llm.chat(user("Hi"), SamplingParams(structured_outputs={"regex": "a+"}))
     assert [piece.token_ids[0] for piece in (first, *beside)] == expected
     wait_until(lambda: is_idle(tiny_llm))
+
+
+def test_a_format_that_proves_too_complex_is_the_requests_own_fault(tiny_llm):
+    endless = {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}
+    with pytest.raises(RequestError, match="too complex"):
+        tiny_llm.chat(user("Hi"), SamplingParams(n=3, structured_outputs={"json": endless}))
+    wait_until(lambda: is_idle(tiny_llm))
+
+
+def test_min_tokens_gives_way_when_a_format_allows_only_an_end(tiny_llm):
+    params = SamplingParams(min_tokens=5, structured_outputs={"choice": ["abc"]})
+    assert tiny_llm.chat(user("Hi"), params).text == "abc"
+    assert tiny_llm.chat(user("Hi"), replace(params, stop_token_ids=[98])).text == "a"

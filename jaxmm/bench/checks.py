@@ -10,7 +10,7 @@ from jaxmm.tuning.cases import cases_for
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.trial import run_trial
 
-# The shapes of a 7B Qwen-VL, with fewer heads.
+# The shapes of a 7B Qwen-VL, then of experts and the delta rule, with fewer heads.
 _SITES = [
     Site("vit_attention", "bfloat16", 80, heads=2),
     Site("prefill_attention", "bfloat16", 128, heads=2, group=7),
@@ -20,6 +20,9 @@ _SITES = [
     Site("layer_norm", "bfloat16", 1280),
     Site("gelu", "bfloat16", 5120),
     Site("gated_silu", "bfloat16", 3420),
+    Site("grouped_product", "bfloat16", 768, heads=8, group=2, outputs=256),
+    Site("delta_prefill", "bfloat16", 128, heads=1, group=2, outputs=128),
+    Site("delta_decode", "bfloat16", 128, heads=1, group=2, outputs=128),
 ]
 
 

@@ -23,6 +23,7 @@ class Benchmark(NamedTuple):
     case: Case
     dense: Dense | None = None
     moved_bytes: int = 0  # the least that it must read and write; 0 if products bound it
+    flops: int = 0  # then their work, unless `dense` gives it
 
 
 def _vit(title: str, head_dim: int, count: int, length: int, span: int = 0) -> Benchmark:
@@ -51,6 +52,24 @@ def _rows(op: str, width: int, rows: int, passes: int, *heads: int) -> Benchmark
     return Benchmark(f"{rows} rows of {width}", case, None, rows * width * passes * _ITEM_BYTES)
 
 
+def _experts(tokens: int) -> Benchmark:
+    """The gate and up product of Qwen3-VL-30B-A3B."""
+    site = Site("grouped_product", _DTYPE, 2048, 128, 8, outputs=1536)
+    case, matrix = Case(site, samples.routed, (tokens, tokens)), site.width * site.outputs
+    if tokens > 256:
+        return Benchmark(f"{tokens} tokens, 8 of 128", case, flops=2 * tokens * site.group * matrix)
+    used = site.heads * (1 - (1 - 1 / site.heads) ** (tokens * site.group))
+    return Benchmark(f"{tokens} tokens, 8 of 128", case, None, int(used * matrix * _ITEM_BYTES))
+
+
+def _delta(op: str, decodes: int, tokens: int) -> Benchmark:
+    """A layer of Qwen3.5-27B."""
+    site, requests = Site(op, _DTYPE, 128, 16, 3, outputs=128), max(1, decodes)
+    case = Case(site, samples.recurrent, (decodes, () if decodes else (tokens,), requests, tokens))
+    moved = requests * 2 * 48 * 128 * 128 * 4 + tokens * (2 * 16 + 2 * 48) * 128 * _ITEM_BYTES
+    return Benchmark(f"48 heads, {requests} x {tokens // requests}", case, None, moved)
+
+
 # Those with a target come first, in case the run is cut short.
 BENCHMARKS = [
     _vit("head 64, 4 x 4096", 64, 4, 4096),
@@ -65,6 +84,10 @@ BENCHMARKS = [
     _rows("layer_norm", 1280, 65536, 4),
     _rows("gated_silu", 18944, 4096, 3),
     _rows("rotary_kv_write", 128, 16384, 2 * 4 * 9, 4, 7),
+    _experts(4096),
+    _experts(16),
+    _delta("delta_prefill", 0, 4096),
+    _delta("delta_decode", 64, 64),
     _decode("group 4, 1 x 32768", 8, 4, 1, 32768),
     _vit("head 64, 32 tiles of 1025", 64, 32, 1025, span=1025),
     _vit("head 80, 1024 windows of 64", 80, 1024, 64, span=64),
@@ -77,7 +100,7 @@ BENCHMARKS = [
 def _rehearsal() -> list[Benchmark]:
     """Each operation once, small enough for the interpreters."""
     tiny: dict[str, Benchmark] = {}
-    for _, case, dense, moved in BENCHMARKS:
+    for _, case, dense, moved, _ in BENCHMARKS:
         small = cases_for(case.site._replace(heads=1), tiny=True)[0]
         tiny.setdefault(
             case.site.op, Benchmark("tiny", small, dense and Dense(1, 8, 8, 1, 2, 64), moved)
@@ -100,12 +123,11 @@ def time_kernels(
 
     hung: list[tuple[str, dict[str, Any]]] = []
     for benchmark in BENCHMARKS if machine.gpu else _rehearsal():
-        title, case, dense, moved = benchmark
+        title, case, dense, moved, flops = benchmark
         if only not in f"{case.site.op} {title}":
             continue
-        work, unit = (
-            (dense.flops / 1e12, "TFLOP/s") if dense and not moved else (moved / 1e9, "GB/s")
-        )
+        flops = dense.flops if dense else flops
+        work, unit = (moved / 1e9, "GB/s") if moved else (flops / 1e12, "TFLOP/s")
         for names, trial in _contenders(benchmark, machine, all_tiles):
             row = {"op": case.site.op, "shape": title, **names}
             if (case.site.op, names) in hung:

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from jaxmm.cli.bench import bench
+from jaxmm.cli.convert import convert
 from jaxmm.cli.doctor import doctor
 from jaxmm.cli.generate import generate
 from jaxmm.cli.profile import profile
@@ -21,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, profile, serve, doctor):
+for command in (generate, profile, serve, convert, doctor):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

@@ -22,7 +22,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "max_num_seqs": (int, "Requests that run at once. Default: 256 on a GPU, 8 on the CPU."),
     "max_num_batched_tokens": (int, "Tokens a step. Default: 4096 on a GPU, 256 on the CPU."),
-    "memory": (str, "The budget, like 24GiB. Default: all that is free on a GPU."),
+    "tensor_parallel_size": (int, "Divide the model among this many devices. Default: 1."),
+    "memory": (str, "Each device's budget, like 24GiB. Default: all that a GPU has free."),
     "gpu_memory_utilization": (float, "The budget, as a share of the device's memory."),
     "kv_cache_memory_bytes": (str, "The KV cache's size. Default: what the budget leaves."),
     "enable_prefix_caching": (bool, "Reuse the KV of earlier prompts. Default: on."),
@@ -32,6 +33,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "kernels": (str, "auto, pallas (for attention, with Triton for the rest), triton or xla."),
     "load_format": (str, "auto, or dummy for random weights from a config alone."),
 }
+_SPELLINGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp")}
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -43,7 +45,10 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Engine")],
+            annotation=Annotated[
+                kind | None,
+                typer.Option(*_SPELLINGS.get(name, ()), help=text, rich_help_panel="Engine"),
+            ],
         )
         for name, (kind, text) in _FLAGS.items()
     ]

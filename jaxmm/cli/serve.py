@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL
+from jaxmm.config import DEFAULT_MODEL, split_list
 from jaxmm.errors import SettingsError
 
 
@@ -25,6 +25,10 @@ def serve(
             help="Required of all requests but those for health, metrics and the page.",
         ),
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None,
+        typer.Option(help="Sites whose pages may call the API, or *. Default: none."),
+    ] = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -35,11 +39,15 @@ def serve(
         from jaxmm.llm import AsyncLLM
         from jaxmm.memory.report import render
         from jaxmm.progress import console
+        from jaxmm_serving.app import create_app
         from jaxmm_serving.server import run
 
         with AsyncLLM(model, **settings) as llm:
             console.print(render(llm.plan))
-            run(llm, served_model_name or model, api_key, listener)
+            run(
+                create_app(llm, served_model_name or model, api_key, split_list(allowed_origins)),
+                listener,
+            )
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -20,6 +20,8 @@ from jaxmm.params import SamplingParams
 # With free white space a model can write it for ever. These are also the chat templates' spacings.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # which would echo the request
+MAX_SCHEMA_DEPTH, MAX_SCHEMA_NODES, _MAX_CHAIN = 64, 5000, 2000
+MAX_REGEX, _MAX_GRAMMAR = 4096, 1_000_000  # characters
 _END_PARAMETER = "\n</parameter>\n"
 
 
@@ -36,6 +38,8 @@ class Grammars:
             lark = self._lark(_answer_rule(params), expected)
             if lark is None:
                 return None
+            if len(lark) > _MAX_GRAMMAR:
+                raise RequestError(f"The output format is over {_MAX_GRAMMAR:,} characters.")
             matcher = LLMatcher(self._vocabulary(), lark, log_level=0, limits=_LIMITS)
         except RequestError:
             raise
@@ -119,6 +123,8 @@ def _answer_rule(params: SamplingParams) -> str | None:
         case [("json", schema)]:
             return _json(json.loads(schema) if isinstance(schema, str) else schema)
         case [("regex", str(regex))]:
+            if len(regex) > MAX_REGEX:
+                raise RequestError(f"The regex is over the limit of {MAX_REGEX:,} characters.")
             return f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/"
         case [("choice", [_, *_] as choices)] if all(isinstance(c, str) and c for c in choices):
             return _one_of(choices)
@@ -140,14 +146,37 @@ def _one_of(choices: list[str]) -> str:
 def _json(schema: Any) -> str:
     if not isinstance(schema, Mapping):
         raise RequestError("A JSON schema must be an object.")
+    _check_size(schema)
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
+
+
+def _check_size(schema: Mapping[str, Any]) -> None:
+    """llguidance recurses through nesting and references, and an overflow would end the process."""
+    level: list[Any] = [schema]
+    depth, size, references = 0, 0, set()
+    while level:
+        references |= {str(each.get("$ref")) for each in level if isinstance(each, Mapping)}
+        items = (
+            item
+            for each in level
+            for item in (each.values() if isinstance(each, Mapping) else each)
+        )
+        level = [item for item in items if isinstance(item, Mapping | list | tuple)]
+        depth, size = depth + 1, size + len(level)
+        if (
+            depth > MAX_SCHEMA_DEPTH
+            or size > MAX_SCHEMA_NODES
+            or depth * len(references) > _MAX_CHAIN
+        ):
+            raise RequestError(
+                f"A JSON schema may nest {MAX_SCHEMA_DEPTH} deep and hold {MAX_SCHEMA_NODES:,} "
+                f"objects and arrays, and its depth times its $refs may reach {_MAX_CHAIN:,}."
+            )
 
 
 def _json_calls(use: ToolUse) -> list[str]:
     heads = (_literal(f'{{"name": "{name}", "arguments": ') for name in use.allowed)
-    # A function that declares no parameters takes none.
-    schemas = (s if s.keys() > {"type"} else {"const": {}} for s in use.allowed.values())
-    pairs = enumerate(zip(heads, schemas, strict=True))
+    pairs = enumerate(zip(heads, use.allowed.values(), strict=True))
     return [f'f{index}: {head} {_json(schema)} "}}"' for index, (head, schema) in pairs]
 
 

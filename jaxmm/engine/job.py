@@ -10,12 +10,13 @@ from tokenizers.decoders import DecodeStream
 from jaxmm.engine.parser import ReplyParser
 from jaxmm.engine.request import Request
 from jaxmm.engine.stop_strings import StopStrings
-from jaxmm.errors import EngineError
+from jaxmm.errors import RequestError
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.params import SamplingParams
 from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob
 
-_CONTEXT_TOKENS = 4
+# Masks are made on the thread that all requests share. A usual one takes 50 microseconds.
+_MASK_SECONDS, _MASK_CREDIT = 0.02, 0.5  # the most for each token, and beyond that in all
 
 
 class Job:
@@ -37,10 +38,8 @@ class Job:
         self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         self._stops, expected = StopStrings(params.stop_strings), request.prompt.expected
         self._parser = ReplyParser(expected)
-        # The stream waits for whole characters. Some tokenizers drop a space that opens a text.
-        context = request.token_ids[-_CONTEXT_TOKENS:] if expected.continues else []
-        whole = not tokenizer.backend.decode(context, False).endswith("\N{REPLACEMENT CHARACTER}")
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens=False)
+        self._stream = self._new_stream(midway=expected.continues or matcher is not None)
+        self._mask_seconds = 0.0
         self._image_tokens = sum(len(image.indices) for image in request.prompt.images)
         self._first_token_at = 0.0
 
@@ -54,7 +53,7 @@ class Job:
         last = stopped or len(request.token_ids) >= request.max_length
         reasoning, text, calls = parser.feed(text + self._stops.flush() if last else text, last)
         if self.matcher and not (thinking or last or self.matcher.consume_token(token)):
-            raise EngineError(f"The output format failed: {self.matcher.get_error():.300}")
+            raise self._format_error()
 
         reason: FinishReason | None = "length" if last else None
         if stopped:
@@ -81,22 +80,36 @@ class Job:
         too_soon = request.known - request.prompt_length <= (self._params.min_tokens or 0)
         bits = None
         if self.matcher and not self._parser.thinking:
+            began = time.thread_time()
             bits = ~np.frombuffer(self.matcher.compute_bitmask(), np.uint32)[:words]
-            if self.matcher.is_error():
-                raise EngineError(f"The output format failed: {self.matcher.get_error():.300}")
-            too_soon = too_soon and not self.matcher.is_stopped()
+            self._mask_seconds += time.thread_time() - began - _MASK_SECONDS
+            if self.matcher.is_error() or self._mask_seconds > _MASK_CREDIT:
+                raise self._format_error()
         if too_soon:
-            bits = np.zeros(words, np.uint32) if bits is None else bits
+            longer = np.zeros(words, np.uint32) if bits is None else bits.copy()
             for token in self._ends:
-                bits[token // 32] |= 1 << token % 32
+                longer[token // 32] |= 1 << token % 32
+            return longer if (~longer).any() else bits  # a grammar may leave nothing else
         return bits
+
+    def _format_error(self) -> RequestError:
+        cause = self.matcher and self.matcher.get_error()
+        return RequestError(f"The output format is too complex: {cause or 'it is too slow':.300}")
+
+    def _new_stream(self, *, midway: bool) -> DecodeStream:
+        """It waits for whole characters. Some tokenizers drop a space that opens a text."""
+        return DecodeStream(self._tokenizer.plain_ids * midway, skip_special_tokens=False)
 
     def _text(self, token: int) -> tuple[str, str | None]:
         """What the token adds that can be shown, and the stop string that it completes."""
         params, keep = self._params, self._params.include_stop_str_in_output
         if token in self._hidden or (token in self._ends and not keep):
             return "", None
-        text = self._stream.step(self._tokenizer.backend, token) or ""
+        try:
+            text = self._stream.step(self._tokenizer.backend, token) or ""
+        except Exception:  # a character that was never finished can spoil the bytes before it
+            self._stream = self._new_stream(midway=True)
+            text = self._stream.step(self._tokenizer.backend, token) or ""
         if len(self.request.token_ids) - self.request.prompt_length <= (params.min_tokens or 0):
             return text, None
         text, stop, _ = self._stops.feed(text)

@@ -1,11 +1,13 @@
 """Reads the images that http, https and file URLs name, from the places that are allowed."""
 
 import asyncio
+import base64
 import ipaddress
 import re
 import socket
 import ssl
 import threading
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -113,7 +115,13 @@ class Fetcher:
                     raise RequestError(f"fetching took over the limit of {SECONDS} s") from None
                 except RequestError:
                     raise
-                except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+                except (
+                    httpx.HTTPError,
+                    httpx.InvalidURL,
+                    OSError,
+                    ValueError,
+                    zlib.error,
+                ) as error:
                     # Only the kind, since the text may hold an address.
                     raise RequestError(
                         f"the URL cannot be fetched ({type(error).__name__})"
@@ -144,10 +152,15 @@ class Fetcher:
                 if response.status_code != 200:
                     raise RequestError(f"the URL answered with status {response.status_code}")
                 allowance.spend(0, int(response.headers.get("content-length", 0)))
-                data = bytearray()
-                async for chunk in response.aiter_raw():
+                # Object stores send a file as it was stored, whatever they are asked for.
+                gzipped, data = response.headers.get("content-encoding") == "gzip", bytearray()
+                inflater = zlib.decompressobj(wbits=31)
+                async for raw in response.aiter_raw():
+                    chunk = (
+                        inflater.decompress(raw, IMAGE_BYTES + 1 - len(data)) if gzipped else raw
+                    )
                     data += chunk
-                    allowance.spend(len(chunk), len(data))
+                    allowance.spend(max(len(chunk), len(raw)), len(data))
                 return bytes(data)
         raise RequestError(f"the URL redirects more than {_REDIRECTS} times")
 
@@ -155,6 +168,9 @@ class Fetcher:
         """Connects to an address that was checked, so a second DNS answer can change nothing."""
         host = url.raw_host.decode()
         headers = {**_HEADERS, "Host": url.netloc.decode()}
+        if url.userinfo:
+            pair = f"{url.username}:{url.password}".encode()
+            headers["Authorization"] = f"Basic {base64.b64encode(pair).decode()}"
         extensions = {"sni_hostname": host, "timeout": {"connect": _CONNECT_SECONDS}}
         *others, last = [
             httpx.Request(

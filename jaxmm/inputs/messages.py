@@ -106,6 +106,6 @@ def _image(value: Any, where: str) -> ImagePart:
         raise RequestError(f"{where} has no image.")
     if unknown := [key for key in given if key not in _IMAGE_KEYS]:
         raise RequestError(f"{where} sets {unknown[0]!r:.40}; it may set {', '.join(_IMAGE_KEYS)}.")
-    if given.get("detail") not in (None, "auto", "low", "high"):
+    if given.get("detail") not in (None, "auto", "low", "high", "original"):
         raise RequestError(f"{where}: detail is auto, low or high, not {given['detail']!r:.40}.")
     return ImagePart(where, *(given.get(key) for key in _IMAGE_KEYS))

@@ -16,6 +16,8 @@ from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.inputs.tools import ToolUse, parse_tools
 from jaxmm.params import PromptOptions
 
+_MOST_COUNTED = 2**19  # image tokens, where a prompt is only counted and may pass the context
+
 
 @dataclass(frozen=True)
 class PromptImage:
@@ -90,10 +92,14 @@ class PromptBuilder:
                 picture = None if isinstance(part.source, SizeOnly) else Picture(part.source)
                 size = picture.size if picture else padded_size(*part.source)
                 images.append((part, picture, self._layout(size, part, asked)))
-        markups = [self.rule.markup(layout) for *_, layout in images]
-        token_ids, expected = self._encode(conversation, options, markups)
+        layouts = [layout for *_, layout in images]
+        image_tokens = sum(layout.embeddings for layout in layouts)
+        if image_tokens > (self.max_model_len if output_tokens else _MOST_COUNTED):
+            # Spelling these out would take time and memory far beyond the request's own size.
+            text_tokens = len(self._encode(conversation, options, [""] * len(layouts))[0])
+            self._check_length(text_tokens + image_tokens, image_tokens, output_tokens or 1)
+        token_ids, expected = self._encode(conversation, options, [*map(self.rule.markup, layouts)])
         if output_tokens:
-            image_tokens = sum(layout.embeddings for *_, layout in images)
             self._check_length(len(token_ids), image_tokens, output_tokens)
         return Draft(token_ids, expected, images)
 

@@ -10,8 +10,14 @@ from jaxmm.folder import ModelFolder, require
 from jaxmm.inputs.picture import MAX_ASPECT_RATIO, MAX_PIXELS
 from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing, LargestImage, size_edges
 
-_PUBLISHED_EMBEDDINGS = 16_384
+# The fewest and the most embeddings of an image, by the start of the model_type.
+_PUBLISHED = {"qwen3_omni": (3, 12_544), "qwen3": (64, 16_384), "qwen2": (4, 16_384)}
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # both are areas
+
+
+def qwen_config(folder: ModelFolder) -> Any:
+    """For Qwen3-Omni, that of its thinker."""
+    return getattr(folder.config, "thinker_config", folder.config)
 
 
 class QwenRule(ImageRule):
@@ -21,7 +27,7 @@ class QwenRule(ImageRule):
     min_embeddings, low_detail_embeddings = 4, 256
 
     def __init__(self, folder: ModelFolder) -> None:
-        vision, processor = folder.config.vision_config, folder.image_processor
+        vision, processor = qwen_config(folder).vision_config, folder.image_processor
         self.patch_size, self.merge = vision.patch_size, vision.spatial_merge_size
         self.min_crop_patches = self.merge**2
         self._cell = self.patch_size * self.merge  # an embedding's side, in pixels
@@ -40,8 +46,10 @@ class QwenRule(ImageRule):
             for edge, name in _EDGES.items():
                 self._defaults[name] = stated.get(name) or stated.get(edge) or self._defaults[name]
         else:
-            least = 64 if folder.config.model_type.startswith("qwen3") else 4
-            areas = (count * self._cell**2 for count in (least, _PUBLISHED_EMBEDDINGS))
+            counts = next(
+                v for k, v in _PUBLISHED.items() if folder.config.model_type.startswith(k)
+            )
+            areas = (count * self._cell**2 for count in counts)
             self._defaults = dict(zip(_EDGES.values(), areas, strict=True))
 
     def _respell(self, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Tokenizer:
         added = sorted(map(str, by_id.values()), key=len)
         self._added_token = re.compile(f"({'|'.join(map(re.escape, reversed(added)))})")
         self._opening: list[int] = self.backend.encode("").ids  # what it puts before any text
+        self.plain_ids: list[int] = self.backend.encode("a", add_special_tokens=False).ids
         self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
         # Typed image tokens are hidden from the template by this mark, after their first character.
         self._mark = secrets.token_hex(16)

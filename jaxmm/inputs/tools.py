@@ -10,6 +10,7 @@ from jaxmm.params import PromptOptions
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 _NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # it must stand unescaped in both formats
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _INSTRUCTIONS = f"""These functions are at your disposal, one to a line:
 <tools>
 %s
@@ -34,7 +35,9 @@ def parse_tools(options: PromptOptions) -> ToolUse | None:
     if not isinstance(tools, list | tuple):
         raise RequestError("tools must be a list.")
     functions = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
-    schemas = {f["name"]: {"type": "object", **(f.get("parameters") or {})} for f in functions}
+    schemas = {
+        f["name"]: {"type": "object", **(f.get("parameters") or _NO_PARAMETERS)} for f in functions
+    }
     if len(schemas) < len(functions):
         raise RequestError("Two of the tools have the same name.")
 

@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from jaxmm import compat
 from jaxmm.errors import SettingsError
+from jaxmm.ops.calls import AXIS
 from jaxmm.pallas.kernel import Chip
 from jaxmm.units import MIB
 
@@ -104,4 +105,4 @@ def compile_only_mesh(card: Card, count: int = 1) -> Mesh:
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=description, topology=f"1x1x{count}"
     )
-    return Mesh(topology.devices, ("tp",))
+    return Mesh(topology.devices, (AXIS,))

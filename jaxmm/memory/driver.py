@@ -1,4 +1,4 @@
-"""Asks the NVIDIA driver about the first visible GPU.
+"""Asks the NVIDIA driver about a visible GPU.
 
 JAX cannot answer this in time: it sizes its memory pool as it starts, and the right size depends
 on what is free.
@@ -15,11 +15,16 @@ _SM_COUNT, _MAJOR, _MINOR, _SHARED_MEMORY_OPT_IN = 16, 75, 76, 97
 
 
 class Driver:
-    def __init__(self) -> None:
+    def __init__(self, index: int = 0) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
         self._device = ctypes.c_int()
         self._call("cuInit", 0)
-        self._call("cuDeviceGet", ctypes.byref(self._device), 0)
+        self._call("cuDeviceGet", ctypes.byref(self._device), index)
+
+    def count(self) -> int:
+        count = ctypes.c_int()
+        self._call("cuDeviceGetCount", ctypes.byref(count))
+        return count.value
 
     def name(self) -> str:
         text = ctypes.create_string_buffer(256)

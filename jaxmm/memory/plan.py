@@ -42,6 +42,7 @@ class Plan:
     fits: bool
     model: str
     device: str
+    tensor_parallel_size: int = 1
     dtype: str
     device_bytes: int  # all that it has
     budget_bytes: int
@@ -58,6 +59,7 @@ class Plan:
     max_image_tokens: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    prefix_caching: bool = True
     kernels: dict[str, str]
     programs: list[ProgramMemory]
     suggestions: list[str] = field(default_factory=list)

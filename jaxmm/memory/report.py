@@ -62,10 +62,14 @@ def render(plan: Plan, capacities: Sequence[Capacity] = ()) -> RenderableType:
     for part in parts(plan):
         if part.size:
             table.add_row(_label(part), format_bytes(part.size), part.source, part.remark)
+    each = ", and all figures are for each" * (plan.tensor_parallel_size > 1)
     budget = f"of a budget of {format_bytes(plan.budget_bytes)}"
     table.add_row("  Total", format_bytes(plan.total_bytes), "", budget, style="bold")
     return Group(
-        Text(f"{plan.model} on {plan.device} ({format_bytes(plan.device_bytes)})", style="bold"),
+        Text(
+            f"{plan.model} on {devices(plan)} ({format_bytes(plan.device_bytes)}{each})",
+            style="bold",
+        ),
         _bar(plan, scale_bytes(plan), _BAR_CELLS),
         table,
         Text(verdict(plan), "green" if plan.fits else "red"),
@@ -90,10 +94,12 @@ def render_side_by_side(reports: Sequence[Report]) -> RenderableType:
     for title, cells in comparison(reports).items():
         table.add_row(Text(title), *cells)
 
+    count = plans[0].tensor_parallel_size
+    each = f", on each of {count} cards" * (count > 1)
     shared = [note for note in plans[0].notes if all(note in plan.notes for plan in plans)]
     own = [f"{p.device}: {note}" for p in plans for note in p.notes if note not in shared]
     return Group(
-        Text(plans[0].model, style="bold"),
+        Text(plans[0].model + each, style="bold"),
         *bars,
         table,
         *(Text(refusal(plan), "red") for plan in plans if not plan.fits),
@@ -120,6 +126,10 @@ def comparison(reports: Sequence[Report]) -> dict[str, list[str]]:
         for title, cell in cells.items():
             rows.setdefault(title, []).append(cell)
     return rows
+
+
+def devices(plan: Plan) -> str:
+    return f"{plan.tensor_parallel_size} x {plan.device}".removeprefix("1 x ")
 
 
 def verdict(plan: Plan) -> str:
@@ -151,7 +161,7 @@ def refusal(plan: Plan) -> str:
         cause += "--kv-cache-memory-bytes"
     advice = f" It fits with: {', or '.join(plan.suggestions)}" if plan.suggestions else ""
     return (
-        f"{plan.model} does not fit on {plan.device} with a context of {plan.max_model_len:,} "
+        f"{plan.model} does not fit on {devices(plan)} with a context of {plan.max_model_len:,} "
         f"tokens: {cause}.{advice}"
     )
 

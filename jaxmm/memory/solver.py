@@ -72,6 +72,11 @@ def solve(model: Measurable, settings: Settings, target: Target, name: str, dtyp
     )
 
 
+def forecast_fits(model: Measurable, settings: Settings, target: Target) -> bool:
+    solver = _Solver(model, settings, target)
+    return solver.spare > 0 and solver.forecast().fits
+
+
 def kv_by_image_cap(model: Measurable, settings: Settings, target: Target) -> dict[int, int]:
     """The KV tokens that the budget has room for at the model's own image cap, and each half."""
     solver, tokens = _Solver(model, settings, target), {}
@@ -133,7 +138,7 @@ class _Solver:
             settings, target = replace(self.settings, **change), self.target
             if "memory" in change:
                 target = replace(target, budget_bytes=change["memory"])
-            if _Solver(self.model, settings, target).forecast().fits:
+            if forecast_fits(self.model, settings, target):
                 found.append(" ".join(_spelled(*item) for item in change.items()))
         return found
 

@@ -1,23 +1,25 @@
 """The device that a plan is for, and how much of its memory there is to divide."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from jaxmm import compat
 from jaxmm.config import Settings
 from jaxmm.errors import SettingsError
 from jaxmm.memory.cards import compile_only_mesh, find_card, has_cuda_plugin
 from jaxmm.memory.driver import Driver
+from jaxmm.ops.calls import AXIS
 from jaxmm.pallas.kernel import Chip
 from jaxmm.units import MIB, format_bytes
 
 # Estimates of what a GPU needs outside XLA's pool.
 _CONTEXT_BYTES = 512 * MIB
 _CODE_BYTES = 768 * MIB  # loaded kernels, cuBLAS's handles and CUDA graphs
+_NCCL_BYTES = 768 * MIB
 # Inside the pool, the allocator rounds sizes up, and does not split off a remainder under 128 MiB.
 ALLOCATOR_BYTES = 128 * MIB
 _GRAIN = 256 * MIB  # a restart then gets the same shapes, though free memory wavers
@@ -41,9 +43,16 @@ class Target:
     pool_is_ours: bool = True  # whether its size followed from the budget
     notes: tuple[str, ...] = ()
 
-    @property
-    def replicated(self) -> NamedSharding:
-        return NamedSharding(self.mesh, PartitionSpec())
+    def times(self, count: int) -> "Target | None":
+        """So many GPUs like this one. None for the CPU, or if this machine has fewer."""
+        if not self.attached:
+            mesh = compile_only_mesh(find_card(self.name), count)
+        elif self.chip and count <= jax.device_count():
+            mesh = Mesh(jax.devices()[:count], (AXIS,))
+        else:
+            return None
+        reserve = self.reserve_bytes + _library_bytes(count) - _library_bytes(self.mesh.size)
+        return replace(self, mesh=mesh, reserve_bytes=reserve)
 
     def allocator_stats(self) -> dict[str, int]:
         """Of the fullest device. The CPU keeps none."""
@@ -103,57 +112,78 @@ def _budget(settings: Settings, total: int, available: int) -> int:
     return round_down(min(asked))
 
 
+def _library_bytes(devices: int) -> int:
+    return _CODE_BYTES + _NCCL_BYTES * (devices > 1)
+
+
 def _cpu(settings: Settings, *notes: str) -> Target:
-    compat.start_jax()
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    compat.start_jax(count := settings.tensor_parallel_size)
+    if count > len(devices := jax.devices("cpu")):
+        raise SettingsError(
+            f"--tensor-parallel-size {count} needs {count} CPU devices, but JAX has started with "
+            f"{len(devices)}. Set JAX_NUM_CPU_DEVICES={count} before it starts."
+        )
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
     asked = settings.memory or settings.gpu_memory_utilization
     budget = _budget(settings, total, total) if asked else None
-    mesh = Mesh(jax.devices("cpu")[:1], ("tp",))
-    return Target("cpu", mesh, None, budget, total, total, notes=notes)
+    return Target("cpu", Mesh(devices[:count], (AXIS,)), None, budget, total, total, notes=notes)
 
 
 def _absent_card(settings: Settings, name: str) -> Target:
-    card = find_card(name)
+    card, count = find_card(name), settings.tensor_parallel_size
     budget = _budget(settings, card.memory_bytes, card.memory_bytes)
-    reserve = _CONTEXT_BYTES + _CODE_BYTES + ALLOCATOR_BYTES
+    reserve = _CONTEXT_BYTES + _library_bytes(count) + ALLOCATOR_BYTES
     note = "This is a forecast: the programs were compiled for the card, but have not run on it."
-    mesh, sizes = compile_only_mesh(card), (budget, card.memory_bytes, card.memory_bytes, reserve)
+    sizes = budget, card.memory_bytes, card.memory_bytes, reserve
+    mesh = compile_only_mesh(card, count)
     return Target(name.lower(), mesh, card.chip, *sizes, attached=False, notes=(note,))
 
 
-def _attached_card(settings: Settings, driver: Driver) -> Target:
-    free, total = driver.memory()
+def _attached_card(settings: Settings, first: Driver) -> Target:
+    """With several, each gets the plan of the one that has the least to give."""
+    count, outside = settings.tensor_parallel_size, _library_bytes(settings.tensor_parallel_size)
+    if count > first.count():
+        raise SettingsError(
+            f"--tensor-parallel-size {count} needs {count} GPUs, and {first.count()} are visible."
+        )
+    drivers = [Driver(index) for index in range(count)]
+    free, total = map(min, zip(*(driver.memory() for driver in drivers), strict=True))
     notes: tuple[str, ...] = ()
     started = compat.jax_has_started()
     pool_is_ours = not (started or any(name in os.environ for name in POOL_VARIABLES))
-    if not pool_is_ours:
-        device = jax.devices()[0] if started else _start_jax({})
-        stats = device.memory_stats() or {}
-        left = stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0)
-        if started and os.environ.get(_PREALLOCATE, "").lower() in ("false", "0"):
-            left = int(left * _USABLE_SHARE_OF_A_GROWING_POOL)
-        # What the pool has not yet taken from the driver must still be there.
-        taken = stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0)
-        available = min(left + _CODE_BYTES, taken + max(driver.memory()[0], _CODE_BYTES))
-        notes = ("JAX's memory pool was sized before jaxmm could, so the plan stays within it.",)
+    if pool_is_ours:
+        available, pool = free, max(_budget(settings, total, free) - outside, _GRAIN)
+        devices = _start_jax({POOL_VARIABLES[0]: repr((pool + MIB) / total)})
     else:
-        available = free
-        pool = max(_budget(settings, total, free) - _CODE_BYTES, _GRAIN)
-        device = _start_jax({POOL_VARIABLES[0]: repr((pool + MIB) / total)})
-    if device.platform != "gpu":
+        devices = jax.devices() if started else _start_jax({})
+        growing = started and os.environ.get(_PREALLOCATE, "").lower() in ("false", "0")
+        pairs = zip(devices, drivers, strict=False)
+        available = min(_left_in_pool(*pair, outside, growing) for pair in pairs)
+        notes = ("JAX's memory pool was sized before jaxmm could, so the plan stays within it.",)
+    if devices[0].platform != "gpu":
         return _cpu(settings, "A GPU is attached, but JAX could not start on it.")
     return Target(
-        driver.name(),
-        Mesh([device], ("tp",)),
-        driver.chip(),
+        first.name(),
+        Mesh(devices[:count], (AXIS,)),
+        first.chip(),
         _budget(settings, total, available),
         available,
         total,
-        _CODE_BYTES + ALLOCATOR_BYTES,
+        outside + ALLOCATOR_BYTES,
         _outside_pool(),
         pool_is_ours=pool_is_ours,
         notes=notes,
     )
+
+
+def _left_in_pool(device: Any, driver: Driver, outside: int, growing: bool) -> int:
+    """The budget that an existing pool allows, with the reserve outside it."""
+    stats, (free, total) = device.memory_stats() or {}, driver.memory()
+    left = stats.get("bytes_limit", total) - stats.get("bytes_in_use", 0)
+    left = int(left * _USABLE_SHARE_OF_A_GROWING_POOL) if growing else left
+    # What the pool has not yet taken from the driver must still be there.
+    taken = stats.get("pool_bytes", 0) - stats.get("bytes_in_use", 0)
+    return min(left + outside, taken + max(free, outside))
 
 
 def _start_jax(variables: dict[str, str]) -> Any:
@@ -163,7 +193,7 @@ def _start_jax(variables: dict[str, str]) -> Any:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
-        return jax.devices()[0]
+        return jax.devices()
     finally:
         for name in variables:
             del os.environ[name]

@@ -17,7 +17,7 @@ class VisionLanguageModel(nnx.Module, ABC):
     decoder: Decoder
     image_row_width: int  # at least the decoder's width
     unused_tensors: tuple[str, ...] = ()  # patterns of checkpoint names that it has no use for
-    # Other spellings of a checkpoint's names, as (pattern, replacement). The first match applies.
+    # Other spellings of a checkpoint's names, as (pattern, replacement). They apply in turn.
     respellings: tuple[tuple[str, str], ...] = ()
 
     @abstractmethod
@@ -30,5 +30,5 @@ class VisionLanguageModel(nnx.Module, ABC):
     def own_name(self, stored: str) -> str:
         for pattern, replacement in self.respellings:
             if re.match(pattern, stored):
-                return re.sub(pattern, replacement, stored, count=1)
+                stored = re.sub(pattern, replacement, stored, count=1)
         return stored

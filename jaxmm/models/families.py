@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmm.errors import ModelError
+from jaxmm.errors import ModelError, SettingsError
 from jaxmm.folder import ModelFolder
 from jaxmm.inputs.idefics3 import Idefics3Rule
 from jaxmm.inputs.internvl import InternVLRule
@@ -19,7 +19,7 @@ from jaxmm.models.idefics3 import Idefics3
 from jaxmm.models.internvl import InternVL
 from jaxmm.models.phi3_vision import Phi3Vision
 from jaxmm.models.qwen2_vl import Qwen2VL
-from jaxmm.models.qwen3_vl import Qwen3VL
+from jaxmm.models.qwen3_vl import Qwen3Omni, Qwen3VL
 from jaxmm.models.weights import Scope, Weight
 
 
@@ -36,6 +36,11 @@ FAMILIES = {  # by config.json's model_type
     "qwen2_vl": Family(Qwen2VL, QwenRule),
     "qwen2_5_vl": Family(Qwen2VL, QwenRule),
     "qwen3_vl": Family(Qwen3VL, QwenRule),
+    "qwen3_vl_moe": Family(Qwen3VL, QwenRule),
+    "qwen3_omni_moe": Family(Qwen3Omni, QwenRule),
+    "qwen3_omni_moe_thinker": Family(Qwen3Omni, QwenRule),
+    "qwen3_5": Family(Qwen3VL, QwenRule),
+    "qwen3_5_moe": Family(Qwen3VL, QwenRule),
     "smolvlm": Family(Idefics3, Idefics3Rule),
 }
 
@@ -43,7 +48,7 @@ FAMILIES = {  # by config.json's model_type
 class Blueprint:
     """A model's structure and shapes. Its weights travel apart, as a flat list of arrays."""
 
-    def __init__(self, folder: ModelFolder, dtype: str) -> None:
+    def __init__(self, folder: ModelFolder, dtype: str, devices: int = 1) -> None:
         family = _family(folder)
         if dtype == "auto":
             config = folder.read("config.json")
@@ -54,8 +59,16 @@ class Blueprint:
         self.model = nnx.eval_shape(lambda: family.model(Scope(self.dtype), folder))
         self._graph, state = nnx.split(self.model)
         self._tree: Any = jax.tree.structure(state)
-        self.weights: list[Weight] = jax.tree.leaves(state, lambda x: isinstance(x, Weight))
+        leaves = jax.tree.leaves_with_path(state, lambda x: isinstance(x, Weight))
+        self.names = [jax.tree_util.keystr(path, simple=True, separator="-") for path, _ in leaves]
+        self.weights: list[Weight] = [weight for _, weight in leaves]
         self.tensors = dict(tensor for weight in self.weights for tensor in weight.source.tensors)
+        self.devices = devices
+        if devices not in (counts := self.model.decoder.spec.device_counts):
+            raise SettingsError(
+                f"--tensor-parallel-size {devices} does not divide the heads of {folder.name}. "
+                f"It can be {', '.join(map(str, counts))}."
+            )
 
     def with_weights(self, arrays: Sequence[Any]) -> VisionLanguageModel:
         """For tracing. Nothing walks the model's graph once the programs are compiled."""

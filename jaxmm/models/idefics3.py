@@ -6,9 +6,10 @@ from jax import Array
 
 from jaxmm.folder import ModelFolder
 from jaxmm.models.base import VisionLanguageModel
-from jaxmm.models.decoder import Decoder, DecoderSpec
+from jaxmm.models.decoder import Decoder
 from jaxmm.models.layers import LayerNorm, Linear, gelu_form
 from jaxmm.models.patches import PatchEmbedding, Patches, PixelScale
+from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.vit import VitBlock, VitSpec
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops

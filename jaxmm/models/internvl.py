@@ -8,9 +8,10 @@ from jax import Array
 from jaxmm.folder import ModelFolder, require
 from jaxmm.inputs.internvl import is_original, read_config
 from jaxmm.models.base import VisionLanguageModel
-from jaxmm.models.decoder import Decoder, DecoderSpec
+from jaxmm.models.decoder import Decoder
 from jaxmm.models.layers import GeluMLP, LayerNorm, gelu_form
 from jaxmm.models.patches import ClassToken, PatchEmbedding, Patches, PixelScale
+from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.vit import VitBlock, VitNames, VitSpec
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops

@@ -5,6 +5,7 @@ from flax import nnx
 from jax import Array
 
 from jaxmm.errors import ModelError
+from jaxmm.models.splits import ALIGNED, Split
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.rowwise import GeluForm
@@ -28,11 +29,21 @@ def scale_rows(x: np.ndarray, gain: np.ndarray | None = None) -> np.ndarray:
     return x if gain is None else (x.astype(np.float32).T * gain.astype(np.float32)).T
 
 
+def norm_weight(at: Scope, *tensors: Tensor, less_one: bool = False) -> Weight:
+    """One tensor, or several stacked. Adding the one to a 16-bit weight would lose its digits."""
+    shape = tensors[0].shape if len(tensors) == 1 else (len(tensors), *tensors[0].shape)
+    if less_one:
+        return at.wide().arranged(shape, lambda *x: np.stack(x).astype(np.float32) + 1, *tensors)
+    return at.arranged(shape, lambda *x: np.stack(x), *tensors)
+
+
 class Linear(nnx.Module):
     """The weight is `[*out, in]`: the checkpoint's order, and the quicker one on a CPU."""
 
     def __init__(self, weight: Weight, bias: Weight | None = None) -> None:
         self.weight, self.bias = weight, bias
+        # If the devices divide its inputs, each computes a part of the sum.
+        self.sums = weight.split is not None and weight.split.axis == len(weight.shape) - 1
 
     @classmethod
     def stored(
@@ -40,21 +51,21 @@ class Linear(nnx.Module):
     ) -> "Linear":
         """`gain` scales each output. It is folded into the weights, where it costs nothing."""
 
-        def load(name: str, *shape: int) -> Weight:
-            if gain is None:
-                return at.weight(name, *shape)
-            return at.arranged(shape, scale_rows, at.tensor(name, *shape), gain)
+        def load(scope: Scope, name: str, *shape: int) -> Weight:
+            return scope.arranged(shape, scale_rows, at.tensor(name, *shape), *filter(None, [gain]))
 
-        return cls(load("weight", outputs, inputs), load("bias", outputs) if bias else None)
+        weight = load(at, "weight", outputs, inputs)
+        return cls(weight, load(at.split(None), "bias", outputs) if bias else None)
 
     def __call__(self, ops: Ops, x: Array) -> Array:
         y = ops.linear(x, self.weight[...])
+        y = ops.all_reduce(y) if self.sums else y
         return y if self.bias is None else y + self.bias[...]
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, at: Scope, width: int, eps: float) -> None:
-        self.weight, self.eps = at.weight("weight", width), eps
+    def __init__(self, at: Scope, width: int, eps: float, *, less_one: bool = False) -> None:
+        self.weight, self.eps = norm_weight(at, at.tensor("weight", width), less_one=less_one), eps
 
     def __call__(self, ops: Ops, x: Array, residual: Array | None) -> tuple[Array, Array]:
         """The norm of `x + residual`, and that sum."""
@@ -80,6 +91,7 @@ class GeluMLP(nnx.Module):
         gain: Tensor | None = None,
     ) -> None:
         inputs, inner, outputs = widths
+        up, down = up.split(Split(0, ALIGNED)), down.split(Split(1, ALIGNED))
         self.up = Linear.stored(up, inputs, inner, bias=False)
         self.up_bias = up.weight("bias", inner)  # the GELU kernel adds it
         self.down = Linear.stored(down, inner, outputs, bias=True, gain=gain)
@@ -94,8 +106,7 @@ class GatedMLP(nnx.Module):
         self, at: Scope, width: int, inner: int, *, bias: bool = False, fused: bool = False
     ) -> None:
         """`fused` says that the checkpoint holds gate and up as one tensor."""
-        # Rows that are not a multiple of 16 bytes keep cuBLAS off its fastest kernels.
-        padded = cdiv(inner, 8) * 8
+        padded, by_inner = cdiv(inner, ALIGNED) * ALIGNED, at.split(Split(1, ALIGNED))
 
         def pad_inner(x: np.ndarray, leading: int) -> np.ndarray:
             x = x.reshape(leading, inner, -1)
@@ -105,14 +116,18 @@ class GatedMLP(nnx.Module):
             parts = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
             stored = (at.tensor(f"{name}_proj.{kind}", n, *inputs) for name, n in parts.items())
             shape = 2, padded, *inputs
-            return at.arranged(shape, lambda *x: pad_inner(np.concatenate(x), 2), *stored)
+            return by_inner.arranged(shape, lambda *x: pad_inner(np.concatenate(x), 2), *stored)
 
         down = at.tensor("down_proj.weight", width, inner)
         self.gate_up = Linear(gate_up("weight", width), gate_up("bias") if bias else None)
         self.down = Linear(
-            at.arranged((width, padded), lambda w: pad_inner(w, width), down),
+            by_inner.arranged((width, padded), lambda w: pad_inner(w, width), down),
             at.weight("down_proj.bias", width) if bias else None,
         )
 
     def __call__(self, ops: Ops, x: Array) -> Array:
         return self.down(ops, ops.gated_silu(self.gate_up(ops, x)))
+
+    def own_part(self, ops: Ops, x: Array) -> Array:
+        """This device's part of the sum, for a caller that adds more before reducing."""
+        return ops.linear(ops.gated_silu(self.gate_up(ops, x)), self.down.weight[...])

@@ -10,9 +10,10 @@ from jax import Array
 from jaxmm.folder import ModelFolder, require
 from jaxmm.inputs.phi3_vision import MERGE, SEPARATORS, STEPS_A_LEVEL, clip_config
 from jaxmm.models.base import VisionLanguageModel
-from jaxmm.models.decoder import Decoder, DecoderSpec
+from jaxmm.models.decoder import Decoder
 from jaxmm.models.layers import GeluMLP, LayerNorm, gelu_form
 from jaxmm.models.patches import CLIP_COLOURS, ClassToken, PatchEmbedding, Patches, PixelScale
+from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.vit import VitBlock, VitSpec
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops

@@ -7,9 +7,10 @@ from jax import Array
 
 from jaxmm.folder import ModelFolder, require
 from jaxmm.models.base import VisionLanguageModel
-from jaxmm.models.decoder import Decoder, DecoderSpec
+from jaxmm.models.decoder import Decoder
 from jaxmm.models.layers import GeluMLP, LayerNorm, RMSNorm, gelu_form
 from jaxmm.models.patches import CLIP_COLOURS, PatchEmbedding, Patches, PixelScale
+from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.vit import VitBlock, VitNames, VitSpec, axial_turn
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops

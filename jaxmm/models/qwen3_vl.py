@@ -1,4 +1,7 @@
-"""Qwen3-VL: Qwen2-VL's tower with interpolated positions, and features from several depths."""
+"""Qwen3-VL: Qwen2-VL's tower with interpolated positions, and features from several depths.
+
+Qwen3-Omni's thinker and Qwen3.5 have the same tower, the second without those features.
+"""
 
 import math
 
@@ -7,11 +10,13 @@ from flax import nnx
 from jax import Array
 
 from jaxmm.folder import ModelFolder
+from jaxmm.inputs.qwen import qwen_config
 from jaxmm.models.base import VisionLanguageModel
-from jaxmm.models.decoder import Decoder, DecoderSpec
+from jaxmm.models.decoder import Decoder
 from jaxmm.models.layers import GeluMLP, LayerNorm, gelu_form
 from jaxmm.models.patches import PatchEmbedding, Patches, PixelScale
 from jaxmm.models.qwen2_vl import EPS, NAMES, vision_theta
+from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.vit import VitBlock, VitSpec, axial_turn
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
@@ -33,8 +38,11 @@ class Merger(nnx.Module):
 
 
 class Qwen3VL(VisionLanguageModel):
+    unused_tensors: tuple[str, ...] = ("mtp.*",)  # Qwen3.5's head for drafting tokens
+
     def __init__(self, at: Scope, folder: ModelFolder) -> None:
-        config, vision = folder.config, folder.config.vision_config
+        config = qwen_config(folder)
+        vision, text = config.vision_config, DecoderSpec.from_config(config.text_config)
         width, names = vision.hidden_size, NAMES._replace(mlp=("mlp.linear_fc1", "mlp.linear_fc2"))
         form = gelu_form(vision.hidden_act)
         spec = VitSpec(width, vision.intermediate_size, vision.num_heads, EPS, form, 0, names)
@@ -56,7 +64,7 @@ class Qwen3VL(VisionLanguageModel):
 
         merged, outputs = vision.spatial_merge_size**2, config.text_config.hidden_size
         self.merger = Merger(tower / "merger", width, merged, outputs, width)
-        self.deep_after = tuple(vision.deepstack_visual_indexes)
+        self.deep_after = () if text.dialect.hybrid else tuple(vision.deepstack_visual_indexes)
         self.deep_mergers = nnx.List(
             Merger(tower / "deepstack_merger_list" / i, width, merged, outputs, width * merged)
             for i in range(len(self.deep_after))
@@ -65,8 +73,8 @@ class Qwen3VL(VisionLanguageModel):
         self.decoder = Decoder(
             at / "model.language_model",
             at / "lm_head",
-            DecoderSpec.from_config(config.text_config),
-            tied=config.tie_word_embeddings,
+            text,
+            tied=getattr(config, "tie_word_embeddings", False),
         )
 
     def encode(self, ops: Ops, patches: Patches) -> Array:
@@ -89,3 +97,18 @@ class Qwen3VL(VisionLanguageModel):
             share = jnp.prod(1 - jnp.abs(point - tap), axis=1, keepdims=True)
             total += share * jnp.take(self.positions[...], row * side + column, axis=0, mode="clip")
         return total.astype(self.positions.dtype)
+
+
+class Qwen3Omni(Qwen3VL):
+    """Its thinker, for text and images."""
+
+    unused_tensors = ("audio_tower.*", "model.audio_tower.*", "talker.*", "code2wav.*")
+    respellings = (
+        (r"thinker\.", ""),
+        (r"visual\.", "model.visual."),
+        (r"model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1."),
+        (r"model\.visual\.merger_list\.", "model.visual.deepstack_merger_list."),
+        (r"(.*merger.*)\.ln_q\.", r"\1.norm."),
+        (r"(.*merger.*)\.mlp\.0\.", r"\1.linear_fc1."),
+        (r"(.*merger.*)\.mlp\.2\.", r"\1.linear_fc2."),
+    )

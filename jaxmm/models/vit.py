@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxmm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, scale_rows
 from jaxmm.models.rotary import base_frequencies
+from jaxmm.models.splits import Split
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.rowwise import GeluForm
@@ -63,14 +64,17 @@ class VitAttention(nnx.Module):
             rows = count * width // len(parts)
             stored = (at.tensor(f"{part}.{kind}", rows, *inputs) for part in parts)
             shape = count, heads, padded, *inputs
-            return at.arranged(shape, lambda *x: pad_heads(np.stack(x), count), *stored)
+            # Where the devices do not divide the heads, heads of zeros make up the count.
+            return at.split(Split(1)).arranged(
+                shape, lambda *x: pad_heads(np.stack(x), count), *stored
+            )
 
         bias = fused(names.qkv, 3, "bias") if spec.qkv_bias else None
         self.qkv = Linear(fused(names.qkv, 3, "weight", width), bias)
         self.qk_norm = fused(("q_norm", "k_norm"), 2, "weight") if spec.qk_norm else None
         out, gains = at / names.out, [gain] if gain else []
         self.out = Linear(
-            at.arranged(
+            at.split(Split(1, padded)).arranged(
                 (width, heads * padded),
                 lambda *x: pad_heads(scale_rows(*x), width),
                 out.tensor("weight", width, width),
@@ -85,7 +89,7 @@ class VitAttention(nnx.Module):
         if self.qk_norm is not None or turn is not None:
             qk = qkv[:, :2].astype(jnp.float32)
             if self.qk_norm is not None:
-                power = jnp.sum(qk * qk, axis=(2, 3), keepdims=True) / spec.width
+                power = ops.all_reduce(jnp.sum(qk * qk, axis=(2, 3), keepdims=True)) / spec.width
                 qk *= lax.rsqrt(power + spec.eps) * self.qk_norm[...]
             if turn is not None:
                 cos, sin = (table[:, None, None] for table in turn)

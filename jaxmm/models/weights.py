@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxmm.models.splits import Split
+
 
 class Tensor(NamedTuple):
     name: str
@@ -25,6 +27,7 @@ class Source(NamedTuple):
 
 class Weight(nnx.Param):
     source: Source
+    split: Split | None
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,18 @@ class Scope:
 
     dtype: Any
     prefix: str = ""
+    divided: Split | None = None
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def split(self, split: Split | None) -> "Scope":
+        """For weights that tensor parallelism divides."""
+        return replace(self, divided=split)
+
+    def wide(self) -> "Scope":
+        """For small weights that 16 bits would spoil."""
+        return replace(self, dtype=jnp.float32)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(self.prefix + name, shape)
@@ -44,11 +56,10 @@ class Scope:
         """A tensor as it is stored."""
         return self.arranged(shape, np.asarray, self.tensor(name, *shape))
 
-    def stacked(self, *tensors: Tensor) -> Weight:
-        return self.arranged((len(tensors), *tensors[0].shape), lambda *x: np.stack(x), *tensors)
-
     def arranged(
         self, shape: tuple[int, ...], arrange: Callable[..., np.ndarray], *tensors: Tensor
     ) -> Weight:
         """Tensors fused, padded or reordered once, as they load."""
-        return Weight(jnp.zeros(shape, self.dtype), source=Source(tensors, arrange))
+        return Weight(
+            jnp.zeros(shape, self.dtype), source=Source(tensors, arrange), split=self.divided
+        )

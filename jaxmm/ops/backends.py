@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxmm import compat
 from jaxmm.errors import SettingsError
-from jaxmm.ops import attention, rowwise
+from jaxmm.ops import attention, delta, experts, rowwise
 from jaxmm.pallas.kernel import Chip, Kernel, Launch, Site, Tiles
 
 REFERENCES: dict[str, Callable[..., Any]] = {
@@ -19,6 +19,9 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "layer_norm": rowwise.layer_norm,
     "gelu": rowwise.gelu,
     "gated_silu": rowwise.gated_silu,
+    "grouped_product": experts.grouped_product,
+    "delta_prefill": delta.delta_prefill,
+    "delta_decode": delta.delta_decode,
 }
 _PACKAGES = {"pallas": "jaxmm.pallas.mosaic", "triton": "jaxmm.pallas.triton"}
 

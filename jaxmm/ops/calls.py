@@ -1,5 +1,6 @@
-"""The operations as models call them. `rowwise` and `attention` hold their contracts."""
+"""The operations as models call them. The modules beside this one hold their contracts."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,7 +11,9 @@ from jax import Array, lax
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Site
-from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.pallas.layout import PagedBatch, Routes, Segments, StateBatch
+
+AXIS = "tp"  # of the mesh
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Ops:
 
     selection: Selection
     live: Array  # int32[1]: how many rows are not padding
+    devices: int = 1  # among which the model is divided
     decode_only: bool = False
 
     def over(self, live: Array) -> "Ops":
@@ -76,10 +80,44 @@ class Ops:
         if self.decode_only:
             return decoded
         out = self._kernel("prefill_attention", q, *q.shape[1:3])(q, pages, batch, scale=scale)
-        is_decode = jnp.arange(requests)[:, None, None, None] < batch.num_decodes
-        merged = jnp.where(is_decode, decoded, out[:requests])
-        return lax.dynamic_update_slice_in_dim(out, merged, 0, axis=0)
+        return _with_decodes(out, decoded, batch.num_decodes)
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, state: Array, batch: StateBatch
+    ) -> tuple[Array, Array]:
+        requests, (_, heads, group, key_dim, value_dim) = len(batch.slots), state.shape
+        site = Site("delta_decode", qkv.dtype.name, key_dim, heads, group, outputs=value_dim)
+        decoded, state = self.selection.bind(site)(qkv[:requests], gates[:requests], state, batch)
+        if self.decode_only:
+            return decoded, state
+        out, state = self.selection.bind(site._replace(op="delta_prefill"))(
+            qkv, gates, state, batch
+        )
+        return _with_decodes(out, decoded, batch.num_decodes), state
+
+    def grouped_product(self, x: Array, weights: Array, routes: Routes) -> Array:
+        sizes, outputs = (len(weights), len(routes.order) // len(x)), math.prod(weights.shape[1:-1])
+        return self._kernel("grouped_product", x, *sizes, outputs=outputs)(x, weights, routes)
+
+    def all_reduce(self, x: Array) -> Array:
+        return lax.psum(x, AXIS) if self.devices > 1 else x
+
+    def all_gather(self, x: Array) -> Array:
+        """The devices' columns, side by side."""
+        return lax.all_gather(x, AXIS, axis=1, tiled=True) if self.devices > 1 else x
+
+    def look_up(self, table: Array, ids: Array) -> Array:
+        """Rows of a table of which each device holds one run."""
+        ids -= lax.axis_index(AXIS) * len(table) if self.devices > 1 else 0
+        rows = table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return self.all_reduce(rows)
 
     def _kernel(self, op: str, x: Array, *heads: int, **details: Any) -> Callable[..., Any]:
         site = Site(op, x.dtype.name, x.shape[-1], *heads, **details)  # type: ignore[arg-type]
         return self.selection.bind(site)
+
+
+def _with_decodes(prefilled: Array, decoded: Array, num_decodes: Array) -> Array:
+    is_decode = jnp.arange(len(decoded))[:, None, None, None] < num_decodes
+    merged = jnp.where(is_decode, decoded, prefilled[: len(decoded)])
+    return lax.dynamic_update_slice_in_dim(prefilled, merged, 0, axis=0)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.pallas.kernel import Site
-from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.pallas.layout import PagedBatch, Routes, Segments, StateBatch
 from jaxmm.units import PAGE, cdiv
 
 
@@ -25,7 +25,7 @@ class Sample(NamedTuple):
     in_place: int | None = None  # the argument that is updated, and returned last
 
     def defined(self, result: Any) -> list[Any]:
-        """The parts of a result that the contract defines. KV pages count whole."""
+        """The parts of a result that the contract defines. Pools count whole."""
         return [leaf if leaf.ndim == 5 else leaf[self.rows] for leaf in jax.tree.leaves(result)]
 
 
@@ -111,3 +111,46 @@ def paged(
     if site.op == "decode_attention":
         return Sample((q[:requests], pages, batch), options, slice(len(decodes)))
     return Sample((q, pages, batch), options, slice(len(decodes), live))
+
+
+def routed(site: Site, rows: int, live: int, in_use: int = 0) -> Sample:
+    """For `grouped_product`. Pairs go to `in_use` experts or to all, and the others hold NaN."""
+    rng, pairs, real = np.random.default_rng(0), rows * site.group, live * site.group
+    experts = rng.choice(rng.permutation(site.heads)[: in_use or None], pairs)
+    experts[real:] = site.heads
+    counts = np.bincount(experts, minlength=site.heads + 1)[:-1]
+    weights = _normal(site, 1, site.heads, site.outputs, site.width)
+    weights[counts == 0] = np.nan
+    routes = Routes(_ints(np.argsort(experts)), _ints(np.cumsum(counts)))
+    return Sample((_normal(site, 0, rows, site.width, live=live), weights, routes), {}, slice(real))
+
+
+def recurrent(
+    site: Site, decodes: int, chunks: Sequence[int], requests: int, tokens: int
+) -> Sample:
+    """For the delta rule: decodes, then prefills of these lengths, every other one fresh."""
+    rng, counts = np.random.default_rng(0), [1] * decodes + list(chunks)
+    starts = np.cumsum([0, *counts, *[0] * (requests - len(counts))])
+    live, heads = int(starts[-1]), (site.heads, site.group)
+    qkv = _normal(
+        site, 0, tokens, site.heads, 2 * site.width + site.group * site.outputs, live=live
+    )
+    qkv[:, :, : 2 * site.width] += 1  # real keys are far from orthogonal
+    # Heads range from forgetting within a few tokens to remembering for thousands.
+    g = -rng.exponential(1, (tokens, *heads)) * np.geomspace(1e-3, 1, math.prod(heads)).reshape(
+        heads
+    )
+    gates = np.stack([g, rng.uniform(0, 1, g.shape)], axis=-1).astype(np.float32)
+    gates[live:] = np.nan
+
+    state = _normal(
+        site._replace(dtype="float32"), 1, requests + 1, *heads, site.width, site.outputs
+    )
+    slots, fresh = rng.permutation(requests + 1)[:requests], np.zeros(requests, bool)
+    slots[len(counts) :] = slots[0]  # padding names a slot that is in use
+    fresh[decodes : len(counts) : 2] = True
+    batch = StateBatch(_ints(starts), _ints(slots), _ints(fresh), _ints([decodes]))
+    if site.op == "delta_decode":
+        return Sample((qkv[:requests], gates[:requests], state, batch), {}, slice(decodes), 2)
+    state[slots[fresh]] = np.nan
+    return Sample((qkv, gates, state, batch), {}, slice(decodes, live), 2)

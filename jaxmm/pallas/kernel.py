@@ -18,11 +18,12 @@ class Site(NamedTuple):
     op: str
     dtype: str
     width: int  # the last axis: the head size in attention and in a norm per head
-    heads: int = 1  # KV heads in the decoder
-    group: int = 1  # query heads per KV head
+    heads: int = 1  # KV or key heads in the decoder, or experts
+    group: int = 1  # query or value heads for each of those, or pairs for each row of an input
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
     qk_norm: bool = False  # in the rotary KV write
+    outputs: int = 0  # of an expert's matrix, or a value's size in the delta rule
 
 
 class Tiles(NamedTuple):

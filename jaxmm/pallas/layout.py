@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import jax
 
+CHUNK = 64  # tokens that the delta rule takes at once
+UNIT_EPS = 1e-6  # under the root, where it scales a query or a key to unit length
+
 
 class Segments(NamedTuple):
     """Packed sequences: row i attends to rows `starts[i]` up to `ends[i]`.
@@ -32,3 +35,19 @@ class PagedBatch(NamedTuple):
     kv_lengths: jax.Array  # int32[requests]
     page_table: jax.Array  # int32[requests, max_pages]; past a request's length, any valid page
     num_decodes: jax.Array  # int32[1]
+
+
+class StateBatch(NamedTuple):
+    """The same requests, for layers that keep a state for each in place of pages."""
+
+    query_starts: jax.Array  # int32[requests + 1]
+    slots: jax.Array  # int32[requests]: its entry in the pool; for padding, any valid one
+    fresh: jax.Array  # int32[requests]: 1 if these are its first tokens, which a decode's never are
+    num_decodes: jax.Array  # int32[1]
+
+
+class Routes(NamedTuple):
+    """Pair `token * chosen + i` is a token's i-th expert."""
+
+    order: jax.Array  # int32[pairs]: the pairs sorted by expert, with those of padding last
+    ends: jax.Array  # int32[experts]: where each expert's run of them ends

@@ -1,48 +1,44 @@
-"""Streams weights from safetensors to the device, one parameter at a time."""
+"""Streams weights to the devices, one parameter at a time."""
 
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatch
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
-from safetensors import SafetensorError, safe_open
+from jax.sharding import Mesh
 
 from jaxmm.errors import ModelError
+from jaxmm.folder import MANIFEST
 from jaxmm.models.families import Blueprint
 from jaxmm.models.weights import Tensor
 from jaxmm.progress import progress
-from jaxmm.runtime.programs import byte_size
+from jaxmm.runtime.converted import read_converted
+from jaxmm.runtime.sharding import place
+from jaxmm.runtime.stored import stored_tensors, unify_experts
 
 type Reader = Callable[[Tensor], np.ndarray]
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
 
-class Stored(NamedTuple):
-    file: Path
-    name: str  # as the file spells it
-    shape: tuple[int, ...]
-    dtype: str
-
-    def read(self) -> np.ndarray:
-        # Closed each time, so that the mapped pages of earlier tensors leave this process.
-        with _open(self.file) as tensors:
-            return tensors.get_tensor(self.name)
+def open_weights(blueprint: Blueprint, *, dummy: bool = False) -> Iterator[np.ndarray]:
+    """Checks the checkpoint now. The iterator then reads each of the model's parameters in turn."""
+    if not dummy and (blueprint.folder.path / MANIFEST).exists():
+        return read_converted(blueprint)
+    read = dummy_reader(blueprint.dtype) if dummy else open_checkpoint(blueprint)
+    return (
+        weight.source.arrange(*map(read, weight.source.tensors)).reshape(weight.shape)
+        for weight in blueprint.weights
+    )
 
 
 def open_checkpoint(blueprint: Blueprint) -> Reader:
     """Checks every name, shape and type from the headers, before any weight is loaded."""
-    found: dict[str, Stored] = {}
-    for file in blueprint.folder.fetch_weights():
-        with _open(file) as tensors:
-            for name in tensors.keys():  # noqa: SIM118
-                header = tensors.get_slice(name)
-                stored = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-                found[blueprint.model.own_name(name)] = stored
+    tensors = stored_tensors(blueprint.folder.fetch_weights())
+    found = {blueprint.model.own_name(stored.name): stored for stored in tensors}
+    unify_experts(found, blueprint.tensors)
 
     where = f"The checkpoint of {blueprint.folder.name}"
     missing, extra = unmatched(blueprint, found)
@@ -52,7 +48,7 @@ def open_checkpoint(blueprint: Blueprint) -> Reader:
         names = _some([found[name].name for name in extra])
         raise ModelError(f"{where} holds {names}, which its config has no place for.")
     for name, expected in blueprint.tensors.items():
-        _, name, shape, dtype = found[name]
+        name, shape, dtype, _ = found[name]
         if shape != expected:
             raise ModelError(f"{where} has {name} of shape {shape}; its config needs {expected}.")
         if dtype not in _FLOAT_TYPES:
@@ -88,23 +84,14 @@ def dummy_reader(dtype: Any) -> Reader:
     return read
 
 
-def load_weights(blueprint: Blueprint, read: Reader, sharding: Sharding) -> list[jax.Array]:
-    arrays = []
-    with progress("Loading weights", byte_size(blueprint.weights)) as advance:
-        for weight in blueprint.weights:
-            tensors, arrange = weight.source
-            host = arrange(*map(read, tensors)).reshape(weight.shape)
-            array = jax.device_put(host.astype(weight.dtype, copy=False), sharding)
-            arrays.append(array.block_until_ready())  # or host copies would pile up
-            advance(array.nbytes)
-    return arrays
-
-
-def _open(file: Path) -> Any:
-    try:
-        return safe_open(file, framework="numpy")
-    except (SafetensorError, OSError) as error:
-        raise ModelError(f"{file} is damaged or cut short: {error}") from error
+def load_weights(blueprint: Blueprint, arrays: Iterable[np.ndarray], mesh: Mesh) -> list[jax.Array]:
+    placed = []
+    with progress("Loading weights", sum(weight.size for weight in blueprint.weights)) as advance:
+        for weight, host in zip(blueprint.weights, arrays, strict=True):
+            array = place(host.astype(weight.dtype, copy=False), weight.split, mesh)
+            placed.append(array.block_until_ready())  # or host copies would pile up
+            advance(weight.size)
+    return placed
 
 
 def _some(names: Collection[str]) -> str:

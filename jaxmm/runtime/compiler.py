@@ -15,6 +15,7 @@ from jaxmm.memory.target import Target
 from jaxmm.progress import progress
 from jaxmm.runtime.program_store import ProgramStore
 from jaxmm.runtime.programs import Program, byte_size
+from jaxmm.runtime.sharding import over_mesh
 
 _THREADS = min(8, os.cpu_count() or 1)
 
@@ -28,8 +29,8 @@ class Executable(NamedTuple):
 class Compiler:
     """Compiles each program once for each set of shapes, however often it is asked."""
 
-    def __init__(self, target: Target, store: ProgramStore) -> None:
-        self._target, self._store = target, store
+    def __init__(self, target: Target, store: ProgramStore, divided: Mapping[str, Any]) -> None:
+        self._target, self._store, self._divided = target, store, divided
         self._known: dict[str, tuple[ProgramMemory, Compiled | None]] = {}
 
     def measure(
@@ -42,10 +43,11 @@ class Compiler:
         return [Executable(program, code, memory) for program, (memory, code) in found if code]
 
     def lower(self, program: Program, resident: Mapping[str, Any]) -> Lowered:
-        sharding = self._target.replicated
-        arguments = jax.tree.map(lambda x: x.update(sharding=sharding), program.arguments(resident))
+        function, arguments, results = over_mesh(
+            program, resident, self._divided, self._target.mesh
+        )
         donated = range(len(program.reads), len(program.reads) + len(program.updates))
-        jitted = jax.jit(program.function, donate_argnums=donated, out_shardings=sharding)
+        jitted = jax.jit(function, donate_argnums=donated, out_shardings=results)
         with jax.set_mesh(self._target.mesh):  # kernels read the GPU's generation from it
             return jitted.lower(*arguments)
 

@@ -11,7 +11,7 @@ from jaxmm.inputs.fetch import Fetcher
 from jaxmm.inputs.messages import Conversation
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
-from jaxmm.runtime.checkpoint import dummy_reader, open_checkpoint
+from jaxmm.runtime.checkpoint import open_weights
 from jaxmm.runtime.intake import Intake, default_params
 from jaxmm.runtime.loop import StepLoop
 from jaxmm.runtime.planner import Planner, open_model
@@ -41,12 +41,10 @@ class Engine:
         default_params(self.generation)  # to refuse a bad one now
         # A local checkpoint's faults show before the wait for compiling. A download waits until
         # the model is known to fit.
-        read = dummy_reader(blueprint.dtype) if dummy else None
-        if not (read or folder.on_hub):
-            read = open_checkpoint(blueprint)
+        arrays = None if folder.on_hub else open_weights(blueprint, dummy=dummy)
         planner = Planner(blueprint, settings)
         step_limit = _step_limit(gpu=planner.target.chip is not None)
-        self.plan, runner = start(planner, lambda: read or open_checkpoint(blueprint))
+        self.plan, runner = start(planner, lambda: arrays or open_weights(blueprint, dummy=dummy))
 
         prompts = PromptBuilder(
             tokenizer,

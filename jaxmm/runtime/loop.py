@@ -13,7 +13,7 @@ import numpy as np
 from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Scheduler, Step
-from jaxmm.errors import EngineError
+from jaxmm.errors import EngineError, JaxmmError
 from jaxmm.folder import first_line
 from jaxmm.reply import Reply
 from jaxmm.runtime.compiler import compilations
@@ -26,7 +26,7 @@ _MAX_FRUITLESS_REBUILDS = 3
 _IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower max_image_tokens."
 
 # Called on the engine's thread with each piece, or with the error that ends a request.
-type Listener = Callable[[Reply | EngineError], None]
+type Listener = Callable[[Reply | JaxmmError], None]
 
 
 @dataclass
@@ -195,7 +195,9 @@ class StepLoop:
 
     def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
         if ids[0] < 0:
-            self._fail(request, "The model's logits are not finite. Try a wider --dtype.")
+            self._fail(
+                request, EngineError("The model's logits are not finite. Try a wider --dtype.")
+            )
             return
         if len(request.token_ids) == request.prompt_length:
             self._stats.prompt_tokens += request.prompt_length
@@ -216,11 +218,11 @@ class StepLoop:
         """Around one request's host work: its text, its parser and its grammar."""
         try:
             yield
-        except EngineError as error:
-            self._fail(request, str(error))
+        except JaxmmError as error:
+            self._fail(request, error)
         except Exception as error:
-            logger.exception("A request's output failed.")
-            self._fail(request, f"The request's output failed: {first_line(error)}")
+            logger.error(f"A request's output failed with a {type(error).__name__}.")  # no payload
+            self._fail(request, EngineError(f"The request's output failed: {first_line(error)}"))
 
     def _recover(self, error: Exception) -> None:
         """A failed call may have consumed the pools, so make new ones and compute again."""
@@ -238,14 +240,16 @@ class StepLoop:
     def _fail_lost_images(self, step: Step | None) -> None:
         if lost := self._runner.lost_images:
             for request in self._scheduler.lose_images(lost, step):
-                self._fail(request, _IMAGE_FAILED)
+                self._fail(request, EngineError(_IMAGE_FAILED))
             lost.clear()
 
-    def _fail(self, request: Request, reason: str) -> None:
+    def _fail(self, request: Request, error: JaxmmError) -> None:
         listener = self._listeners.get(request)
         self._finish(request, spoilt=True)
         if listener:
-            listener(EngineError(reason))
+            listener(error)
+        for other in [r for r in self._jobs if r.prompt is request.prompt]:  # its other choices
+            self._finish(other)
 
     def _finish(self, request: Request, *, spoilt: bool = False) -> None:
         self._listeners.pop(request, None)

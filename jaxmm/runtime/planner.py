@@ -9,7 +9,7 @@ from jaxmm.inputs.picture import padded_size
 from jaxmm.inputs.rule import ImageSizing
 from jaxmm.memory.capacity import Capacity, RequestShape, capacity
 from jaxmm.memory.plan import Plan
-from jaxmm.memory.solver import kv_by_image_cap, solve
+from jaxmm.memory.solver import forecast_fits, kv_by_image_cap, solve
 from jaxmm.memory.target import attached_gpu, find_target
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
@@ -17,9 +17,11 @@ from jaxmm.runtime.programs import sites_of
 from jaxmm.runtime.workload import Workload
 from jaxmm.tuning.tuner import Tuned, tune
 
+_MOST_DEVICES = 8  # that one machine usually has
+
 
 def open_model(model: Any, settings: Settings) -> Blueprint:
-    return Blueprint(ModelFolder(model), settings.dtype)
+    return Blueprint(ModelFolder(model), settings.dtype, settings.tensor_parallel_size)
 
 
 class Planner:
@@ -35,6 +37,10 @@ class Planner:
         self.workload = Workload(blueprint, settings, self.target, tuned.choices)
 
         self._notes = notes = list(tuned.notes)
+        if settings.enable_prefix_caching and not self.workload.prefix_caching:
+            notes.append(
+                "Prefix caching is off, as this model has recurrent state. Images are cached."
+            )
         if gpu and settings.kernels == "auto":
             notes.append(
                 "The kernels are assumed: Pallas attention on Hopper, and Triton otherwise. On the "
@@ -53,7 +59,13 @@ class Planner:
         target = replace(self.target, reserve_bytes=reserve_bytes or self.target.reserve_bytes)
         name, dtype = blueprint.folder.name, blueprint.dtype.name
         plan = solve(workload, workload.settings, target, name, dtype)
-        return replace(plan, notes=[*plan.notes, *self._notes])
+        return replace(
+            plan,
+            tensor_parallel_size=blueprint.devices,
+            prefix_caching=workload.prefix_caching,
+            suggestions=[] if plan.fits else [*plan.suggestions, *self._more_devices()],
+            notes=[*plan.notes, *self._notes],
+        )
 
     def capacity(self, plan: Plan, shape: RequestShape) -> Capacity:
         rule = self.workload.blueprint.rule
@@ -66,3 +78,14 @@ class Planner:
 
     def kv_by_image_cap(self) -> dict[int, int]:
         return kv_by_image_cap(self.workload, self.workload.settings, self.target)
+
+    def _more_devices(self) -> list[str]:
+        """The fewest of the same kind on which the same command has been forecast to fit."""
+        blueprint = self.workload.blueprint
+        for count in blueprint.model.decoder.spec.device_counts:
+            if blueprint.devices < count <= _MOST_DEVICES and (target := self.target.times(count)):
+                settings = replace(self.workload.settings, tensor_parallel_size=count)
+                wider = Workload(open_model(blueprint.folder.name, settings), settings, target)
+                if forecast_fits(wider, settings, target):
+                    return [f"--tensor-parallel-size {count}"]
+        return []

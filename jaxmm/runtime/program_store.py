@@ -25,11 +25,13 @@ from jaxmm.ops.backends import kernels_of
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.programs import Program
 
+_SOFTWARE = software("**/*.py")  # now, since the files may be upgraded under a running process
 _VARIABLES = "XLA_FLAGS", "TRITON_", "MOSAIC_", "CUDA_ROOT"  # prefixes of those that compilers read
 _JAX_OPTIONS = (
     "jax_default_matmul_precision",
     "jax_disable_most_optimizations",
     "jax_enable_x64",
+    "jax_high_dynamic_range_gumbel",
     "jax_memory_fitting_level",
     "jax_optimization_level",
     "jax_threefry_partitionable",
@@ -85,7 +87,7 @@ class ProgramStore:
         folder, selection, target = self._blueprint.folder, self._selection, self._target
         device = target.mesh.devices.flat[0]
         parts = (
-            (software("**/*.py"), versions(("flax", "transformers")), sys.version_info[:2]),
+            (_SOFTWARE, versions(("flax", "transformers")), sys.version_info[:2]),
             sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
             [jax.config.values.get(name) for name in _JAX_OPTIONS],
             (folder.read("config.json"), folder.image_processor, self._blueprint.dtype),

@@ -11,13 +11,14 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxmm.engine.buckets import Buckets, TextBucket, sample_rows
 from jaxmm.engine.wire import HISTORY, SAMPLING, Layout
-from jaxmm.models.decoder import Tokens
 from jaxmm.models.families import Blueprint
 from jaxmm.models.patches import Patches
-from jaxmm.ops.calls import Ops
+from jaxmm.models.splits import part_shape
+from jaxmm.models.step import Tokens
+from jaxmm.ops.calls import AXIS, Ops
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Chip, Site
-from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.pallas.layout import PagedBatch, Segments, StateBatch
 from jaxmm.params import MAX_BIASES
 from jaxmm.runtime import sampler
 from jaxmm.runtime.sampler import History
@@ -51,12 +52,14 @@ class Program(NamedTuple):
 
 
 def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
-    """All that stays on the device between steps."""
+    """All that stays on each device between steps."""
     model, entries = blueprint.model, {"page": sizes.pages, "request": sizes.requests}
-    vocab = model.decoder.spec.vocab
+    vocab, part = model.decoder.spec.vocab, partial(part_shape, devices=blueprint.devices)
     return {
-        "weights": [Shape(weight.shape, weight.dtype) for weight in blueprint.weights],
-        "caches": [Shape((entries[c.per], *c.shape), c.dtype) for c in model.decoder.caches],
+        "weights": [Shape(part(w.split, w.shape), w.dtype) for w in blueprint.weights],
+        "caches": [
+            Shape((entries[c.per], *part(c.split, c.shape)), c.dtype) for c in model.decoder.caches
+        ],
         "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
         "page_table": Shape((sizes.requests, sizes.pages_per_request), jnp.int32),
         "last_tokens": Shape((sizes.requests,), jnp.int32),
@@ -117,7 +120,8 @@ def sites_of(blueprint: Blueprint) -> list[Site]:
     )
     for program in program_list(blueprint, selection, buckets, sizes):
         if program.stage in ("vision", "text"):
-            jax.eval_shape(program.function, *program.arguments(resident))
+            trace = jax.make_jaxpr(program.function, axis_env=[(AXIS, blueprint.devices)])
+            trace(*program.arguments(resident))
     return list(selection.chosen)
 
 
@@ -148,7 +152,8 @@ def _encode(
     """Encodes packed crops into the image pool. Waiting for the result shows whether it failed."""
     call = layout.split(buffer)
     patches = Patches(pixels, call["places"], Segments(*call["crops"]), Segments(*call["windows"]))
-    rows = blueprint.with_weights(weights).encode(Ops(selection, patches.crops.ends[-1:]), patches)
+    ops = Ops(selection, patches.crops.ends[-1:], blueprint.devices)
+    rows = blueprint.with_weights(weights).encode(ops, patches)
     images = images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False)
     return images, buffer[0]
 
@@ -182,8 +187,15 @@ def _forward(
             page_table[step["request_slots"]],
             step["num_decodes"],
         ),
+        states=StateBatch(
+            step["query_starts"],
+            step["request_slots"],
+            # Whoever held the slot before, and after a preemption too, a request starts from zero.
+            (step["kv_lengths"] == jnp.diff(step["query_starts"])).astype(jnp.int32),
+            step["num_decodes"],
+        ),
     )
-    ops = Ops(selection, step["query_starts"][-1:], decode_only)
+    ops = Ops(selection, step["query_starts"][-1:], blueprint.devices, decode_only)
     hidden, caches = blueprint.with_weights(weights).decoder(ops, tokens, caches)
     rows = sampler.Options.from_table(step["sampling"]).row
     return caches, page_table, (hidden[rows], step["sampling"])
@@ -223,7 +235,7 @@ def _sample(
 ) -> tuple[Array, History, Array]:
     """Computes logits for the rows that sample, and leaves each token where the next step looks."""
     options = sampler.Options.from_table(table[:rows])
-    ops = Ops(selection, jnp.array([rows]))
+    ops = Ops(selection, jnp.array([rows]), blueprint.devices)
     logits = blueprint.with_weights(weights).decoder.logits(ops, hidden[:rows])
     sampled = sampler.sample(logits, options, history, banned)
     last_tokens = last_tokens.at[options.slot].set(sampled[:, 0], mode="drop")

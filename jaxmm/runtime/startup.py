@@ -1,10 +1,11 @@
 """Brings a plan to life on the device, and gives way if memory proves shorter than planned."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import jax
+import numpy as np
 
 from jaxmm.errors import PlanError, PoolTooLargeError
 from jaxmm.folder import first_line
@@ -12,7 +13,7 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.report import refusal
 from jaxmm.memory.target import ALLOCATOR_BYTES, Target
 from jaxmm.progress import console
-from jaxmm.runtime.checkpoint import Reader, load_weights
+from jaxmm.runtime.checkpoint import load_weights
 from jaxmm.runtime.planner import Planner
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shortage import shortage
@@ -23,7 +24,9 @@ logger = logging.getLogger("jaxmm")
 _CUTS = (1 / 32, 1 / 8, 1 / 3)  # the share of the KV cache that each retry gives up
 
 
-def start(planner: Planner, open_weights: Callable[[], Reader]) -> tuple[Plan, Runner]:
+def start(
+    planner: Planner, open_weights: Callable[[], Iterable[np.ndarray]]
+) -> tuple[Plan, Runner]:
     """A runner on which every program has run, and the plan that it holds to."""
     target, weights = planner.target, list[jax.Array]()
     before = target.allocator_stats()
@@ -31,7 +34,7 @@ def start(planner: Planner, open_weights: Callable[[], Reader]) -> tuple[Plan, R
         plan = planner.plan()
         if not plan.fits:  # before any weight is fetched
             raise PlanError(refusal(plan))
-        weights += load_weights(planner.workload.blueprint, open_weights(), target.replicated)
+        weights += load_weights(planner.workload.blueprint, open_weights(), target.mesh)
         plan, runner = _warm_runner(planner, plan, weights)
     except BaseException as error:
         for array in weights:

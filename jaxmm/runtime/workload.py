@@ -25,6 +25,7 @@ from jaxmm.runtime.programs import (
     program_list,
     resident_shapes,
 )
+from jaxmm.runtime.sharding import partitions
 from jaxmm.units import PAGE, cdiv
 
 _PROBE_PAGES = 8
@@ -52,7 +53,9 @@ class Workload:
         chip = target.chip or CARDS["h100"].chip  # which the interpreters play
         self.selection = Selection(settings.kernels, chip, gpu=target.chip is not None)
         self.selection.measured = measured if measured and target.chip else {}
-        self.compiler = Compiler(target, ProgramStore(blueprint, self.selection, target))
+        self.compiler = Compiler(
+            target, ProgramStore(blueprint, self.selection, target), partitions(blueprint)
+        )
         try:
             sizing = blueprint.rule.sizing(settings.max_image_tokens, settings.mm_processor_kwargs)
         except RequestError as error:
@@ -67,6 +70,8 @@ class Workload:
         self.weights_bytes = size("weights", 0, 0)
         self.page_bytes = size("caches", 1, 0)
         self.request_bytes = size("caches", 0, 1)
+        # Pages alone cannot bring back a recurrent state.
+        self.prefix_caching = settings.enable_prefix_caching and not self.request_bytes
 
     def image_tokens(self, cap: int | None) -> int:
         return self._largest_image(cap).embeddings
@@ -92,7 +97,7 @@ class Workload:
             step_patches=max(buckets.patches[-1], limits.max_image_tokens * rule.merge**2),
             pages=pages,
             image_rows=self._sizes(limits, pages).image_rows,
-            prefix_caching=self.settings.enable_prefix_caching,
+            prefix_caching=self.prefix_caching,
             short_context=self.blueprint.model.decoder.spec.rotary.short_context,
         )
         return Build(buckets, capacity, resident, self.compiler.compile(programs, resident))

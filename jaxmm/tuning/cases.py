@@ -42,6 +42,18 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             batch = tuple(longest * (i + 1) // count for i in range(count - 1))
             one = (300 if tiny else 16_000,)  # which is split across blocks
             return [Case(site, samples.paged, (b, (), n, n)) for b, n in ((batch, count), (one, 1))]
+        case "grouped_product":
+            few = site._replace(
+                heads=min(site.heads, 4 if tiny else 32)
+            )  # to keep the sample small
+            sizes = (few.heads * each // site.group + 1 for each in ((8,) if tiny else (256, 2)))
+            return [Case(few, samples.routed, (rows + 3, rows)) for rows in sizes]
+        case "delta_prefill":
+            lengths = (70, 5) if tiny else (1900, 1200, 900)
+            return [Case(site, samples.recurrent, (2, lengths, 8, 96 if tiny else 4096))]
+        case "delta_decode":
+            count = 3 if tiny else 64
+            return [Case(site, samples.recurrent, (count - 1, (), count, count))]
         case "rotary_kv_write":
             rows = 8 if tiny else 8192
             return [Case(site, samples.rotary, (rows, rows - 3, 0, site.qk_norm))]

@@ -4,11 +4,13 @@ import base64
 import hashlib
 import re
 import time
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -21,11 +23,17 @@ from jaxmm_serving.metrics import Metrics
 from jaxmm_serving.responses import error_body, json_response
 
 
-def create_app(llm: AsyncLLM, name: str, api_key: str | None = None) -> FastAPI:
+def create_app(
+    llm: AsyncLLM, name: str, api_key: str | None = None, origins: Sequence[str] = ()
+) -> FastAPI:
     # The interactive pages are off because they load scripts from other sites.
     app = FastAPI(title="jaxmm", docs_url=None, redoc_url=None)
     app.state.llm, app.state.name, app.state.metrics = llm, name, Metrics(llm, name)
     app.add_middleware(Gate, api_key=api_key)
+    if origins:  # outside the gate, since a browser's first question carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     for routes in (chat, completions, tokens, lightllm):
         app.include_router(routes.router)
     for kind in (RequestError, EngineError, RequestValidationError, HTTPException):

@@ -86,4 +86,5 @@ class GenerationRequest(ModelBody, SamplingFields):
             **(self.structured_outputs or {}),
         }
         fields["stop"] = self.stop or None  # some clients send "" for none
+        fields["seed"] = None if self.seed == -1 else self.seed  # as in vLLM
         return SamplingParams(**fields | {k: v for k, v in own.items() if v is not None})

@@ -9,7 +9,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from jaxmm.errors import EngineError
+from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.reply import Reply, join
 from jaxmm_serving.protocol import GenerationRequest
 from jaxmm_serving.service import Service
@@ -64,8 +64,8 @@ async def streamed(
                 yield "".join(write(piece))
                 await asyncio.sleep(0)  # a backlog of pieces must not keep the loop from others
             yield "".join(ending())
-        except EngineError as error:
-            yield event(error_body(500, str(error)))
+        except JaxmmError as error:
+            yield event(error_body(400 if isinstance(error, RequestError) else 500, str(error)))
 
     if first := await _while_connected(start(), service.receive):
         return _EventStream(lines(first), pieces)

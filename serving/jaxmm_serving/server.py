@@ -6,11 +6,11 @@ import socket
 import time
 
 import uvicorn
+from fastapi import FastAPI
 
 from jaxmm.errors import EngineError, SettingsError
 from jaxmm.llm import AsyncLLM
 from jaxmm.progress import console
-from jaxmm_serving.app import create_app
 
 _RED_SECONDS = 5  # how long a failed server stays up, so that probes and clients can see why
 _IDLE_SECONDS = 75  # longer than routers keep a connection, so that they never reuse a closed one
@@ -30,7 +30,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def run(llm: AsyncLLM, name: str, api_key: str | None, listener: socket.socket) -> None:
+def run(app: FastAPI, listener: socket.socket) -> None:
     """On SIGTERM or SIGINT it stops listening, and returns once its requests have ended."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -40,12 +40,13 @@ def run(llm: AsyncLLM, name: str, api_key: str | None, listener: socket.socket) 
     logger.propagate = False
 
     config = uvicorn.Config(
-        create_app(llm, name, api_key),
+        app,
         access_log=False,
         log_level="warning",
         timeout_keep_alive=_IDLE_SECONDS,
         ws="none",
     )
+    llm: AsyncLLM = app.state.llm
     server = _Server(config, llm)
     # uvicorn raises the signal again once it has drained, under the handler that it found.
     signal.signal(signal.SIGTERM, server.handle_exit)

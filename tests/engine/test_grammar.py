@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema_rs
 import numpy as np
@@ -114,3 +115,33 @@ def test_a_strict_tool_leaves_text_free_and_binds_a_call(tokenizer):
 def test_a_format_that_cannot_be_compiled_is_refused(tokenizer, outputs, message):
     with pytest.raises(RequestError, match=message):
         next(walks(tokenizer, structured_outputs=outputs))
+
+
+def chain(links):
+    definitions = {
+        f"d{i}": {"anyOf": [{"$ref": f"#/$defs/d{i + 1}"}, {"const": i}]} for i in range(links)
+    }
+    return {"$ref": "#/$defs/d0", "$defs": {**definitions, f"d{links}": {"type": "null"}}}
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {}
+
+
+def wide(count):
+    return {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(count)}}
+
+
+@pytest.mark.parametrize(("make", "most"), [(chain, 390), (nested, 64), (wide, 4990)])
+def test_a_schema_just_within_the_limits_cannot_crash_and_one_beyond_is_refused(
+    tokenizer, make, most
+):
+    def compile_one(size):
+        params = SamplingParams(structured_outputs={"json": make(size)})
+        return Grammars(tokenizer, 0, [END]).matcher(params, Expectation())
+
+    with ThreadPoolExecutor(1) as worker:  # with the stack that a request's worker has
+        error = worker.submit(compile_one, most).exception()
+    assert error is None or "cannot be compiled" in str(error)
+    with pytest.raises(RequestError, match="may nest 64 deep"):
+        compile_one(10 * most)

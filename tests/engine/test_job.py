@@ -6,9 +6,10 @@ from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request, Sampling
 from jaxmm.folder import ModelFolder
 from jaxmm.inputs.idefics3 import Idefics3Rule
-from jaxmm.inputs.prompt import Prompt
+from jaxmm.inputs.phi3_vision import Phi3VisionRule
+from jaxmm.inputs.prompt import Expectation, Prompt
 from jaxmm.inputs.tokenizer import Tokenizer
-from tests.support import TINY
+from tests.support import SHARED, TINY, needs_shared
 
 END = 256
 
@@ -66,3 +67,17 @@ def test_no_part_of_a_stop_string_is_streamed(tokens, stop, text, reason):
 def test_what_ends_a_reply_and_what_it_shows(tokens, params, text, stop_reason):
     pieces = pieces_of(tokens, **params)
     assert ("".join(piece.text for piece in pieces), pieces[-1].stop_reason) == (text, stop_reason)
+
+
+@needs_shared
+def test_byte_fallback_tokens_keep_a_continuations_space_and_survive_a_broken_character():
+    folder = ModelFolder(SHARED / "model-configs/Phi-3-vision-128k-instruct")
+    tokenizer = Tokenizer.load(folder, Phi3VisionRule(folder))
+    request = Request(
+        Prompt([1], np.zeros((3, 1)), [], Expectation(continues=True)), 99, Sampling()
+    )
+    job, text = Job(request, SamplingParams(), tokenizer, set()), ""
+    for token in ("▁a", "<0x0A>", "<0xF0>", "<0x9F>", "▁the"):
+        request.token_ids.append(tokenizer.backend.token_to_id(token))
+        text += job.accept(np.zeros(1), np.zeros(1)).text
+    assert text == " a\n the"

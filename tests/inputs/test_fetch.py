@@ -50,7 +50,7 @@ def test_addresses_that_are_public(address):
 
 def test_redirects_are_followed_and_a_repeated_url_is_fetched_once(site):
     site.seen.clear()
-    url = f"{site.url}/to?/picture"
+    url = f"{site.url}/to?/gzip"
     assert get(url, b"bytes", url) == [PICTURE, b"bytes", PICTURE]
     assert len(site.seen) == 2
 

@@ -28,6 +28,9 @@ class Card:
     def memory_stats(self):
         return {"bytes_limit": self.pool, "pool_bytes": self.pool, "bytes_in_use": self.in_use}
 
+    def count(self):
+        return 1
+
     def name(self):
         return "card"
 
@@ -40,7 +43,7 @@ def card(monkeypatch):
     card = Card()
     config = SimpleNamespace(jax_platforms=None)
     monkeypatch.setattr(target, "jax", SimpleNamespace(devices=card.devices, config=config))
-    monkeypatch.setattr(target, "Driver", lambda: card)
+    monkeypatch.setattr(target, "Driver", lambda index=0: card)
     monkeypatch.setattr(target, "Mesh", lambda *_: None)
     monkeypatch.setattr(target, "has_cuda_plugin", lambda: True)
     monkeypatch.setattr(target.compat, "has_nvidia_driver", lambda: True)

@@ -7,22 +7,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxmm import LLM, ModelError, SamplingParams
+from jaxmm import ModelError, SamplingParams
 from jaxmm.config import Settings
-from jaxmm.runtime.checkpoint import open_checkpoint
+from jaxmm.runtime.checkpoint import open_checkpoint, open_weights
 from jaxmm.runtime.planner import open_model
-from jaxmm.runtime.programs import PoolSizes, byte_size, resident_shapes
-from tests.support import DATA, SMALL, expected_cases, needs_gpu_compiler, tiny_copy
+from tests.support import DATA, expected_cases, needs_gpu_compiler, start_tight, tiny_copy
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl-300m", "internvl-6b", "phi3-vision"]
+FAMILIES += ["qwen3-vl-moe", "qwen3-omni", "qwen3.5", "qwen3.5-moe"]
 GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True)
-
-
-def start(folder, **settings):
-    """Chunks of 32 tokens end inside images, and five pages force preemption."""
-    blueprint = open_model(folder, Settings(dtype="float32"))
-    pool = byte_size(resident_shapes(blueprint, PoolSizes(5, 0, 0, 0))["caches"])
-    return LLM(folder, **{**SMALL, **settings}, kv_cache_memory_bytes=pool, max_model_len=320)
 
 
 def assert_matches(replies, cases):
@@ -33,8 +26,8 @@ def assert_matches(replies, cases):
         np.testing.assert_allclose(logprobs, case["logprobs"][:count], atol=1e-3, rtol=0)
 
 
-def check_engine(folder, cases):
-    with start(folder) as llm:
+def check_engine(folder, cases, **settings):
+    with start_tight(folder, **settings) as llm:
         for case in cases.values():
             assert llm.tokenize(case["messages"]) == case["prompt_ids"]
         assert_matches(llm.chat([c["messages"] for c in cases.values()], GREEDY), cases.values())
@@ -42,7 +35,7 @@ def check_engine(folder, cases):
         assert_matches(llm.chat([case["messages"] for case in pair], GREEDY), pair)
         assert llm.stats.preemptions > 0
         again = llm.chat(cases["two_images"]["messages"], GREEDY)
-        assert again.cached_tokens >= 128
+        assert again.cached_tokens >= 128 if llm.plan.prefix_caching else "3.5" in llm.plan.model
         assert_matches([again], [cases["two_images"]])
 
 
@@ -58,9 +51,48 @@ def test_chunked_batched_preempted_and_after_a_prefix_hit(family):
 def test_on_interpreted_triton_kernels_which_check_their_bounds(family):
     folder = DATA / f"tiny-{family}"
     case = expected_cases(folder / "expected.json")["two_images"]
-    with start(folder, kernels="triton", max_num_seqs=1, max_num_batched_tokens=256) as llm:
+    with start_tight(folder, kernels="triton", max_num_seqs=1, max_num_batched_tokens=256) as llm:
         params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
         assert_matches([llm.chat(case["messages"], params)], [case])
+
+
+@pytest.mark.parametrize(
+    ("family", "devices"),
+    [
+        ("internvl-odd", 2),  # KV heads are divided, and the tower's 5 heads padded
+        ("internvl-odd", 4),  # KV heads are shared
+        ("qwen3-vl-moe", 2),
+        ("qwen3.5-moe", 4),
+        pytest.param("qwen3-vl-moe", 4, marks=pytest.mark.matrix),
+        pytest.param("qwen3.5-moe", 2, marks=pytest.mark.matrix),
+        pytest.param("qwen2.5-vl", 2, marks=pytest.mark.matrix),
+        pytest.param("phi3-vision", 2, marks=pytest.mark.matrix),
+    ],
+)
+def test_divided_among_devices(family, devices):
+    folder = DATA / f"tiny-{family}"
+    check_engine(folder, expected_cases(folder / "expected.json"), tensor_parallel_size=devices)
+
+
+@pytest.mark.parametrize("layout", ["as used", "transposed", "apart"])
+def test_experts_load_alike_from_every_layout(tmp_path, layout):
+    source = DATA / "tiny-qwen3-vl-moe"
+    tensors = load_file(tiny_copy(tmp_path, source=source) / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        stem, _, kind = name.rpartition(".")
+        fused = tensors.pop(name)
+        used = fused if fused.shape[1] == (64 if kind == "down_proj" else 80) else fused.mT
+        if layout == "apart":
+            parts = kind.split("_")[:-1]
+            for expert, matrix in enumerate(used):
+                for part, rows in zip(parts, np.split(matrix, len(parts)), strict=True):
+                    tensors[f"{stem}.{expert}.{part}_proj.weight"] = rows.copy()
+        else:
+            tensors[name] = (used.mT if layout == "transposed" else used).copy()
+    save_file(tensors, tmp_path / "model.safetensors")
+    loaded = (open_weights(open_model(folder, Settings())) for folder in (source, tmp_path))
+    for old, new in zip(*loaded, strict=True):
+        np.testing.assert_array_equal(old, new)
 
 
 def rewrite_tensors(folder, renames):

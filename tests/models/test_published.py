@@ -11,6 +11,7 @@ from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import unmatched
 from jaxmm.runtime.planner import open_model
+from jaxmm.runtime.programs import PoolSizes, byte_size, resident_shapes
 from jaxmm.units import GIB
 from tests.support import DATA, SHARED, build, needs_gpu_compiler, needs_shared, noise, user
 
@@ -24,7 +25,13 @@ def stored_names(model, blueprint):
 
 
 @pytest.mark.parametrize(
-    "model", ["Qwen2-VL-7B-Instruct", "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-8B-Instruct"]
+    "model",
+    [
+        "Qwen2-VL-7B-Instruct",
+        "Qwen2.5-VL-7B-Instruct",
+        "Qwen3-VL-8B-Instruct",
+        "Qwen3-VL-30B-A3B-Thinking",
+    ],
 )
 def test_the_loader_accounts_for_every_tensor(model):
     blueprint = open_model(CONFIGS / model, Settings())
@@ -74,38 +81,53 @@ def test_published_chat_templates_place_images(tmp_path, family, model, file, im
     assert text.endswith(f"{image}Hi?<|im_end|>\n<|im_start|>assistant\n")
 
 
-# Each with its largest image, or None if it is too large for one H100.
+# Each with its largest image, and how many H100s it is given.
 PROFILED = {
-    "Qwen2-VL-7B-Instruct": 16384,
-    "Qwen2.5-VL-7B-Instruct": 16384,
-    "Qwen3-VL-8B-Instruct": 16384,
-    "InternVL3-8B": 3328,
-    "Phi-3-vision-128k-instruct": 2653,
-    "Qwen2-VL-2B-Instruct": 16384,
-    "Qwen2.5-VL-3B-Instruct": 16384,
-    "Qwen3-VL-2B-Instruct": 16384,
-    "Qwen3-VL-4B-Instruct": 16384,
-    "Qwen2.5-VL-32B-Instruct": 16384,
-    "Qwen3-VL-32B-Instruct": 16384,
-    "InternVL3-38B": 3328,
-    "Qwen2.5-VL-72B-Instruct": None,
+    "Qwen3-VL-30B-A3B-Instruct": (16384, 1),
+    "Qwen3-Omni-30B-A3B-Instruct": (12544, 1),
+    "Qwen3.5-9B": (16384, 1),
+    "Qwen3.5-27B": (16384, 1),
+    "InternVL3-38B": (3328, 2),
+    "Qwen3.5-35B-A3B": (16384, 2),
+    "Qwen2.5-VL-72B-Instruct": (16384, 4),
+    "Qwen2-VL-7B-Instruct": (16384, 1),
+    "Qwen2.5-VL-7B-Instruct": (16384, 1),
+    "Qwen3-VL-8B-Instruct": (16384, 1),
+    "InternVL3-8B": (3328, 1),
+    "Phi-3-vision-128k-instruct": (2653, 1),
+    "Qwen2-VL-2B-Instruct": (16384, 1),
+    "Qwen2.5-VL-3B-Instruct": (16384, 1),
+    "Qwen3-VL-2B-Instruct": (16384, 1),
+    "Qwen3-VL-4B-Instruct": (16384, 1),
+    "Qwen2.5-VL-32B-Instruct": (16384, 1),
+    "Qwen3-VL-32B-Instruct": (16384, 1),
 }
 
 
 @needs_gpu_compiler
 @pytest.mark.matrix
 @pytest.mark.parametrize("model", PROFILED)
-def test_profile_on_an_h100(model):
-    result = plan(CONFIGS / model, gpu="h100")
-    useful = (result.weights_bytes + result.kv_cache_bytes) / 84_942_979_072
-    print(
+def test_profile_on_h100s(model):
+    image, cards = PROFILED[model]
+    result = plan(CONFIGS / model, gpu="h100", tensor_parallel_size=cards)
+    useful = (result.weights_bytes + result.kv_cache_bytes + result.state_bytes) / 84_942_979_072
+    counts = cards, result.max_model_len, result.kv_cache_tokens, result.max_num_seqs
+    cells = (
         model,
-        result.limits,
-        result.kv_cache_tokens,
-        f"{result.activation_bytes / GIB:.2f} {useful:.1%}",
+        *map("{:,}".format, counts),
+        f"{result.activation_bytes / GIB:.2f}",
+        f"{useful:.1%}",
     )
-    assert result.fits == bool(PROFILED[model])
-    assert "xla" not in "".join(result.kernels.values())
-    if result.fits and "-38B" not in model:
-        assert result.max_image_tokens == PROFILED[model] and result.max_model_len >= 32768
-        assert result.activation_bytes < 3 * GIB and useful >= 0.88
+    print("\n|", " | ".join(cells), "|")
+    assert result.fits and "xla" not in "".join(result.kernels.values())
+    assert result.max_image_tokens == image and result.max_model_len >= 32768
+    assert result.activation_bytes < 3 * GIB and useful >= 0.88
+
+
+def test_a_qwen3_5_27b_request_has_147_mib_of_state_and_pages_in_a_quarter_of_its_layers():
+    blueprint = open_model(CONFIGS / "Qwen3.5-27B", Settings())
+    request, page = (
+        byte_size(resident_shapes(blueprint, sizes)["caches"])
+        for sizes in (PoolSizes(0, 0, 1, 0), PoolSizes(1, 0, 0, 0))
+    )
+    assert round(request / 2**20) == 147 and page == 16 * 2 * 4 * 256 * 64 * 2

@@ -72,3 +72,37 @@ def rotary_kv_write(qkv, cos, sin, pages, slots, qk_norm, eps):
         if slot >= 0:
             pages[slot // 64, :, :, slot % 64] = k[token, :, 0], v[token]
     return q, pages
+
+
+def grouped_product(x, weights, routes):
+    out = np.zeros((len(routes.order), weights.shape[1]))
+    for matrix, pairs in zip(weights, np.split(routes.order, routes.ends), strict=False):
+        out[pairs] = x[pairs * len(x) // len(out)] @ matrix.T
+    return out
+
+
+def _delta_rule(qkv, gates, state, batch, requests):
+    """Token by token."""
+    state, (*_, group, key_dim, value_dim) = state.copy(), state.shape
+    out = np.zeros((*gates.shape[:3], value_dim))
+    for request in requests:
+        for token in range(*batch.query_starts[request : request + 2]):
+            own = state[batch.slots[request]]
+            if batch.fresh[request] and token == batch.query_starts[request]:
+                own[:] = 0
+            for head, member in np.ndindex(own.shape[:2]):
+                q, k, v = np.split(qkv[token, head], [key_dim, 2 * key_dim])
+                q, k, v = q / np.sqrt(q @ q + 1e-6), k / np.sqrt(k @ k + 1e-6), v.reshape(group, -1)
+                (g, beta), matrix = gates[token, head, member], own[head, member]
+                matrix *= np.exp(g)
+                matrix += np.outer(k, beta * (v[member] - k @ matrix))
+                out[token, head, member] = q @ matrix / np.sqrt(key_dim)
+    return out, state
+
+
+def delta_decode(qkv, gates, state, batch):
+    return _delta_rule(qkv, gates, state, batch, range(batch.num_decodes[0]))
+
+
+def delta_prefill(qkv, gates, state, batch):
+    return _delta_rule(qkv, gates, state, batch, range(batch.num_decodes[0], len(batch.slots)))

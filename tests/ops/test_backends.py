@@ -34,7 +34,8 @@ def check(backend, site, sample):
     result = backends.bind(site.op, choice, CHIP, interpret=True)(*sample.args, **sample.options)
     exact = jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), sample.args)
     expected = getattr(float64, site.op)(*exact, **sample.options)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {site.dtype}
+    kept_wide = {"float32"} if site.op.startswith("delta") else set()  # the state
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {site.dtype} | kept_wide
     for got, wanted in zip(sample.defined(result), sample.defined(expected), strict=True):
         assert got.shape == wanted.shape
         error = np.linalg.norm(np.asarray(got, np.float64) - wanted, axis=-1) / np.linalg.norm(
@@ -128,3 +129,34 @@ def test_decode_attention_over_one_long_context(backend, dtype):
 def test_paged_attention_finishes_an_empty_step(backend, dtype, op):
     site = Site(op, dtype, 64, 1, 3)
     check(backend, site, samples.paged(site, [], [], requests=2, tokens=16))
+
+
+@rowwise_backends
+@pytest.mark.parametrize(
+    ("width", "outputs", "group", "rows", "live", "in_use"),
+    [
+        (192, 256, 2, 40, 33, 0),
+        (72, 136, 1, 300, 290, 0),  # neither size is a whole number of tiles
+        (128, 64, 4, 70, 70, 1),  # every pair goes to one expert
+        (128, 64, 2, 1, 1, 0),
+        (64, 64, 2, 8, 0, 0),
+    ],
+)
+def test_grouped_product(backend, dtype, width, outputs, group, rows, live, in_use):
+    site = Site("grouped_product", dtype, width, 6, group, outputs=outputs)
+    check(backend, site, samples.routed(site, rows, live, in_use))
+
+
+@rowwise_backends
+@pytest.mark.parametrize("op", ["delta_prefill", "delta_decode"])
+@pytest.mark.parametrize(
+    ("sizes", "decodes", "chunks", "tokens"),
+    [
+        ((128, 1, 3, 128), 2, [150, 64, 1, 70], 300),
+        ((32, 2, 1, 64), 3, [9], 16),
+        ((32, 1, 1, 32), 0, [], 8),
+    ],
+)
+def test_delta_rule_in_a_ragged_batch(backend, dtype, op, sizes, decodes, chunks, tokens):
+    site = Site(op, dtype, *sizes[:3], outputs=sizes[3])
+    check(backend, site, samples.recurrent(site, decodes, chunks, requests=8, tokens=tokens))

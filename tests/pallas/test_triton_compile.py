@@ -21,7 +21,7 @@ from jaxmm import compat
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
 from jaxmm.pallas.kernel import Site
-from jaxmm.pallas.layout import PagedBatch, Segments
+from jaxmm.pallas.layout import PagedBatch, Routes, Segments, StateBatch
 from jaxmm.units import GIB, MIB, PAGE, cdiv
 
 attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
@@ -64,7 +64,19 @@ def arguments(site, card, pool_bytes=6 * GIB, form="erf", residual=True, half=0,
     qkv, norm = array(TOKENS, heads, group + 2, width), array(2, width) if qk_norm else None
     segments = Segments(ints(PATCHES), ints(PATCHES))
     scale, eps = {"scale": width**-0.5}, {"eps": 1e-6}
+    routes = Routes(ints(TOKENS * group), ints(heads))
+    states = StateBatch(ints(REQUESTS + 1), ints(REQUESTS), ints(REQUESTS), ints(1))
+
+    def recurrent(rows):
+        wide = partial(array, dtype="float32")
+        state = wide(REQUESTS, heads, group, width, site.outputs)
+        qkv = array(rows, heads, 2 * width + group * site.outputs)
+        return qkv, wide(rows, heads, group, 2), state, states
+
     return {
+        "grouped_product": ((array(TOKENS, width), array(heads, site.outputs, width), routes), {}),
+        "delta_prefill": (recurrent(TOKENS), {}),
+        "delta_decode": (recurrent(REQUESTS), {}),
         "vit_attention": ((array(PATCHES, 3, heads, width), segments), scale),
         "prefill_attention": ((array(TOKENS, heads, group, width), pages, batch), scale),
         "decode_attention": ((array(REQUESTS, heads, group, width), pages, batch), scale),
@@ -122,8 +134,8 @@ def build(site, card, choice=None, **variant):
     return [assemble(result) for result in results]
 
 
-def case(op, width, heads=1, group=1, span=0, **variant):
-    site = Site(op, "bfloat16", width, heads=heads, group=group, span=span)
+def case(op, width, heads=1, group=1, span=0, outputs=0, **variant):
+    site = Site(op, "bfloat16", width, heads=heads, group=group, span=span, outputs=outputs)
     words = [op, width, f"{heads}x{group}", *["windows"] * bool(span)]
     words += [f"{key}={value}" for key, value in variant.items()]
     return pytest.param(site, variant, id="-".join(map(str, words)))
@@ -157,6 +169,12 @@ ROWWISE = [
     case("rotary_kv_write", 128, 8, 4, qk_norm=True),
     case("rotary_kv_write", 256, 2, 8, half=32, qk_norm=True),
 ]
+LARGE_MODELS = [
+    case("grouped_product", 2048, 128, 8, outputs=1536),
+    case("grouped_product", 256, 256, 1, outputs=2048),
+    case("delta_prefill", 128, 16, 3, outputs=128),
+    case("delta_decode", 128, 16, 3, outputs=128),
+]
 
 
 def check_fits(site, card, choice, **variant):
@@ -165,7 +183,8 @@ def check_fits(site, card, choice, **variant):
     if site.op.endswith("attention"):
         bound = attention_tiles.shared_bytes(site.width, site.dtype, choice.tiles, chip)
         assert builds[0].shared_bytes <= bound
-    assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in builds)
+    inverts = site.op == "delta_prefill" and site.dtype != "float32"  # its first kernel may
+    assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in builds[inverts:])
     return builds
 
 
@@ -173,7 +192,9 @@ def check_default(site, card, **variant):
     builds = check_fits(site, card, choices(site, card)[0], **variant)
     assert not any(kernel.spill_bytes for kernel in builds)
     ptx, capability = builds[0].ptx, CARDS[card].chip.capability
-    if site.op.endswith("attention"):
+    if site.op == "delta_prefill":
+        assert all("mma" in kernel.ptx for kernel in builds)
+    elif site.op.endswith(("attention", "product")):
         assert "cp.async.cg" in ptx  # 16-byte copies, which only a pipelined loop issues
         products = {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync")
         assert ("mma.sync" if site.op == "decode_attention" else products) in ptx
@@ -182,10 +203,10 @@ def check_default(site, card, **variant):
         lanes = 2 if site.width % 8 else 4  # rows of 3,420 are aligned to 8 bytes only
         assert f"ld.global.v{lanes}.b32" in ptx
         assert f"st.global.v{lanes}.b32" in ptx
-        assert "st.global.b16" not in ptx
+        assert "st.global.b16" not in ptx or site.op == "delta_decode"  # its result is one row
 
 
-@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE)
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE + LARGE_MODELS)
 def test_default_tiles_on_an_h100(site, variant):
     check_default(site, "h100", **variant)
 
@@ -266,7 +287,10 @@ def test_a_norm_with_no_residual_does_not_copy_its_input():
 @pytest.mark.parametrize("card", TARGETS)
 @pytest.mark.parametrize(
     ("site", "variant"),
-    ATTENTIONS + ROWWISE + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
+    ATTENTIONS
+    + ROWWISE
+    + LARGE_MODELS
+    + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
 )
 def test_default_tiles_on_every_card(card, site, variant):
     check_default(site, card, **variant)
@@ -282,7 +306,7 @@ def test_default_tiles_in_float16(card, site, variant):
 # The tilings of sm_86 and sm_89 are those of sm_120.
 @pytest.mark.matrix
 @pytest.mark.parametrize("card", ["a100-80gb", "h100", "b200", "rtx-pro-6000"])
-@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3] + LARGE_MODELS)
 def test_every_other_candidate_fits(card, site, variant):
     for choice in choices(site, card)[1:]:
         check_fits(site, card, choice, **variant)
@@ -291,7 +315,7 @@ def test_every_other_candidate_fits(card, site, variant):
 # float32 uses no tensor cores, so cards differ only in their shared memory.
 @pytest.mark.matrix
 @pytest.mark.parametrize("card", ["l4", "h100"])
-@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3])
+@pytest.mark.parametrize(("site", "variant"), ATTENTIONS + ROWWISE[::3] + LARGE_MODELS)
 def test_every_float32_candidate_fits(card, site, variant):
     site = site._replace(dtype="float32")
     for choice in choices(site, card):
@@ -301,10 +325,13 @@ def test_every_float32_candidate_fits(card, site, variant):
 def print_table(cards=("a100-80gb", "l4", "h100", "b200")):
     print("| Kernel |", *(f"sm_{CARDS[card].chip.capability} |" for card in cards))
     print("|---" * (len(cards) + 1) + "|")
-    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 6, 9, 13)]:
+    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 6, 9, 13)] + LARGE_MODELS:
         (site, variant), cells = row.values, []
         for card in cards:
-            tiles, kernel = choices(site, card)[0].tiles, build(site, card, **variant)[0]
+            tiles, kernel = (
+                choices(site, card)[0].tiles,
+                build(site, card, **variant)[-(site.op == "delta_prefill")],
+            )
             shape = "/".join(str(size) for size in tiles if size)
             cells.append(f"{shape}, {kernel.registers}, {cdiv(kernel.shared_bytes, 1024)} |")
         print(f"| {row.id.replace('-1x1', '').replace('-', ' ')} |", *cells)

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from jaxmm import LLM, ModelError
 from jaxmm.folder import ModelFolder
 from jaxmm.models.families import Blueprint
-from jaxmm.runtime.checkpoint import load_weights, open_checkpoint
+from jaxmm.runtime.checkpoint import open_weights
 from tests.support import TINY, tiny_copy
 
 NAME = "model.text_model.layers.1.self_attn.k_proj.weight"
@@ -77,7 +77,7 @@ def test_shards_load_like_one_file(tmp_path):
 
     def load(path):
         blueprint = Blueprint(ModelFolder(path), "float32")
-        return load_weights(blueprint, open_checkpoint(blueprint), None)
+        return open_weights(blueprint)
 
     for sharded, whole in zip(load(tmp_path), load(TINY), strict=True):
         np.testing.assert_array_equal(sharded, whole)

@@ -1,7 +1,17 @@
 """The Triton kernels, by operation. They serve Ampere and later."""
 
 from jaxmm.pallas.kernel import Kernel
-from jaxmm.pallas.triton import activations, attention_tiles, decode, norms, prefill, rotary, vit
+from jaxmm.pallas.triton import (
+    activations,
+    attention_tiles,
+    decode,
+    delta,
+    experts,
+    norms,
+    prefill,
+    rotary,
+    vit,
+)
 
 KERNELS: dict[str, Kernel] = {
     "vit_attention": Kernel(vit.vit_attention, attention_tiles.vit),
@@ -12,4 +22,7 @@ KERNELS: dict[str, Kernel] = {
     "layer_norm": Kernel(norms.layer_norm, norms.tilings),
     "gelu": Kernel(activations.gelu, activations.tilings),
     "gated_silu": Kernel(activations.gated_silu, activations.tilings),
+    "grouped_product": Kernel(experts.grouped_product, experts.tilings),
+    "delta_prefill": Kernel(delta.delta_prefill, delta.prefill_tilings),
+    "delta_decode": Kernel(delta.delta_decode, delta.decode_tilings),
 }

@@ -1,0 +1,45 @@
+"""A mixture of experts. Its memory follows from the count of tokens, never from the routing."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxmm.models.layers import GatedMLP
+from jaxmm.models.spec import ExpertSpec
+from jaxmm.models.splits import ALIGNED, Split
+from jaxmm.models.weights import Scope
+from jaxmm.ops.calls import Ops
+from jaxmm.ops.experts import sort_by_expert
+
+
+class Experts(nnx.Module):
+    """Every device has a slice of each expert's inner width, so none waits on a popular one."""
+
+    def __init__(self, at: Scope, spec: ExpertSpec, width: int) -> None:
+        count, inner, by_inner = spec.total, spec.inner, at.split(Split(2, ALIGNED))
+        self.spec, self.router = spec, at.weight("gate.weight", count, width)
+        gate_up = at.tensor("experts.gate_up_proj", count, 2 * inner, width)
+        self.gate_up = by_inner.arranged((count, 2, inner, width), np.asarray, gate_up)
+        self.down = by_inner.weight("experts.down_proj", count, width, inner)
+        if spec.shared_inner:
+            self.shared = GatedMLP(at / "shared_expert", width, spec.shared_inner)
+            self.shared_gate = at.weight("shared_expert_gate.weight", 1, width)
+
+    def __call__(self, ops: Ops, x: Array) -> Array:
+        spec = self.spec
+        scores = jax.nn.softmax(ops.linear(x, self.router[...], jnp.float32))
+        shares, experts = lax.top_k(scores, spec.chosen)
+        if spec.normalised:
+            shares /= shares.sum(axis=-1, keepdims=True)
+        routes = sort_by_expert(experts, ops.live, spec.total)
+
+        inner = ops.grouped_product(x, self.gate_up[...], routes)
+        inner = ops.over(ops.live * spec.chosen).gated_silu(inner)
+        each = ops.grouped_product(inner, self.down[...], routes).reshape(*shares.shape, -1)
+        out = jnp.sum(each * shares[:, :, None], axis=1)
+        if spec.shared_inner:
+            share = jax.nn.sigmoid(ops.linear(x, self.shared_gate[...], jnp.float32))
+            out += share * self.shared.own_part(ops, x)
+        return ops.all_reduce(out.astype(x.dtype))

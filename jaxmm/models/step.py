@@ -1,0 +1,30 @@
+"""What a decoder layer is given in a step, and what it keeps between steps."""
+
+from typing import Any, Literal, NamedTuple
+
+from jax import Array
+
+from jaxmm.models.splits import Split
+from jaxmm.pallas.layout import PagedBatch, StateBatch
+
+
+class CacheSpec(NamedTuple):
+    """One of a layer's pools: an entry of `shape` for each page or each request."""
+
+    per: Literal["page", "request"]
+    shape: tuple[int, ...]
+    dtype: Any
+    split: Split  # of an entry
+
+
+class Tokens(NamedTuple):
+    """One step's flat token axis."""
+
+    ids: Array  # int32[tokens]
+    is_image: Array  # bool[tokens]
+    image_rows: Array  # [tokens, n * width]: the embedding, then what to add after each first layer
+    positions: Array  # int32[3, tokens]
+    long_context: Array  # int32[tokens]
+    kv_slots: Array  # int32[tokens]
+    batch: PagedBatch
+    states: StateBatch

@@ -1,0 +1,300 @@
+"""The gated delta rule. `ops/delta.py` gives the mathematics and the layouts.
+
+Decode. Grid: requests by value heads by tiles of `tiles.columns` of a value. A block reads its part
+of the state once, updates it and writes it back.
+
+Prefill is two kernels. `_prepare` does all that needs no state, for every chunk at once. Grid:
+chunks by value heads. It gives two matrices, which take a chunk's errors (its values, less what the
+old state recalls) to its results and to its change of the state. Their factors nearly cancel, so
+they are multiplied out before they are rounded to 16 bits. `_scan` then carries the state through
+one request's chunks in registers, with four products a chunk. Grid: as for decode.
+
+No two requests share a slot, and the columns of a state are independent, so no block reads what
+another of its kernel writes.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import Array, ShapeDtypeStruct
+
+from jaxmm.pallas import layout
+from jaxmm.pallas.kernel import Chip, Launch, Site, Tiles
+from jaxmm.pallas.layout import StateBatch
+from jaxmm.pallas.triton.call import call
+from jaxmm.pallas.triton.ragged import find_tile, most_tiles
+
+_PREPARE_TILES = Tiles(warps=4, stages=1)
+# For the products of float32 factors: enough digits beyond those of the model's type.
+_PRECISIONS = {"bfloat16": "tf32", "float16": "tf32x3", "float32": "ieee"}
+
+
+@triton.jit
+def _head(
+    qkv_ptr: tl.tensor,
+    token: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+) -> tl.tuple:
+    """Where the query and the value of this block's head start. The key follows the query."""
+    key_head, member = tl.program_id(1) // GROUP, tl.program_id(1) % GROUP
+    query = qkv_ptr + (token * (HEADS // GROUP) + key_head) * (2 * KEY + GROUP * VALUE)
+    return query, query + 2 * KEY + member * VALUE
+
+
+@triton.jit
+def _state_tile(
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """This block's columns of a value, and its pointers into the pool."""
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    entry = tl.load(slots_ptr + tl.program_id(0)).to(tl.int64) * HEADS + tl.program_id(1)
+    return columns, state_ptr + (entry * KEY + tl.arange(0, KEY)[:, None]) * VALUE + columns
+
+
+@triton.jit
+def _unit_column(x: tl.tensor) -> tl.tensor:
+    EPS: tl.constexpr = layout.UNIT_EPS
+    wide = x.to(tl.float32)
+    return (wide * tl.rsqrt(tl.sum(wide * wide, 0) + EPS))[:, None]
+
+
+@triton.jit
+def _decode(
+    qkv_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    decodes_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    if token >= tl.load(decodes_ptr):
+        return
+    columns, states = _state_tile(state_ptr, slots_ptr, HEADS, KEY, VALUE, COLUMNS)
+    query, value = _head(qkv_ptr, token, HEADS, GROUP, KEY, VALUE)
+    q, k = tl.load(query + tl.arange(0, KEY)), tl.load(query + KEY + tl.arange(0, KEY))
+    q, k = _unit_column(q) * KEY**-0.5, _unit_column(k)
+    row = token * HEADS + tl.program_id(1)
+
+    state = tl.load(states) * tl.exp(tl.load(gates_ptr + 2 * row))
+    error = tl.load(value + columns).to(tl.float32) - tl.sum(k * state, 0)[None, :]
+    state += k * (tl.load(gates_ptr + 2 * row + 1) * error)
+    tl.store(states, state)
+    tl.store(out_ptr + row * VALUE + columns, tl.sum(q * state, 0)[None, :])
+
+
+@triton.jit
+def _with_keys(
+    rows: tl.tensor,
+    keys: tl.tensor,
+    real: tl.tensor,
+    total: tl.tensor,
+    KEY: tl.constexpr,
+    PIECE: tl.constexpr,
+) -> tl.tuple:
+    """Each unit row's decayed products with the unscaled keys up to it, and each row's scale.
+
+    Heads are read in pieces, which fit the registers.
+    """
+    CHUNK: tl.constexpr = layout.CHUNK
+    EPS: tl.constexpr = layout.UNIT_EPS
+    products, squares = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
+    for at in range(0, KEY, PIECE):
+        piece = at + tl.arange(0, PIECE)[None, :]
+        x, k = tl.load(rows + piece, real[:, None], 0.0), tl.load(keys + piece, real[:, None], 0.0)
+        products = tl.dot(x, tl.trans(k), products, input_precision="ieee")
+        squares += tl.sum(x.to(tl.float32) * x.to(tl.float32), 1)
+    index, scale = tl.arange(0, CHUNK), tl.rsqrt(squares + EPS)
+    gaps = tl.where(
+        index[:, None] >= index[None, :], total[:, None] - total[None, :], -float("inf")
+    )
+    return products * scale[:, None] * tl.exp(gaps), scale
+
+
+@triton.jit
+def _prepare(
+    qkv_ptr: tl.tensor,
+    gates_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    decodes_ptr: tl.tensor,
+    mixes_ptr: tl.tensor,  # [tokens, heads, CHUNK + KEY]: a row of one, a column of the other
+    scales_ptr: tl.tensor,  # [tokens, heads, 3]: as `_scan` names them
+    REQUESTS: tl.constexpr,
+    PRECISION: tl.constexpr,
+    PIECE: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+) -> None:
+    CHUNK: tl.constexpr = layout.CHUNK
+    requests = tl.arange(0, triton.next_power_of_2(REQUESTS))
+    is_prefill = (requests >= tl.load(decodes_ptr)) & (requests < REQUESTS)
+    starts = tl.load(starts_ptr + requests, is_prefill, other=0)
+    ends = tl.load(starts_ptr + requests + 1, is_prefill, other=0)
+    _, first, end = find_tile(tl.program_id(0), starts, ends, CHUNK)
+    if first >= end:
+        return
+    index = tl.arange(0, CHUNK)
+    i, j = index[:, None], index[None, :]
+    tokens, real = (first + index).to(tl.int64), first + index < end
+    rows = tokens * HEADS + tl.program_id(1)
+
+    # Rows of zeros change nothing, so they fill the chunk.
+    g = tl.load(gates_ptr + 2 * rows, real, other=0.0)
+    beta = tl.load(gates_ptr + 2 * rows + 1, real, other=0.0)
+    queries = _head(qkv_ptr, tokens, HEADS, GROUP, KEY, VALUE)[0][:, None]
+    total, last = tl.cumsum(g, 0), tl.sum(g, 0)
+    tl.store(scales_ptr + 3 * rows + 2, tl.exp(total), real)
+
+    # The inverse of the identity plus `below`. Each turn doubles the blocks that are solved.
+    below, k_scale = _with_keys(queries + KEY, queries + KEY, real, total, KEY, PIECE)
+    tl.store(scales_ptr + 3 * rows, k_scale * tl.exp(total), real)
+    below = tl.where(i > j, below * beta[:, None] * k_scale[None, :], 0.0)
+    inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -below, 0.0))
+    for level in range(1, CHUNK.bit_length() - 1):
+        corners = tl.where((i ^ j) >> level == 1, below, 0.0)
+        product = tl.dot(inverse, corners, input_precision=PRECISION)
+        inverse -= tl.dot(product, inverse, input_precision=PRECISION)
+    inverse *= k_scale[:, None] * beta[None, :]
+
+    mixes = mixes_ptr + rows[:, None] * (CHUNK + KEY)
+    reads, q_scale = _with_keys(queries, queries + KEY, real, total, KEY, PIECE)
+    tl.store(scales_ptr + 3 * rows + 1, q_scale * KEY**-0.5 * tl.exp(total), real)
+    tl.store(
+        mixes + j, tl.dot(reads, inverse, input_precision=PRECISION) * KEY**-0.5, real[:, None]
+    )
+    lasting = tl.trans(inverse * tl.exp(last - total)[:, None])
+    for at in range(0, KEY, PIECE):
+        piece = at + tl.arange(0, PIECE)[None, :]
+        keys = tl.load(queries + KEY + piece, real[:, None], 0.0).to(tl.float32)
+        writes = tl.dot(lasting, keys, input_precision=PRECISION)
+        tl.store(mixes + CHUNK + piece, writes, real[:, None])
+
+
+@triton.jit
+def _scan(
+    qkv_ptr: tl.tensor,
+    mixes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    state_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    fresh_ptr: tl.tensor,
+    decodes_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    CHUNK: tl.constexpr = layout.CHUNK
+    request = tl.program_id(0)
+    start, end = tl.load(starts_ptr + request), tl.load(starts_ptr + request + 1)
+    if (request < tl.load(decodes_ptr)) | (start == end):
+        return
+    columns, states = _state_tile(state_ptr, slots_ptr, HEADS, KEY, VALUE, COLUMNS)
+    state = tl.where(tl.load(fresh_ptr + request) > 0, 0.0, tl.load(states))
+
+    for first in range(start, end, CHUNK):
+        tokens = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
+        real, rows = tokens < end, tokens * HEADS + tl.program_id(1)
+        query, value = _head(qkv_ptr, tokens, HEADS, GROUP, KEY, VALUE)
+        q = tl.load(query + tl.arange(0, KEY)[None, :], real, 0.0)
+        k = tl.load(query + KEY + tl.arange(0, KEY)[None, :], real, 0.0)
+        mixes = mixes_ptr + rows * (CHUNK + KEY)
+        reads = tl.load(mixes + tl.arange(0, CHUNK)[None, :], real, 0.0)
+        writes = tl.load(mixes + CHUNK + tl.arange(0, KEY)[None, :], real, 0.0)
+        k_scale = tl.load(scales_ptr + 3 * rows, real, 0.0)
+        q_scale = tl.load(scales_ptr + 3 * rows + 1, real, 0.0)
+        last_row = (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + tl.program_id(1)
+        kept = tl.load(scales_ptr + 3 * last_row + 2)
+
+        narrow = state.to(k.dtype)
+        recalled = k_scale * tl.dot(k, narrow, input_precision="ieee")
+        errors = (tl.load(value + columns, real, 0.0) - recalled).to(k.dtype)
+        out = q_scale * tl.dot(q, narrow, input_precision="ieee")
+        out = tl.dot(reads, errors, out, input_precision="ieee")
+        tl.store(out_ptr + rows * VALUE + columns, out, real)
+        state = tl.dot(tl.trans(writes), errors, state * kept, input_precision="ieee")
+    tl.store(states, state)
+
+
+def _sizes(state: Array) -> dict[str, Any]:
+    _, key_heads, group, key_dim, value_dim = state.shape
+    return {"HEADS": key_heads * group, "GROUP": group, "KEY": key_dim, "VALUE": value_dim}
+
+
+def _update(
+    kernel: Any, launch: Launch, inputs: list[Array], at: int, requests: int
+) -> tuple[Array, Array]:
+    """Launches a kernel that updates the state, `inputs[at]`, and gives a result for each token."""
+    qkv, state, sizes = inputs[0], inputs[at], _sizes(inputs[at])
+    columns = min(launch.tiles.columns, sizes["VALUE"])
+    grid = requests, sizes["HEADS"], sizes["VALUE"] // columns
+    results = [ShapeDtypeStruct((len(qkv), *state.shape[1:3], sizes["VALUE"]), qkv.dtype)]
+    out, state = call(kernel, launch, grid, inputs, results, at, **sizes, COLUMNS=columns)
+    return out, state
+
+
+@partial(jax.jit, static_argnames="launch")
+def delta_decode(
+    qkv: Array, gates: Array, state: Array, batch: StateBatch, *, launch: Launch
+) -> tuple[Array, Array]:
+    return _update(
+        _decode, launch, [qkv, gates, state, batch.slots, batch.num_decodes], 2, len(qkv)
+    )
+
+
+@partial(jax.jit, static_argnames="launch")
+def delta_prefill(
+    qkv: Array, gates: Array, state: Array, batch: StateBatch, *, launch: Launch
+) -> tuple[Array, Array]:
+    tokens, requests, sizes = len(qkv), len(batch.slots), _sizes(state)
+    mixes, scales = call(
+        _prepare,
+        launch._replace(tiles=_PREPARE_TILES),
+        (most_tiles(tokens, requests, layout.CHUNK), sizes["HEADS"]),
+        [qkv, gates, batch.query_starts, batch.num_decodes],
+        [
+            ShapeDtypeStruct((tokens, sizes["HEADS"], layout.CHUNK + sizes["KEY"]), qkv.dtype),
+            ShapeDtypeStruct((tokens, sizes["HEADS"], 3), jnp.float32),
+        ],
+        REQUESTS=requests,
+        PRECISION=_PRECISIONS[qkv.dtype.name],
+        PIECE=min(32, sizes["KEY"]),
+        **sizes,
+    )
+    return _update(_scan, launch, [qkv, mixes, scales, state, *batch], 3, requests)
+
+
+def _serves(site: Site) -> bool:
+    return {site.width, site.outputs} <= {16, 32, 64, 128}
+
+
+def decode_tilings(site: Site, chip: Chip) -> list[Tiles]:
+    return [Tiles(0, 32, 4, 1), Tiles(0, 64, 4, 1), Tiles(0, 128, 8, 1)] * _serves(site)
+
+
+def prefill_tilings(site: Site, chip: Chip) -> list[Tiles]:
+    if site.dtype == "float32":
+        return [Tiles(0, 16, 8, 1)] * _serves(site)
+    return [Tiles(0, 32, 4, 2), Tiles(0, 64, 8, 2), Tiles(0, 16, 4, 2)] * _serves(site)

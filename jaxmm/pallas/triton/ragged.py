@@ -1,0 +1,20 @@
+"""Gives each block a tile of one of several runs of rows, whose lengths only the device knows."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def find_tile(tile: tl.tensor, starts: tl.tensor, ends: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """The tile's run, its first row and its run's end. Past the last tile, both rows are equal."""
+    counts = (ends - starts + ROWS - 1) // ROWS
+    before = tl.cumsum(counts, 0) - counts
+    is_own = (before <= tile) & (tile < before + counts)
+    run = tl.sum(tl.where(is_own, tl.arange(0, starts.shape[0]), 0), 0)
+    first = tl.sum(tl.where(is_own, starts + (tile - before) * ROWS, 0), 0)
+    return run, first, tl.sum(tl.where(is_own, ends, 0), 0)
+
+
+def most_tiles(rows: int, runs: int, tile_rows: int) -> int:
+    """However the rows fall, since each run that has any wastes less than one tile."""
+    return (rows + min(rows, runs) * (tile_rows - 1)) // tile_rows

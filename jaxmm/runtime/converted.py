@@ -1,0 +1,122 @@
+"""jaxmm's own checkpoints: its parameters, whole and already arranged, in Orbax's format.
+
+A folder holds the model's configs and tokenizer, `jaxmm.json`, and `weights/000` onwards. Each of
+those is an Orbax checkpoint of about a gigabyte, so that the host never holds more. A parameter
+keeps the type that it was arranged in, so the folder serves any --dtype as its source does.
+
+Users keep these folders. A change to any parameter's name or arrangement needs a new version, and a
+migration in `read_converted`.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from jaxmm.errors import ModelError, SettingsError
+from jaxmm.folder import MANIFEST, first_line
+from jaxmm.models.families import Blueprint
+from jaxmm.progress import progress
+from jaxmm.units import GIB
+
+FORMAT_VERSION = 1
+_PART_BYTES = GIB
+
+
+def check_destination(out: Path) -> None:
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise SettingsError(f"{out} exists already. Name a new or an empty folder.")
+
+
+def write_converted(blueprint: Blueprint, arrays: Iterable[np.ndarray], out: Path) -> None:
+    """`out` appears whole or not at all. What a killed run leaves beside it has no config.json."""
+    out = out.resolve()
+    draft = out.with_name(f".{out.name}.unfinished-{uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        parts = [
+            _write_part(_part_path(draft, index), part)
+            for index, part in enumerate(_in_parts(blueprint, arrays))
+        ]
+        (draft / MANIFEST).write_text(
+            json.dumps({"format_version": FORMAT_VERSION, "parts": parts})
+        )
+        for file in sorted(blueprint.folder.small_files(), key=lambda f: f.name == "config.json"):
+            shutil.copyfile(file, draft / file.name)
+        for path in (*draft.rglob("*"), draft):
+            descriptor = os.open(path, os.O_RDONLY)
+            os.fsync(descriptor)
+            os.close(descriptor)
+        draft.rename(out)
+    except (OSError, ValueError) as error:  # Orbax reports a full disk as the second
+        raise SettingsError(f"Cannot write {out}: {first_line(error):.300}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def read_converted(blueprint: Blueprint) -> Iterator[np.ndarray]:
+    """Checks the manifest now, and reads each part when the first of its parameters is wanted."""
+    folder, manifest = blueprint.folder, blueprint.folder.read(MANIFEST)
+    if (version := manifest.get("format_version")) != FORMAT_VERSION:
+        raise ModelError(
+            f"{folder.name} has format version {version!r:.20}, and this jaxmm reads version "
+            f"{FORMAT_VERSION}. Upgrade jaxmm, or convert the model again."
+        )
+    try:
+        parts = [dict(part) for part in manifest["parts"]]
+    except (KeyError, TypeError, ValueError):
+        raise ModelError(f"{MANIFEST} of {folder.name} is damaged.") from None
+    stored = {name: shape for part in parts for name, shape in part.items()}
+    wanted = {n: list(w.shape) for n, w in zip(blueprint.names, blueprint.weights, strict=True)}
+    if wrong := [name for name in wanted | stored if wanted.get(name) != stored.get(name)]:
+        raise ModelError(f"The weights of {folder.name} do not match its config at {wrong[0]}.")
+    folder.fetch_converted()
+    place = {name: index for index, part in enumerate(parts) for name in part}
+
+    def arrays() -> Iterator[np.ndarray]:
+        held: dict[str, np.ndarray] = {}
+        for name in wanted:
+            if name not in held:
+                held = _read_part(_part_path(folder.path.resolve(), place[name]))
+            yield held.pop(name)
+
+    return arrays()
+
+
+def _in_parts(blueprint: Blueprint, arrays: Iterable[np.ndarray]) -> Iterator[dict[str, Any]]:
+    part, size = {}, 0
+    with progress("Converting", sum(weight.size for weight in blueprint.weights)) as advance:
+        for name, array in zip(blueprint.names, arrays, strict=True):
+            part[name], size = array, size + array.nbytes
+            if size >= _PART_BYTES or name == blueprint.names[-1]:
+                yield part
+                part.clear()
+                size = 0
+            advance(array.size)
+
+
+def _part_path(folder: Path, index: int) -> Path:
+    return folder / "weights" / f"{index:03}"
+
+
+def _write_part(path: Path, part: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
+    import orbax.checkpoint as orbax  # which takes a second
+
+    with orbax.Checkpointer(orbax.StandardCheckpointHandler()) as checkpointer:
+        checkpointer.save(path, part)
+    return {name: array.shape for name, array in part.items()}
+
+
+def _read_part(path: Path) -> dict[str, np.ndarray]:
+    import orbax.checkpoint as orbax
+
+    try:
+        with orbax.Checkpointer(orbax.PyTreeCheckpointHandler()) as checkpointer:
+            return checkpointer.restore(path)
+    except Exception as error:  # Orbax and TensorStore share no error class
+        raise ModelError(f"{path} is damaged or cut short: {first_line(error):.300}") from error
