@@ -69,6 +69,8 @@ class Settings:
     mm_processor_kwargs: Mapping[str, Any] | None = None
     limit_mm_per_prompt: Mapping[str, int] | None = None  # an admission rule; it reserves nothing
     enable_prefix_caching: bool = True
+    async_scheduling: bool = True
+    jpeg_draft: bool = False
     allowed_media_domains: Sequence[str] = ()
     allowed_local_media_path: str | None = None
 

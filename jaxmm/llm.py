@@ -25,6 +25,7 @@ from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Reply, join
 from jaxmm.runtime.engine import Engine
 from jaxmm.runtime.loop import Stats
+from jaxmm.runtime.mailbox import mailbox
 from jaxmm.runtime.planner import Planner, open_model
 
 type Model = str | os.PathLike[str]
@@ -199,13 +200,7 @@ class AsyncLLM(_Client):
 
     async def _pieces(self, groups: list[list[Job]]) -> AsyncGenerator[Reply]:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def send(event: Event) -> None:
-            with contextlib.suppress(RuntimeError):  # the caller's loop has closed
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        with self._running(groups, send) as unfinished:
+        with self._running(groups, partial(mailbox().post, events.put_nowait)) as unfinished:
             while unfinished:
                 piece = _unwrap(await events.get())
                 unfinished -= piece.finish_reason is not None

@@ -32,7 +32,9 @@ class Timing(NamedTuple):
     decode: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(
+    slots=True
+)  # one is made for every token, and a frozen one would cost five times as much
 class Reply:
     """A whole answer, or a streamed piece of one. Only the last piece has a `finish_reason`."""
 

@@ -1,12 +1,14 @@
-"""Everything that needs a card, in under 8 minutes, with no network, weights or FastAPI.
+"""Everything that needs a card, with no network, weights or FastAPI, in two runs of 8 minutes.
 
     python scripts/gpu_check.py --out DIR
+    python scripts/gpu_check.py --out DIR --parts speed
 
 Each part runs in its own process under its own time limit, and rewrites DIR/PART.json after every
 result, so a failure loses nothing else. With no GPU it rehearses the same code at tiny sizes.
 """
 
 import argparse
+import asyncio
 import contextlib
 import json
 import os
@@ -15,11 +17,12 @@ import subprocess
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # it need not be installed
 
-SECONDS = {"kernels": 110, "timings": 160, "memory": 200}
+SECONDS = {"kernels": 110, "timings": 160, "memory": 200, "speed": 470}
 GPU_TRIAL_SECONDS = 30  # so that one kernel that hangs leaves time for the rest
 CPU_SECONDS = 600
 
@@ -143,7 +146,62 @@ def _lowest_free_memory(driver):
         thread.join()
 
 
-PARTS = {part.__name__: part for part in (kernels, timings, memory)}
+def speed(out):
+    """A model of Qwen2.5-VL-7B's shape: a lone decode step, and captioning beside transformers."""
+    os.environ.setdefault("JAXMM_CACHE_DIR", str(out / "cache"))
+    os.environ.setdefault("JAXMM_TUNE_SECONDS", "0")
+
+    from compare_transformers import dummy_qwen, run_transformers
+
+    from jaxmm import AsyncLLM
+    from jaxmm.bench.baselines import copy_bytes_per_second
+    from jaxmm.bench.load import run_library
+    from jaxmm.bench.workloads import Session, sessions
+    from jaxmm.memory.target import attached_gpu
+    from jaxmm.tuning.child import Child
+
+    real = bool(attached_gpu())
+    count, concurrency, length = (256, 128, None) if real else (2, 2, 2)
+    folder, work = dummy_qwen(out / "qwen", real), sessions("captioning", count, 0, length)
+    with Child() as child:  # which, like transformers, is gone before the engine takes the card
+        bandwidth = child.call(copy_bytes_per_second)
+    theirs = (
+        run_transformers(sys.executable, folder, work, concurrency, dummy=True)
+        if find_spec("torch")
+        else None
+    )
+
+    small = {} if real else {"max_num_seqs": 2, "max_num_batched_tokens": 32}
+    with AsyncLLM(
+        folder, load_format="dummy", max_image_tokens=1024 if real else 16, **small
+    ) as llm:
+        alone = [Session([[{"type": "text", "text": "Go on."}]], 256 if real else 4)]
+        step = asyncio.run(run_library(llm, alone, 1))["between_tokens_seconds"]["median"]
+        # A step reads neither the tower nor the embedding table.
+        read = _decoder_bytes(folder) / bandwidth
+        yield {
+            "what": "batch-1 decode step",
+            "seconds": step,
+            "over_reading_weights": step / read,
+            "target": 1.3,
+        }
+        ours = asyncio.run(run_library(llm, work, concurrency))
+    ratio = theirs and ours["tokens_per_second"] / theirs["tokens_per_second"]
+    yield {"what": "captioning", "jaxmm": ours, "transformers": theirs, "ratio": ratio, "target": 8}
+
+
+def _decoder_bytes(folder):
+    from jaxmm.config import Settings
+    from jaxmm.runtime.planner import open_model
+
+    blueprint = open_model(folder, Settings())
+    pairs = zip(blueprint.names, blueprint.weights, strict=True)
+    return sum(
+        2 * w.size for name, w in pairs if name.startswith(("decoder-layers", "decoder-head"))
+    )
+
+
+PARTS = {part.__name__: part for part in (kernels, timings, memory, speed)}
 
 
 def write(path, content):
@@ -182,7 +240,7 @@ def supervise(name, out, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS)[:3])
     parser.add_argument("--seconds", type=float, help="a time limit for each part")
     parser.add_argument("--inside", choices=PARTS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -201,6 +259,8 @@ def main():
         summary[name] = supervise(name, out, seconds)
         write(out / "summary.json", summary)
         print(f"{name}: {summary[name]['status']} after {summary[name]['seconds']} s", flush=True)
+    if "speed" not in arguments.parts:
+        print("The engine's speed targets are a run of their own: --parts speed")
     return any(part["status"] != "ok" for part in summary.values())
 
 

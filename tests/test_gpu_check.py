@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from jaxmm.ops.backends import REFERENCES
 from tests.support import ROOT, needs_gpu_compiler
 
@@ -35,3 +37,11 @@ def test_a_part_that_overruns_is_stopped_and_the_next_still_starts(tmp_path):
     status, results = run(tmp_path, "--seconds", "0.01")
     assert status == 1
     assert [part["status"] for part in results["summary"].values()] == ["timed out"] * 3
+
+
+@pytest.mark.matrix
+def test_the_speed_part(tmp_path):
+    status, results = run(tmp_path, "--parts", "speed")
+    step, captioning = results["speed"]
+    assert status == 0 and step["over_reading_weights"] > 0
+    assert captioning["jaxmm"]["output_tokens"] == 4

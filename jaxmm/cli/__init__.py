@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from jaxmm.cli.batch import batch
 from jaxmm.cli.bench import bench
 from jaxmm.cli.convert import convert
 from jaxmm.cli.doctor import doctor
@@ -22,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate, profile, serve, convert, doctor):
+for command in (generate, profile, serve, batch, convert, doctor):
     app.command()(command)
 app.add_typer(bench, name="bench")
 

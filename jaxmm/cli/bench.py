@@ -6,9 +6,12 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from jaxmm.cli import bench_load
 from jaxmm.errors import KernelError
 
 bench = typer.Typer(help="Measure speed on this machine.", no_args_is_help=True)
+bench.command()(bench_load.throughput)
+bench.command()(bench_load.serve)
 
 
 @bench.command()

@@ -27,6 +27,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "gpu_memory_utilization": (float, "The budget, as a share of the device's memory."),
     "kv_cache_memory_bytes": (str, "The KV cache's size. Default: what the budget leaves."),
     "enable_prefix_caching": (bool, "Reuse the KV of earlier prompts. Default: on."),
+    "async_scheduling": (bool, "Launch a step before reading the last. Default: on."),
+    "jpeg_draft": (bool, "Decode large JPEGs at reduced size, which changes pixels slightly."),
     "allowed_media_domains": (list[str], "Fetch images only from these hosts, public or not."),
     "allowed_local_media_path": (str, "The folder that file: URLs may read. Default: none."),
     "dtype": (str, "auto, bfloat16, float16 or float32."),

@@ -67,9 +67,12 @@ def choose_buckets(
         _GPU_PACKED_PATCHES if gpu else _CPU_PACKED_PATCHES, int(step_tokens * patches_per_row)
     )
     most = max(max_crop_patches, packed // min_crop_patches * min_crop_patches)
-    doublings = (min_crop_patches << power for power in range(20))
+    # A tower takes whole tiles. Each size is at most half as large again as the last.
+    sizes = (
+        min_crop_patches * (n << power) // 2 for power in range(20) for n in (2, 3)[: 1 + power]
+    )
     least = packed // 16 if gpu else _CPU_PACKED_PATCHES // 4
-    patches = _up_to(most, tuple(size for size in doublings if size >= least))
+    patches = _up_to(most, tuple(size for size in sizes if size >= least))
     return Buckets(
         tuple(TextBucket(count, count, decode_only=True) for count in decodes),
         tuple(TextBucket(count, min(count, requests), decode_only=False) for count in mixed),

@@ -13,7 +13,7 @@ from jaxmm.engine.stop_strings import StopStrings
 from jaxmm.errors import RequestError
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.params import SamplingParams
-from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob
+from jaxmm.reply import Reply, Timing, TokenLogprob
 
 # Masks are made on the thread that all requests share. A usual one takes 50 microseconds.
 _MASK_SECONDS, _MASK_CREDIT = 0.02, 0.5  # the most for each token, and beyond that in all
@@ -39,45 +39,46 @@ class Job:
         self._stops, expected = StopStrings(params.stop_strings), request.prompt.expected
         self._parser = ReplyParser(expected)
         self._stream = self._new_stream(midway=expected.continues or matcher is not None)
+        self._shortest = request.prompt_length + (params.min_tokens or 0)
         self._mask_seconds = 0.0
         self._image_tokens = sum(len(image.indices) for image in request.prompt.images)
         self._first_token_at = 0.0
 
-    def accept(self, ids: np.ndarray, logprobs: np.ndarray) -> Reply:
-        """The piece for the request's newest token, given the sampler's row for it."""
+    def accept(self, sampled: np.ndarray, row: int) -> Reply:
+        """The piece for the request's newest token, whose row of `wire.SAMPLED` is given."""
         request, parser = self.request, self._parser
         token, thinking = request.token_ids[-1], parser.thinking
         self._first_token_at = self._first_token_at or time.monotonic()
         text, stop = self._text(token)
         stopped = stop is not None or token in self._ends
         last = stopped or len(request.token_ids) >= request.max_length
-        reasoning, text, calls = parser.feed(text + self._stops.flush() if last else text, last)
-        if self.matcher and not (thinking or last or self.matcher.consume_token(token)):
-            raise self._format_error()
-
-        reason: FinishReason | None = "length" if last else None
-        if stopped:
-            reason = "tool_calls" if parser.calls else "stop"
-        return Reply(
-            text,
+        piece = Reply(
+            text + self._stops.flush() if last else text,
             [token],
             request.prompt_length,
-            reason,
-            self._logprobs(ids, logprobs),
+            None,
+            None if self._params.logprobs is None else self._logprobs(*sampled[row]),
             request.cached_tokens or 0,
             self._image_tokens,
-            reasoning,
-            int(thinking or parser.thinking),
-            calls,
-            stop or (token if token in self._stop_ids else None),
-            self._index,
-            timing=self._timing() if last else None,
+            index=self._index,
         )
+        if parser.needed:
+            piece.reasoning, piece.text, piece.tool_calls = parser.feed(piece.text, last)
+            piece.reasoning_tokens = int(thinking or parser.thinking)
+        if last:
+            piece.finish_reason = (
+                "length" if not stopped else "tool_calls" if parser.calls else "stop"
+            )
+            piece.stop_reason = stop or (token if token in self._stop_ids else None)
+            piece.timing = self._timing()
+        elif self.matcher and not (thinking or self.matcher.consume_token(token)):
+            raise self._format_error()
+        return piece
 
     def banned(self, vocab: int) -> np.ndarray | None:
         """One bit for each token that the step now being launched must not sample, if any."""
         request, words = self.request, -(-vocab // 32)
-        too_soon = request.known - request.prompt_length <= (self._params.min_tokens or 0)
+        too_soon = request.known <= self._shortest
         bits = None
         if self.matcher and not self._parser.thinking:
             began = time.thread_time()
@@ -110,15 +111,13 @@ class Job:
         except Exception:  # a character that was never finished can spoil the bytes before it
             self._stream = self._new_stream(midway=True)
             text = self._stream.step(self._tokenizer.backend, token) or ""
-        if len(self.request.token_ids) - self.request.prompt_length <= (params.min_tokens or 0):
+        if not params.stop or len(self.request.token_ids) <= self._shortest:
             return text, None
         text, stop, _ = self._stops.feed(text)
         return text + stop if stop and keep else text, stop
 
-    def _logprobs(self, ids: np.ndarray, logprobs: np.ndarray) -> list[TokenLogprob] | None:
-        if self._params.logprobs is None:
-            return None
-        count = 1 + self._params.logprobs
+    def _logprobs(self, ids: np.ndarray, logprobs: np.ndarray) -> list[TokenLogprob]:
+        count = 1 + (self._params.logprobs or 0)
         chosen, *others = (
             (token, self._tokenizer.token_bytes(token), logprob)
             for token, logprob in zip(ids[:count].tolist(), logprobs[:count].tolist(), strict=True)

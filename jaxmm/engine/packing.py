@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxmm.engine.buckets import Buckets, TextBucket
 from jaxmm.engine.request import Request
-from jaxmm.engine.scheduler import Chunk, PlacedImage
+from jaxmm.engine.scheduler import Chunk, PlacedImage, Step
 from jaxmm.engine.wire import HISTORY, MAX_COUNT, SAMPLING
 from jaxmm.inputs.rule import Crop
 from jaxmm.units import PAGE
@@ -34,52 +34,47 @@ class VisionCall(NamedTuple):
     buffer: np.ndarray
 
 
-def pack_text(chunks: list[Chunk], buckets: Buckets) -> TextCall:
-    decodes = [chunk for chunk in chunks if _is_decode(chunk)]
-    prefills = [chunk for chunk in chunks if not _is_decode(chunk)]
-    chunks = decodes + prefills
-    ends = list(accumulate(chunk.end - chunk.start for chunk in chunks))
-    sizes = buckets.mixed if prefills else buckets.decodes
-    bucket = next(size for size in sizes if size.tokens >= ends[-1])
-
+def pack_text(step: Step, buckets: Buckets) -> TextCall:
+    decodes, chunks = step.decodes, step.chunks
+    sizes = buckets.mixed if chunks else buckets.decodes
+    bucket = next(size for size in sizes if size.tokens >= step.tokens)
     layout = buckets.text_layout(bucket)
     buffer = np.zeros(layout.size, np.int32)
     out = layout.split(buffer)
     out["image_rows"][:] = out["kv_slots"][:] = -1
-    out["query_starts"][1:] = ends[-1]
+
+    requests = decodes + [chunk.request for chunk in chunks]
+    ends = np.cumsum([1] * len(decodes) + [chunk.end - chunk.start for chunk in chunks])
+    out["query_starts"][1:] = step.tokens
     out["query_starts"][1 : len(ends) + 1] = ends
-    out["kv_lengths"][: len(chunks)] = [chunk.end for chunk in chunks]
-    out["request_slots"][: len(chunks)] = [chunk.request.slot for chunk in chunks]
+    out["kv_lengths"][: len(requests)] = [request.computed for request in requests]
+    out["request_slots"][: len(requests)] = [request.slot for request in requests]
     out["num_decodes"][:] = len(decodes)
-    if decodes:
-        _write_decodes(decodes, out)
-    for chunk, end in zip(prefills, ends[len(decodes) :], strict=True):
+    _write_decodes(decodes, out)
+    for chunk, end in zip(chunks, ends[len(decodes) :], strict=True):
         _write_prefill(chunk, end, out)
 
-    sampling = [(chunk, end - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
+    # Only the newest request can be short of its last token.
+    sampling = requests if not chunks or chunks[-1].samples else requests[:-1]
     table = out["sampling"].view(SAMPLING)[:, 0]
     table["slot"], table["top_p"] = len(table), 1
-    table[: len(sampling)] = [_sampling_row(chunk, row) for chunk, row in sampling]
-    return TextCall(bucket, buffer, [chunk.request for chunk, _ in sampling])
+    rows = table[: len(sampling)]
+    rows[:] = np.frombuffer(b"".join([request.sampling_row for request in sampling]), SAMPLING)
+    rows["row"], rows["slot"] = ends[: len(rows)] - 1, out["request_slots"][: len(rows)]
+    rows["position"] += out["kv_lengths"][: len(rows)]
+    return TextCall(bucket, buffer, sampling)
 
 
-def _is_decode(chunk: Chunk) -> bool:
-    return chunk.start >= chunk.request.prompt_length and chunk.end - chunk.start == 1
-
-
-def _write_decodes(chunks: list[Chunk], out: dict[str, np.ndarray]) -> None:
-    rows = [
-        (
-            request.token_ids[at] if at < len(request.token_ids) else -1 - request.slot,
-            at + request.position_shift,
-            request.long_context,
-            request.pages[at // PAGE] * PAGE + at % PAGE,
-        )
-        for request, at, *_ in chunks
-    ]
-    names = "token_ids", "positions", "long_context", "kv_slots"
-    for name, column in zip(names, np.array(rows).T, strict=True):
-        out[name][..., : len(chunks)] = column
+def _write_decodes(requests: list[Request], out: dict[str, np.ndarray]) -> None:
+    count = len(requests)
+    at = out["kv_lengths"][:count] - 1
+    # The host may not have read the last token yet, but the device has it.
+    out["token_ids"][:count] = -1 - out["request_slots"][:count]
+    out["positions"][:, :count] = at + [request.position_shift for request in requests]
+    out["long_context"][:count] = [request.long_context for request in requests]
+    out["kv_slots"][:count] = (
+        np.array([request.pages[-1] for request in requests]) * PAGE + at % PAGE
+    )
 
 
 def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> None:
@@ -96,14 +91,6 @@ def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> No
     for image, pool_rows in chunk.images:
         inside = slice(*np.searchsorted(image.indices, (start, end)))
         out["image_rows"][rows][image.indices[inside] - start] = pool_rows[image.order[inside]]
-
-
-def _sampling_row(chunk: Chunk, row: int) -> tuple[float, ...]:
-    request = chunk.request
-    *numbers, seed, _ = request.sampling
-    seed_words = seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF
-    position = chunk.end - request.prompt_length
-    return row, request.slot, position, *numbers, *seed_words, request.sampling.adjusts
 
 
 def pack_history(request: Request, vocab: int) -> tuple[np.ndarray, np.ndarray]:

@@ -45,6 +45,7 @@ class ReplyParser:
 
     def __init__(self, expected: Expectation) -> None:
         self._expected = expected
+        self.needed = bool(expected.thinking or expected.may_think or expected.tools)
         self.thinking, self.calls = expected.thinking, 0
         self._opening = "" if expected.may_think and not expected.thinking else None
         self._call: str | None = None  # the text of the call that is being written

@@ -4,6 +4,9 @@ import hashlib
 from array import array
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxmm.engine.wire import SAMPLING
 from jaxmm.inputs.prompt import Prompt, PromptImage
 from jaxmm.units import PAGE
 
@@ -28,13 +31,19 @@ class Sampling(NamedTuple):
         penalties = self.presence_penalty, self.frequency_penalty, self.repetition_penalty - 1
         return bool(self.biases) or any(penalties)
 
+    def row(self, position: int) -> bytes:
+        """As a row of `wire.SAMPLING`. A step fills in the rest, and adds to `position`."""
+        *numbers, seed, _ = self
+        seed_words = seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF
+        return np.array((0, 0, position, *numbers, *seed_words, self.adjusts), SAMPLING).tobytes()
+
 
 class Request:
     def __init__(self, prompt: Prompt, max_length: int, sampling: Sampling) -> None:
         self.prompt = prompt
         self.prompt_length = len(prompt.token_ids)
         self.max_length = max_length  # of prompt and output together
-        self.sampling = sampling
+        self.sampling, self.sampling_row = sampling, sampling.row(-self.prompt_length)
         # An output token's rotary position is its index plus this.
         self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length
 
@@ -45,6 +54,7 @@ class Request:
         self.slot = -1  # its row in the per-request device arrays, while it runs
         self.pages: list[int] = []
         self.published = 0  # how many of those the prefix cache has been offered
+        self.decoding = False  # whether its slot on the device holds its last token
         self.finished = False
         self.queued_at = self.admitted_at = 0.0  # by the monotonic clock
         self.long_context = False  # whether its keys are turned by the long rotary table

@@ -47,6 +47,7 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Step:
+    decodes: list[Request] = field(default_factory=list)  # each with its last token, which samples
     chunks: list[Chunk] = field(default_factory=list)
     encodes: list[PlacedImage] = field(default_factory=list)
     admitted: list[Request] = field(default_factory=list)
@@ -70,12 +71,24 @@ class Scheduler:
         self.waiting.append(request)
 
     def schedule(self) -> Step:
-        for request in [r for r in self.running if self._outgrown(r)]:
+        for request in (
+            [*filter(self._outgrown, self.running)] if self.capacity.short_context else ()
+        ):
             self._preempt(request)  # all its keys must be computed again
         step, preemptions, caught_up = Step(), self.preemptions, True
         for request in self.running:  # preemption shortens the list from its end, which is safe
-            if request.known < request.max_length and self._grow(request):
+            at, known = request.computed, len(request.token_ids) + request.unread
+            if known >= request.max_length or (at % PAGE == 0 and not self._grow(request)):
+                continue
+            if not request.decoding:
                 caught_up = self._advance(request, step)
+                continue
+            # The same for a decode, which is nearly all of the work, at a fifth of the cost.
+            step.decodes.append(request)
+            step.tokens += 1
+            request.computed, request.unread = known, request.unread + 1
+            if at % PAGE == 1:
+                self._publish(request)
         # Nobody is admitted just after pages have run out.
         while caught_up and self.preemptions == preemptions and (admitted := self._admit(step)):
             caught_up = self._advance(admitted, step)
@@ -188,6 +201,7 @@ class Scheduler:
             step.tokens += end - start
             request.computed = end
             request.unread += samples
+            request.decoding = samples
             self._publish(request)
         return samples
 
@@ -215,4 +229,4 @@ class Scheduler:
         self.running.remove(request)
         self.pages.release(request.pages)
         self._free_slots.append(request.slot)
-        request.slot, request.pages, request.computed = -1, [], 0
+        request.slot, request.pages, request.computed, request.decoding = -1, [], 0, False

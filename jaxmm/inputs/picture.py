@@ -58,16 +58,22 @@ class Picture:
         if self._orientation >= 5:
             width, height = height, width
         self.size = padded_size(width, height)
+        self._thin = self.size != (width, height)
         if self.size[0] * self.size[1] > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
 
-    def decode(self) -> Image.Image:
-        """The first frame, at `size`: upright, on white, and padded if it is very thin."""
+    def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
+        """The first frame, at `size`: upright, on white, and padded if it is very thin.
+
+        A JPEG may come at a half, a quarter or an eighth of that, down to the size `least`.
+        """
         with _decoding():
+            if least and not self._thin:  # this does nothing to other formats, or once it is loaded
+                self._image.draft(None, (least[1], least[0]) if self._orientation >= 5 else least)
             image = _to_rgb(self._image)
         if self._orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[self._orientation])
-        if image.size == self.size:
+        if not self._thin:
             return image
         padded = Image.new("RGB", self.size, "white")
         padded.paste(

@@ -73,6 +73,7 @@ class PromptBuilder:
     max_image_tokens: int
     processor_kwargs: Mapping[str, Any]
     max_images: int | None = None
+    jpeg_draft: bool = False
 
     def check_count(self, images: list[ImagePart]) -> None:
         if self.max_images is not None and len(images) > self.max_images:
@@ -119,7 +120,9 @@ class PromptBuilder:
             with naming(part):
                 if picture is None:
                     raise RequestError("an image's size alone serves only to count tokens")
-                crops = self.rule.crops(picture.decode(), layout)
+                crops = self.rule.crops(
+                    picture.decode(layout.sizes[0] if self.jpeg_draft else None), layout
+                )
             rows = sum(len(crop.pixels) for crop in crops) // self.rule.patches_per_row
             order = self.rule.order(layout)
             images.append(PromptImage(_digest(crops, order), crops, indices, order, rows))

@@ -48,6 +48,8 @@ def compiler_options(*, graph_loops: bool = False) -> dict[str, Any]:
         "xla_gpu_enable_triton_gemm": False,
         # A slice fused into a kernel's call would cut the step's CUDA graph at every layer.
         "xla_gpu_enable_dynamic_slice_fusion": False,
+        # With no card XLA cannot size CUB's scratch space, so a forecast would sort differently.
+        "xla_gpu_enable_cub_radix_sort": False,
         # A full pool is the plan. XLA must not take it for a reason to recompute values.
         "xla_gpu_memory_limit_slop_factor": 1000,
     }

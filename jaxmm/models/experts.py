@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxmm.models.layers import GatedMLP
 from jaxmm.models.spec import ExpertSpec
 from jaxmm.models.splits import ALIGNED, Split
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
-from jaxmm.ops.experts import sort_by_expert
+from jaxmm.ops.experts import route
 
 
 class Experts(nnx.Module):
@@ -30,10 +30,9 @@ class Experts(nnx.Module):
     def __call__(self, ops: Ops, x: Array) -> Array:
         spec = self.spec
         scores = jax.nn.softmax(ops.linear(x, self.router[...], jnp.float32))
-        shares, experts = lax.top_k(scores, spec.chosen)
+        shares, routes = route(scores, ops.live, chosen=spec.chosen)
         if spec.normalised:
             shares /= shares.sum(axis=-1, keepdims=True)
-        routes = sort_by_expert(experts, ops.live, spec.total)
 
         inner = ops.grouped_product(x, self.gate_up[...], routes)
         inner = ops.over(ops.live * spec.chosen).gated_silu(inner)

@@ -5,6 +5,7 @@ so it reads only the experts in use and needs little memory.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,27 @@ from jaxmm.pallas.layout import Routes
 _ROWS = 64
 
 
-def sort_by_expert(experts: Array, live: Array, count: int) -> Routes:
-    """From each token's choices, `int32[tokens, chosen]`, of which `live` rows are real."""
-    experts = jnp.where(jnp.arange(len(experts))[:, None] < live, experts, count).ravel()
-    ends = jnp.sum(experts <= jnp.arange(count)[:, None], axis=1, dtype=jnp.int32)
-    return Routes(jnp.argsort(experts, stable=False).astype(jnp.int32), ends)
+@partial(jax.jit, static_argnames="chosen")
+def route(scores: Array, live: Array, *, chosen: int) -> tuple[Array, Routes]:
+    """Each token's highest `scores[tokens, experts]`, and its pairs sorted by expert.
+
+    It counts instead of sorting. XLA's sorts depend on the card, and each layer's compiles anew.
+    """
+    (tokens, count), keys = scores.shape, jnp.nan_to_num(scores)
+    index, rival, own = jnp.arange(count), keys[:, None], keys[:, :, None]
+    rank = jnp.sum((rival > own) | ((rival == own) & (index < index[:, None])), axis=-1)
+    is_real = jnp.arange(tokens)[:, None] < live
+    taken = ((rank < chosen) & is_real).astype(jnp.int32)
+    so_far = jnp.cumsum(taken, axis=0)
+    ends = jnp.sum(jnp.where(index <= index[:, None], so_far[-1], 0), axis=1)
+
+    is_choice, pairs = rank[:, None] == jnp.arange(chosen)[:, None], jnp.arange(tokens * chosen)
+    shares, places = (
+        jnp.sum(jnp.where(is_choice, values[:, None], 0), axis=-1)
+        for values in (scores, ends - so_far[-1] + so_far - 1)
+    )
+    places = jnp.where(is_real, places, pairs.reshape(tokens, chosen)).ravel()
+    return shares, Routes(pairs.at[places].set(pairs, unique_indices=True), ends)
 
 
 @jax.jit

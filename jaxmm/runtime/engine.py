@@ -53,9 +53,10 @@ class Engine:
             self.plan.max_image_tokens,
             planner.workload.processor_kwargs,
             settings.max_images,
+            settings.jpeg_draft,
         )
         self.intake = Intake(prompts, self.generation, blueprint.model.decoder.spec.vocab)
-        self.loop = StepLoop(runner, step_limit)
+        self.loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
         self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
         self._workers = ThreadPoolExecutor(_WORKERS, "jaxmm-intake")
 

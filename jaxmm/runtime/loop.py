@@ -4,8 +4,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +22,7 @@ from jaxmm.runtime.shortage import shortage
 logger = logging.getLogger("jaxmm")
 
 _MAX_FRUITLESS_REBUILDS = 3
+_NOT_FINITE = "The model's logits are not finite. Try a wider --dtype."
 _IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower max_image_tokens."
 
 # Called on the engine's thread with each piece, or with the error that ends a request.
@@ -41,6 +41,10 @@ class Stats:
     images: int = 0
     encoded_images: int = 0  # those that were not in the cache
     preemptions: int = 0
+    tokens: int = 0  # that the decoder has computed
+    padded_tokens: int = 0  # the same with their buckets' padding
+    patches: int = 0
+    padded_patches: int = 0
     rebuilds: int = 0  # of the device's state, after memory ran short
     vision_batch_patches: int = 0  # the most that are packed; it falls if memory runs short
     compilations_after_ready: int = 0
@@ -53,7 +57,8 @@ class Stats:
 class StepLoop:
     """Other threads only send it messages, so the scheduler needs no lock."""
 
-    def __init__(self, runner: Runner, step_limit: float) -> None:
+    def __init__(self, runner: Runner, step_limit: float, *, overlap: bool = True) -> None:
+        self._overlap = overlap
         self._scheduler, self._runner = Scheduler(runner.capacity), runner
         self._jobs: dict[Request, Job] = {}
         self._listeners: dict[Request, Listener] = {}  # also of the jobs still in the inbox
@@ -100,6 +105,7 @@ class StepLoop:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             kv_usage=1 - scheduler.pages.available / scheduler.pages.size,
+            **self._runner.work,  # type: ignore[arg-type]
             images=scheduler.image_uses,
             preemptions=scheduler.preemptions,
             vision_batch_patches=self._runner.vision_patches,
@@ -163,66 +169,63 @@ class StepLoop:
         step = self._scheduler.schedule()
         self._stats.encoded_images += len(step.encodes)
         launched = None
-        if step.chunks:
+        if step.tokens:
             forward = self._runner.forward(step)
             self._fail_lost_images(step)
+            jobs = enumerate(map(self._jobs.get, forward.requests))
+            restricted = {row: job for row, job in jobs if job and job.restricted}
             # A grammar needs the token before. The device has the forward pass to get on with.
-            if any(
-                r.unread > 1 and not r.finished and self._jobs[r].matcher for r in forward.requests
-            ):
+            if any(job.matcher and job.request.unread > 1 for job in restricted.values()):
                 self._read()
-            launched = self._runner.sample(forward, self._bans(forward.requests))
+            launched = self._runner.sample(forward, self._bans(restricted))
         self._read()
         self._in_flight = launched
+        if not self._overlap:
+            self._read()
 
     def _read(self) -> None:
         previous, self._in_flight = self._in_flight, None
-        if previous:
-            sampled = previous.read()
-            rows = zip(previous.requests, sampled["ids"], sampled["logprobs"], strict=True)
-            for request, ids, logprobs in rows:
-                if not request.finished:  # else it ended while this step ran
-                    self._deliver(request, ids, logprobs)
-
-    def _bans(self, requests: list[Request]) -> dict[int, np.ndarray]:
-        bans = {}
-        for row, request in enumerate(requests):
-            if not request.finished and (job := self._jobs[request]).restricted:
-                with self._failing_alone(request):
-                    if (bits := job.banned(self._runner.vocab)) is not None:
-                        bans[row] = bits
-        return bans
-
-    def _deliver(self, request: Request, ids: np.ndarray, logprobs: np.ndarray) -> None:
-        if ids[0] < 0:
-            self._fail(
-                request, EngineError("The model's logits are not finite. Try a wider --dtype.")
-            )
+        if previous is None:
             return
-        if len(request.token_ids) == request.prompt_length:
-            self._stats.prompt_tokens += request.prompt_length
-            self._stats.cached_tokens += request.cached_tokens or 0
-        self._stats.generated_tokens += 1
-        self._fruitless_rebuilds = 0
-        self._scheduler.append(request, int(ids[0]))
-        with self._failing_alone(request):
-            piece = self._jobs[request].accept(ids, logprobs)
-            listener = self._listeners.get(request)
+        sampled, stats = previous.read(), self._stats
+        tokens = sampled["ids"][:, 0].tolist()
+        for row, (request, token) in enumerate(zip(previous.requests, tokens, strict=True)):
+            if request.finished:  # while this step ran
+                continue
+            if token < 0:
+                self._fail(request, EngineError(_NOT_FINITE))
+                continue
+            if len(request.token_ids) == request.prompt_length:
+                stats.prompt_tokens += request.prompt_length
+                stats.cached_tokens += request.cached_tokens or 0
+            stats.generated_tokens += 1
+            self._fruitless_rebuilds = 0
+            self._scheduler.append(request, token)
+            try:
+                piece, listener = (
+                    self._jobs[request].accept(sampled, row),
+                    self._listeners.get(request),
+                )
+            except Exception as error:
+                self._fail(request, _own_fault(error))
+                continue
             if piece.finish_reason:
                 self._finish(request)
             if listener:
                 listener(piece)
 
-    @contextmanager
-    def _failing_alone(self, request: Request) -> Iterator[None]:
-        """Around one request's host work: its text, its parser and its grammar."""
-        try:
-            yield
-        except JaxmmError as error:
-            self._fail(request, error)
-        except Exception as error:
-            logger.error(f"A request's output failed with a {type(error).__name__}.")  # no payload
-            self._fail(request, EngineError(f"The request's output failed: {first_line(error)}"))
+    def _bans(self, jobs: dict[int, Job]) -> dict[int, np.ndarray]:
+        bans = {}
+        for row, job in jobs.items():
+            try:
+                if (
+                    not job.request.finished
+                    and (bits := job.banned(self._runner.vocab)) is not None
+                ):
+                    bans[row] = bits
+            except Exception as error:
+                self._fail(job.request, _own_fault(error))
+        return bans
 
     def _recover(self, error: Exception) -> None:
         """A failed call may have consumed the pools, so make new ones and compute again."""
@@ -255,3 +258,11 @@ class StepLoop:
         self._listeners.pop(request, None)
         if self._jobs.pop(request, None):
             self._scheduler.finish(request, spoilt=spoilt)
+
+
+def _own_fault(error: Exception) -> JaxmmError:
+    """For an error in one request's text, parser or grammar, which harms no other."""
+    if isinstance(error, JaxmmError):
+        return error
+    logger.error(f"A request's output failed with a {type(error).__name__}.")  # and no payload
+    return EngineError(f"The request's output failed: {first_line(error)}")

@@ -1,7 +1,7 @@
 """Owns the device's arrays, and launches steps. It calls nothing but compiled executables."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class Runner:
     def __init__(self, build: Build, weights: list[jax.Array]) -> None:
         self.capacity, self._buckets = build.capacity, build.buckets
         self.vision_patches = build.buckets.patches[-1]  # the most that are packed into one call
+        self.work = Counter(tokens=0, padded_tokens=0, patches=0, padded_patches=0)
         self.lost_images: set[bytes] = set()  # the digests of those that failed alone
         self._executables = {entry.program.name: entry for entry in build.executables}
         self._table_width = build.resident["page_table"].shape[1]
@@ -90,7 +91,8 @@ class Runner:
                 jax.block_until_ready(self._resident["history"])
             self._call("set_history", *pack_history(request, self.vocab))
         self._encode(step.encodes, self._encodes[-1])
-        text = pack_text(step.chunks, self._buckets)
+        text = pack_text(step, self._buckets)
+        self.work.update(tokens=step.tokens, padded_tokens=text.bucket.tokens)
         return Forward(text.sampling, *self._call(text.bucket.name, text.buffer))
 
     def sample(self, forward: Forward, bans: Mapping[int, np.ndarray]) -> Launched:
@@ -142,6 +144,8 @@ class Runner:
                 launched.append(
                     _Encode(crops[:count], self._call(f"vision_{len(pixels)}", pixels, buffer))
                 )
+                real = sum(len(placed.crop.pixels) for placed in crops[:count])
+                self.work.update(patches=real, padded_patches=len(pixels))
                 crops = crops[count:]
             except Exception as error:
                 if not shortage(error) or self._resident["images"].is_deleted():

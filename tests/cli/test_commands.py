@@ -103,3 +103,10 @@ def test_bench_kernels_claims_no_speed_without_a_gpu():
     done = jaxmm("bench", "kernels", "--only", "gelu", "--all-tiles")
     assert done.returncode == 0 and "says nothing of speed" in done.stdout
     assert done.stdout.count("  triton") > 1 and "of the limit" not in done.stdout
+
+
+def test_bench_throughput_prints_a_table():
+    flags = "--workload=captioning", "--workload=many-images", "--sessions=2", "--output-tokens=3"
+    done = jaxmm("bench", "throughput", TINY, *SMALL, *flags)
+    for row in ("Images/s", "First token, p99, ms", "Padding of patches"):
+        assert re.search(rf"{row} +[\d.,%]+ +[\d.,%]+", done.stdout), done.stdout

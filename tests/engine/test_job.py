@@ -23,7 +23,7 @@ def pieces_of(tokens, **params):
     pieces = []
     for token in tokens:
         request.token_ids.append(token)
-        pieces.append(job.accept(np.array([token]), np.array([-1.0])))
+        pieces.append(job.accept([(np.array([token]), np.array([-1.0]))], 0))
         if pieces[-1].finish_reason:
             break
     return pieces
@@ -79,5 +79,5 @@ def test_byte_fallback_tokens_keep_a_continuations_space_and_survive_a_broken_ch
     job, text = Job(request, SamplingParams(), tokenizer, set()), ""
     for token in ("▁a", "<0x0A>", "<0xF0>", "<0x9F>", "▁the"):
         request.token_ids.append(tokenizer.backend.token_to_id(token))
-        text += job.accept(np.zeros(1), np.zeros(1)).text
+        text += job.accept(None, 0).text
     assert text == " a\n the"

@@ -96,7 +96,7 @@ class Device:
             rows = self.buckets.vision_layout(len(pixels)).split(buffer)["image_rows"]
             for row, pixel in zip(rows[rows >= 0], pixels[rows >= 0], strict=True):
                 self.images[row] = embedding(pixel)
-        call = pack_text(step.chunks, self.buckets)
+        call = pack_text(step, self.buckets)
         f = {
             k: v.tolist()
             for k, v in self.buckets.text_layout(call.bucket).split(call.buffer).items()
@@ -128,7 +128,8 @@ class Device:
 
 def check_budgets(scheduler, step):
     capacity = scheduler.capacity
-    assert sum(chunk.end - chunk.start for chunk in step.chunks) <= capacity.step_tokens
+    chunked = sum(chunk.end - chunk.start for chunk in step.chunks)
+    assert len(step.decodes) + chunked == step.tokens <= capacity.step_tokens
     assert len({r.slot for r in scheduler.running}) == len(scheduler.running) <= capacity.requests
     patches = sum(placed.image.patches for placed in step.encodes)
     assert patches <= capacity.step_patches or len(step.encodes) == 1
@@ -149,8 +150,8 @@ def drive(capacity, requests, rng, overlap=True, abort_rate=0.0):
             scheduler.finish(victim, spoilt=rng.random() < 0.5)
         step = scheduler.schedule()
         check_budgets(scheduler, step)
-        assert step.chunks or unread or not (scheduler.running or scheduler.waiting), "stalled"
-        sampled = device.run(step) if step.chunks else []
+        assert step.tokens or unread or not (scheduler.running or scheduler.waiting), "stalled"
+        sampled = device.run(step) if step.tokens else []
         ready, unread = (unread, sampled) if overlap else (sampled, [])
         for request, token in ready:
             if not request.finished:
@@ -214,7 +215,7 @@ def test_decodes_keep_running_through_a_long_prefill():
     scheduler.add(make_request([[3] * 1000], 1))
     for _ in range(10):
         step = scheduler.schedule()
-        assert step.chunks[0].request is talker and step.chunks[0].samples and step.tokens == 64
+        assert (step.decodes or [step.chunks[0].request]) == [talker] and step.tokens == 64
         scheduler.append(talker, 0)
 
 

@@ -103,3 +103,15 @@ def test_real_images_decode_upright():
     for n in range(2, 9):
         difference = decoded[f"Landscape_{n}.jpg"].astype(int) - decoded["Landscape_1.jpg"]
         assert np.abs(difference).mean() < 5  # each has its own digit drawn on it
+
+
+@pytest.mark.parametrize(
+    ("orientation", "least", "size"), [(1, (150, 90), (200, 100)), (6, (90, 300), (200, 400))]
+)
+def test_a_jpeg_draft_is_smaller_but_never_below_what_is_needed(orientation, least, size):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(Image.linear_gradient("L").resize((800, 400)), "JPEG", exif=exif)
+    draft, whole = Picture(data).decode(least), Picture(data).decode()
+    assert draft.size == size
+    assert np.abs(np.asarray(draft, int) - np.asarray(whole.resize(size), int)).max() <= 3

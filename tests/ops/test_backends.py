@@ -6,6 +6,7 @@ import pytest
 
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
+from jaxmm.ops.experts import route
 from jaxmm.pallas.kernel import Site
 from tests.ops import float64
 
@@ -160,3 +161,14 @@ def test_grouped_product(backend, dtype, width, outputs, group, rows, live, in_u
 def test_delta_rule_in_a_ragged_batch(backend, dtype, op, sizes, decodes, chunks, tokens):
     site = Site(op, dtype, *sizes[:3], outputs=sizes[3])
     check(backend, site, samples.recurrent(site, decodes, chunks, requests=8, tokens=tokens))
+
+
+def test_routing_sorts_each_tokens_best_experts_and_survives_ties_and_nan():
+    scores = np.random.default_rng(0).integers(0, 4, (50, 7)).astype(np.float32)
+    best = np.argsort(-scores, kind="stable")[:, :3]
+    scores[45:] = np.nan  # one real row, then padding
+    best[45] = 0, 1, 2
+    shares, (order, ends) = route(scores, np.array([46]), chosen=3)
+    np.testing.assert_array_equal(shares[:45], np.take_along_axis(scores, best, 1)[:45])
+    assert order.tolist() == [*np.argsort(best[:46].ravel(), kind="stable"), *range(138, 150)]
+    assert ends.tolist() == np.cumsum(np.bincount(best[:46].ravel(), minlength=7)).tolist()

@@ -1,6 +1,8 @@
 """Every program of the published model, compiled for real cards."""
 
+import json
 import re
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +77,33 @@ def test_a_program_is_one_cuda_graph_so_the_host_never_waits_inside_it(tmp_path,
     workload.compiler.lower(program, resident).compile({**options, "xla_dump_to": str(tmp_path)})
     [dump] = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     assert re.findall(r"^\d+: (\w+)", dump.read_text(), re.M) == ["kCommandBuffer"]
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(("name", "most"), [("decode_8", 11), ("mixed_128", 15)])
+def test_a_layer_takes_few_launches_and_copies_no_weight_or_page(tmp_path, name, most):
+    """For a decoder of Qwen2.5-VL-7B's shape, from the difference between two depths."""
+
+    def launches(layers):
+        sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+        sizes |= {"num_key_value_heads": 4, "num_hidden_layers": layers}
+        (folder := tmp_path / str(layers)).mkdir()
+        (folder / "config.json").write_text(
+            json.dumps({"model_type": "qwen2_5_vl", "text_config": sizes})
+        )
+        workload = Planner(open_model(folder, Settings()), Settings(), "h100").workload
+        programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=4096)
+        [program] = [program for program in programs if program.name == name]
+        options = {**compiler_options(), "xla_dump_to": str(folder)}
+        compiled = workload.compiler.lower(program, resident).compile(options)
+        # Beyond cuBLAS's workspace, there is no room for the smallest matrix or a layer's pages.
+        assert compiled.memory_analysis().temp_size_in_bytes < (32 + 24) * MIB
+        [dump] = folder.glob("*thunk_sequence_after_thunk_passes.txt")
+        return Counter(re.findall(r"^\s+\d+: k(\w+)", dump.read_text(), re.M))
+
+    each = launches(3) - launches(2)
+    print(name, dict(each))
+    assert 8 <= each.total() <= most
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")

@@ -23,6 +23,7 @@ from tests.support import (
     data_url,
     expected_cases,
     flags_of,
+    jaxmm,
     serving,
     user,
     wait_until,
@@ -207,3 +208,14 @@ def test_schemathesis_finds_no_server_error(thinker, tmp_path):
     assert done.returncode == 0, done.stdout
     log = server.log.read_text()
     assert "Traceback" not in log and log.count(" 200 ") > 20
+
+
+def test_bench_serve_counts_what_it_asked_for(server):
+    flags = "--workload=screenshots", "--sessions=2", "--output-tokens=3", "--json"
+    done = jaxmm("bench", "serve", server.url, f"--api-key={KEY}", *flags)
+    result = json.loads(done.stdout)["workloads"]["screenshots"]
+    assert (result["requests"], result["output_tokens"]) == (8, 24)
+    assert result["images_per_second"] == pytest.approx(8 / result["seconds"])
+    assert 0 < result["first_token_seconds"]["median"] <= result["first_token_seconds"]["p99"]
+    refused = jaxmm("bench", "serve", server.url, *flags)
+    assert refused.returncode == 1 and "401" in refused.stderr

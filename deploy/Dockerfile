@@ -1,0 +1,18 @@
+# UNTESTED: this image has not been built or run.
+# From the repository's root: docker build -f deploy/Dockerfile -t jaxmm .
+FROM python:3.12-slim
+
+# JAX's wheels bring CUDA with them, so the host needs only a driver. Use cuda12 below driver 580.
+ARG EXTRAS=cuda13
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
+COPY jaxmm /src/jaxmm
+COPY serving /src/serving
+RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src[$EXTRAS]" \
+    && useradd --create-home --uid 1000 jaxmm \
+    && install -d -o jaxmm /cache
+
+USER 1000
+ENV HF_HOME=/cache/huggingface JAXMM_CACHE_DIR=/cache/jaxmm NVIDIA_DRIVER_CAPABILITIES=compute,utility
+VOLUME /cache
+EXPOSE 8000
+ENTRYPOINT ["jaxmm", "serve", "--host", "0.0.0.0"]

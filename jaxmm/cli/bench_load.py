@@ -1,0 +1,122 @@
+"""`jaxmm bench throughput` and `jaxmm bench serve`: seeded workloads, timed."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from enum import Enum
+from typing import Annotated, Any
+
+import rich
+import typer
+from rich import box
+from rich.table import Table
+
+from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.config import DEFAULT_MODEL
+
+
+class Name(Enum):
+    captioning = "captioning"
+    documents = "documents"
+    many_images = "many-images"
+    screenshots = "screenshots"
+
+
+Workloads = Annotated[list[Name] | None, typer.Option(help="Repeat for several. Default: all.")]
+Sessions = Annotated[int, typer.Option(min=1, help="Conversations in each workload.")]
+Concurrency = Annotated[int, typer.Option(min=1, help="Conversations at once.")]
+OutputTokens = Annotated[int | None, typer.Option(min=1, help="Default: the workload's own.")]
+Seed = Annotated[int, typer.Option(help="Change it to miss a running server's caches.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@with_engine_flags
+def throughput(
+    model: ModelArgument = DEFAULT_MODEL,
+    workload: Workloads = None,
+    sessions: Sessions = 16,
+    concurrency: Concurrency = 8,
+    output_tokens: OutputTokens = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+    *,
+    settings: dict[str, Any],
+) -> None:
+    """Time the library on seeded workloads."""
+    from jaxmm.bench.load import run_library
+    from jaxmm.llm import AsyncLLM
+
+    with AsyncLLM(model, **settings) as llm:
+        results = _measure(
+            lambda work: run_library(llm, work, concurrency),
+            workload,
+            sessions,
+            seed,
+            output_tokens,
+        )
+    _show({"model": model, "device": llm.plan.device, "seed": seed}, results, as_json)
+
+
+def serve(
+    url: Annotated[
+        str, typer.Argument(help="Any OpenAI-compatible server.")
+    ] = "http://127.0.0.1:8000",
+    model: Annotated[str | None, typer.Option(help="Default: the server's first.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
+    workload: Workloads = None,
+    sessions: Sessions = 16,
+    concurrency: Concurrency = 8,
+    output_tokens: OutputTokens = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Time a running server, of any make, on the same workloads."""
+    from jaxmm.bench.load import run_server
+
+    results = _measure(
+        lambda work: run_server(url, model, api_key, work, concurrency),
+        workload,
+        sessions,
+        seed,
+        output_tokens,
+    )
+    _show({"url": url, "seed": seed}, results, as_json)
+
+
+def _measure(
+    run: Callable[[Any], Coroutine[Any, Any, dict[str, Any]]],
+    names: list[Name] | None,
+    count: int,
+    seed: int,
+    output_tokens: int | None,
+) -> dict[str, dict[str, Any]]:
+    from jaxmm.bench.workloads import sessions
+    from jaxmm.progress import console
+
+    results = {}
+    for name in dict.fromkeys(names or Name):
+        console.print(f"Running {name.value}...")
+        results[name.value] = asyncio.run(run(sessions(name.value, count, seed, output_tokens)))
+    return results
+
+
+def _show(about: dict[str, Any], results: dict[str, dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"format_version": 1, **about, "workloads": results}, indent=2))
+        return
+    table, columns = Table("", *results, box=box.SIMPLE_HEAD), list(results.values())
+    for title, key in (("Images/s", "images_per_second"), ("Output tokens/s", "tokens_per_second")):
+        table.add_row(title, *(f"{result[key]:,.2f}" for result in columns))
+    for title, key in (
+        ("First token", "first_token_seconds"),
+        ("Between tokens", "between_tokens_seconds"),
+    ):
+        for which in ("median", "p99"):
+            cells = (f"{1000 * r[key][which]:,.1f}" if r[key] else "-" for r in columns)
+            table.add_row(f"{title}, {which}, ms", *cells)
+    for kind in ("tokens", "patches"):
+        if (key := f"padding_of_{kind}") in columns[0]:
+            table.add_row(f"Padding of {kind}", *(f"{result[key]:.1%}" for result in columns))
+    for column in table.columns[1:]:
+        column.justify = "right"
+    rich.print(table)

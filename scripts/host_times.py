@@ -1,0 +1,151 @@
+"""Times the host's work, and counts a GPU's padding, with the device stubbed out.
+
+Usage: scripts/run python scripts/host_times.py
+"""
+
+import base64
+import io
+import json
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from jaxmm import RawPrompt, SamplingParams
+from jaxmm.bench.workloads import WORKLOADS, photo_part, sessions
+from jaxmm.engine.buckets import choose_buckets
+from jaxmm.engine.packing import pack_text, pack_vision, placed_crops
+from jaxmm.engine.scheduler import Capacity, Scheduler
+from jaxmm.engine.wire import SAMPLED
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.messages import parse_prompt
+from jaxmm.inputs.prompt import PromptBuilder
+from jaxmm.inputs.qwen import QwenRule
+from jaxmm.inputs.tokenizer import Tokenizer
+from jaxmm.params import PromptOptions
+from jaxmm.runtime.intake import Intake
+
+
+def qwen_intake():
+    """Qwen2.5-VL's resize rule, with a token for each byte of text."""
+    with tempfile.TemporaryDirectory() as path:
+        Path(path, "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl"}))
+        rule = QwenRule(ModelFolder(path))
+    return Intake(PromptBuilder(Tokenizer.of_bytes(rule), rule, 32768, 16384, {}), {}, 1000)
+
+
+def job_for(intake, prompt, length):
+    params = SamplingParams(max_tokens=length, ignore_eos=True)
+    return intake.jobs(parse_prompt(prompt), params, PromptOptions(), 0)[0]
+
+
+def gpu_engine(requests):
+    """The scheduler and the buckets that a GPU gets by default."""
+    sizes = {"min_crop_patches": 4, "max_crop_patches": 65536, "patches_per_row": 4}
+    buckets = choose_buckets(gpu=True, requests=requests, step_tokens=4096, **sizes)
+    return Scheduler(Capacity(requests, 4096, 65536, 100_000, 16384 + 4096)), buckets
+
+
+def step_milliseconds(intake, count):
+    """Medians for schedule, pack and update, and for turning the tokens into streamed text."""
+    (scheduler, buckets), rng, jobs = gpu_engine(count), random.Random(0), {}
+    for _ in range(count):
+        job = job_for(intake, RawPrompt(rng.choices(range(256), k=rng.randrange(50, 400))), 999)
+        scheduler.add(job.request)
+        jobs[job.request] = job
+    sampled, times = np.zeros(count, SAMPLED), []
+    while len(times) < 200:
+        began = time.perf_counter()
+        step = scheduler.schedule()
+        requests = pack_text(step, buckets).sampling
+        for request in requests:
+            scheduler.append(request, 97)
+        updated = time.perf_counter()
+        for row, request in enumerate(requests):
+            jobs[request].accept(sampled, row)
+        if len(step.decodes) == count:
+            times.append((updated - began, time.perf_counter() - updated))
+    return [1000 * statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def padding(intake, workload, count=192, concurrency=128):
+    """Of tokens and of patches. A client sends its next request as soon as it has a reply."""
+    (scheduler, buckets), work = gpu_engine(256), Counter()
+    waiting, owners = iter(sessions(workload, count, 0, None)), {}
+
+    def send(session, history):
+        messages = [*history, {"role": "user", "content": session.turns[len(history) // 2]}]
+        request = job_for(intake, messages, session.output_tokens).request
+        owners[request] = session, messages
+        scheduler.add(request)
+
+    for _, session in zip(range(concurrency), waiting, strict=False):
+        send(session, [])
+    while owners:
+        step = scheduler.schedule()
+        crops, call = placed_crops(step.encodes, buckets), pack_text(step, buckets)
+        work.update(tokens=step.tokens, padded_tokens=call.bucket.tokens, patches=step.patches)
+        while crops:
+            taken, pixels, _ = pack_vision(crops, buckets, buckets.patches[-1])
+            work["padded_patches"] += len(pixels)
+            del crops[:taken]
+        for request in call.sampling:
+            scheduler.append(request, 97)
+            if len(request.token_ids) == request.max_length:
+                scheduler.finish(request)
+                session, messages = owners.pop(request)
+                if len(messages) // 2 + 1 < len(session.turns):
+                    send(
+                        session,
+                        [*messages, {"role": "assistant", "content": "a" * session.output_tokens}],
+                    )
+                elif session := next(waiting, None):
+                    send(session, [])
+    return [1 - work[kind] / work[f"padded_{kind}"] for kind in ("tokens", "patches")]
+
+
+def image_milliseconds(intake):
+    """From a JPEG to the model's input: ours, transformers', and their largest difference."""
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    data = base64.b64decode(
+        photo_part(random.Random(0), 1800, 1200)["image_url"]["url"].split(",")[1]
+    )
+    processor = Qwen2VLImageProcessorPil(min_pixels=3136, max_pixels=12845056)
+    ways = (
+        lambda: job_for(intake, RawPrompt("<|image_pad|>", [data]), 1).request.prompt.images[0],
+        lambda: processor(Image.open(io.BytesIO(data)))["pixel_values"],
+    )
+    times = [[_seconds(way) for way in ways] for _ in range(9)]
+    image, theirs = (way() for way in ways)
+    pixels = image.crops[0].pixels.reshape(image.rows, 4, 14, 14, 3)[image.order]
+    ours = (pixels / 255 - processor.image_mean) / processor.image_std
+    theirs = np.asarray(theirs).reshape(-1, 4, 3, 2, 14, 14)[:, :, :, 0].transpose(0, 1, 3, 4, 2)
+    medians = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+    return *medians, np.abs(ours - theirs).max()
+
+
+def _seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    intake = qwen_intake()
+    for count in (256, 2560):
+        line = "{} requests: {:.2f} ms to schedule, pack and update, {:.2f} ms for their text"
+        print(line.format(count, *step_milliseconds(intake, count)))
+    line = "An 1800x1200 JPEG: {:.0f} ms, transformers {:.0f} ms, largest difference {:.0e}"
+    print(line.format(*image_milliseconds(intake)))
+    for workload in WORKLOADS:
+        print(
+            "{}: {:.1%} of tokens and {:.1%} of patches are padding".format(
+                workload, *padding(intake, workload)
+            )
+        )
