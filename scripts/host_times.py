@@ -73,7 +73,7 @@ def step_milliseconds(intake, count):
     return [1000 * statistics.median(column) for column in zip(*times, strict=True)]
 
 
-def padding(intake, workload, count=192, concurrency=128):
+def padding(intake, workload, count=48, concurrency=32):
     """Of tokens and of patches. A client sends its next request as soon as it has a reply."""
     (scheduler, buckets), work = gpu_engine(256), Counter()
     waiting, owners = iter(sessions(workload, count, 0, None)), {}

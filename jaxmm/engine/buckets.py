@@ -9,7 +9,7 @@ from jaxmm.engine.wire import Layout, text_layout, vision_layout
 _GPU_DECODES = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768)
 _GPU_MIXED = (128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
 _CPU_DECODES = (1, 4, 8, 16, 32, 64)
-_CPU_MIXED = (32, 96, 256, 512, 1024, 2048)
+_CPU_MIXED = (32, 80, 112, 160, 256, 512, 1024, 2048)
 _SAMPLES = (1, 8, 64, 256)
 _MIN_MIXED = 16
 # Crops are packed into one vision call up to this many patches. A CPU gains nothing from more.

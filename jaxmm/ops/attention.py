@@ -15,8 +15,8 @@ from jaxmm.pallas.layout import PagedBatch, Segments
 from jaxmm.units import PAGE
 
 _VIT_TILE = 512
+_VIT_AT_ONCE = 1100  # rows up to which all scores fit at once, which halves a CPU's time for a tile
 _PREFILL_ROWS = 64
-_PAGES_PER_BLOCK = 2
 _MASKED = -1e30  # finite, so that a row with no key yet subtracts to 0 and not to NaN
 
 # Block number -> keys and values `[..., keys, head_dim]`, and a mask `[..., queries, keys]`.
@@ -47,17 +47,26 @@ def _attend(q: Array, blocks: _Blocks, count: Array, scale: float) -> Array:
 
 
 def _paged_block(pages: Array, table: Array, length: Array, i: Array) -> tuple[Array, Array, Array]:
-    """Block i of one request: keys and values `[kv_heads, keys, head_dim]`, and their positions."""
-    ids = jnp.take(table, i * _PAGES_PER_BLOCK + jnp.arange(_PAGES_PER_BLOCK), mode="clip")
-    block = jnp.moveaxis(jnp.take(pages, ids, axis=0, mode="clip"), 0, 2)
-    k, v = block.reshape(2, pages.shape[2], -1, pages.shape[-1])
-    positions = i * _PAGES_PER_BLOCK * PAGE + jnp.arange(_PAGES_PER_BLOCK * PAGE)
+    """Page i of one request: keys and values `[kv_heads, PAGE, head_dim]`, and their positions."""
+    k, v = jnp.take(pages, jnp.take(table, i, mode="clip"), axis=0, mode="clip")
+    positions = i * PAGE + jnp.arange(PAGE)
     # Stale values may be NaN, which a weight of zero would not remove.
     return k, jnp.where(positions[:, None] < length, v, 0), positions
 
 
 def _block_count(length: Array) -> Array:
-    return -(-length // (_PAGES_PER_BLOCK * PAGE))
+    return -(-length // PAGE)
+
+
+def _attend_at_once(qkv: Array, segments: Segments, scale: float) -> Array:
+    keys = jnp.arange(len(qkv))
+    q, k, v = jnp.where(keys[:, None] < segments.ends[-1], qkv.transpose(1, 2, 0, 3), 0)
+    visible = (keys >= segments.starts[:, None]) & (keys < segments.ends[:, None])
+    inputs = [x.astype(jnp.float32) for x in (q, k, v, jnp.where(visible, 0, _MASKED))]
+    # Behind the barrier, XLA's CPU back end runs the products and the softmax as one.
+    q, k, v, bias = lax.optimization_barrier([inputs[0] * scale, *inputs[1:]])
+    weights = jax.nn.softmax(_product("hqd,hkd->hqk", q, k) + bias)
+    return _product("hqk,hkd->hqd", weights, v).swapaxes(0, 1).astype(qkv.dtype)
 
 
 @partial(jax.jit, static_argnames="scale")
@@ -67,8 +76,9 @@ def vit_attention(qkv: Array, segments: Segments, *, scale: float) -> Array:
     Returns `[rows, heads, head_dim]`. Padding rows may hold NaN, and their results are undefined.
     """
     rows = len(qkv)
-    tile = min(rows, _VIT_TILE)
-    q, k, v = qkv.transpose(1, 2, 0, 3)
+    if rows <= _VIT_AT_ONCE:
+        return _attend_at_once(qkv, segments, scale)
+    tile, (q, k, v) = _VIT_TILE, qkv.transpose(1, 2, 0, 3)
 
     def one_tile(t: Array, out: Array) -> Array:
         first = jnp.minimum(t * tile, rows - tile)

@@ -14,6 +14,7 @@ from jaxmm.pallas.kernel import Site
 from jaxmm.pallas.layout import PagedBatch, Routes, Segments, StateBatch
 
 AXIS = "tp"  # of the mesh
+_WIDEN_FROM = 512  # rows
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,8 @@ class Ops:
 
     def linear(self, x: Array, weight: Array, dtype: Any = None) -> Array:
         """`x[rows, in]` times `weight[*out, in]`."""
-        dtype = dtype or x.dtype
-        # cuBLAS rounds as it stores. XLA's quick 16-bit product on the CPU only gives float32.
-        result = dtype if self.selection.gpu else jnp.float32
-        matrix = weight.reshape(-1, weight.shape[-1])
-        precision = "highest" if x.dtype == jnp.float32 else None  # never TF32
-        y = lax.dot_general(x, matrix, (([1], [1]), ([], [])), precision, result)
+        dtype, matrix = dtype or x.dtype, weight.reshape(-1, weight.shape[-1])
+        y = _product(x, matrix, dtype) if self.selection.gpu else _cpu_product(x, matrix)
         return y.astype(dtype).reshape(len(x), *weight.shape[:-1])
 
     def gelu(self, x: Array, bias: Array, form: GeluForm) -> Array:
@@ -115,6 +112,21 @@ class Ops:
     def _kernel(self, op: str, x: Array, *heads: int, **details: Any) -> Callable[..., Any]:
         site = Site(op, x.dtype.name, x.shape[-1], *heads, **details)  # type: ignore[arg-type]
         return self.selection.bind(site)
+
+
+def _product(a: Array, b: Array, dtype: Any) -> Array:
+    precision = "highest" if a.dtype == jnp.float32 else None  # never TF32
+    return lax.dot_general(a, b, (([1], [1]), ([], [])), precision, dtype)
+
+
+def _cpu_product(x: Array, matrix: Array) -> Array:
+    """XLA's quick 16-bit product gives only float32, and repacks its second operand."""
+    if len(x) >= _WIDEN_FROM:  # then float32 is a fifth quicker, which repays converting
+        x, matrix = lax.optimization_barrier((x, matrix))  # one matrix at a time, as it is needed
+        x, matrix = lax.optimization_barrier((x.astype(jnp.float32), matrix.astype(jnp.float32)))
+    if 1 < len(x) < min(len(matrix), _WIDEN_FROM):
+        return _product(matrix, x, jnp.float32).T
+    return _product(x, matrix, jnp.float32)
 
 
 def _with_decodes(prefilled: Array, decoded: Array, num_decodes: Array) -> Array:

@@ -89,7 +89,7 @@ def test_vit_attention_keeps_ragged_segments_apart(backend, dtype, width):
 @attention_backends
 def test_vit_attention_over_a_long_segment(backend, dtype):
     site = Site("vit_attention", dtype, 64)
-    check(backend, site, samples.packed(site, [1025, 27], rows=1052))
+    check(backend, site, samples.packed(site, [1025, 27, 90], rows=1152))
 
 
 @attention_backends
