@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -30,6 +31,13 @@ def split_list(given: str | Sequence[str] | None) -> tuple[str, ...]:
     """The items of a repeated flag, each of which may hold several, with commas or as JSON."""
     texts = [given] if isinstance(given, str) else given or ()
     return tuple(item for text in texts for item in re.findall(r"[^\s,\"']+", text.strip("[]")))
+
+
+def seconds_from(variable: str, default: float) -> float:
+    try:
+        return float(os.environ.get(variable, default))
+    except ValueError:
+        raise SettingsError(f"{variable} must be a number of seconds.") from None
 
 
 def check_number(
@@ -68,6 +76,7 @@ class Settings:
     max_image_tokens: int | None = None
     mm_processor_kwargs: Mapping[str, Any] | None = None
     limit_mm_per_prompt: Mapping[str, int] | None = None  # an admission rule; it reserves nothing
+    max_queued_bytes: int | None = None
     enable_prefix_caching: bool = True
     async_scheduling: bool = True
     jpeg_draft: bool = False
@@ -81,7 +90,7 @@ class Settings:
         if unknown := sorted(given.keys() - known):
             raise SettingsError(f"{unknown[0]} is not a setting. They are: {', '.join(known)}.")
         values = {name: value for name, value in given.items() if value is not None}
-        for name in values.keys() & {"memory", "kv_cache_memory_bytes"}:
+        for name in values.keys() & {"memory", "kv_cache_memory_bytes", "max_queued_bytes"}:
             values[name] = parse_bytes(values[name], flag(name))
         if "limit_mm_per_prompt" in values:
             values["limit_mm_per_prompt"] = _media_limits(values["limit_mm_per_prompt"])

@@ -17,6 +17,10 @@ class RequestError(JaxmmError, ValueError):
     """One request is malformed or can never fit. Other requests are unharmed."""
 
 
+class OverloadedError(JaxmmError):
+    """The queue is full. The same request may succeed later."""
+
+
 class PlanError(JaxmmError):
     """The model does not fit, or XLA's figures cannot be trusted."""
 
@@ -38,3 +42,8 @@ class KernelError(JaxmmError):
 
 class EngineError(JaxmmError):
     """A request that was accepted could not be finished."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to give as a cause."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils import tqdm
 
-from jaxmm.errors import ModelError
+from jaxmm.errors import ModelError, first_line
 
 # Without PyTorch, transformers greets every import with a warning about models that we never use.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -21,10 +21,6 @@ _CONFIGS = ["config.json", MANIFEST, "generation_config.json", "*processor_confi
 _TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
 _CONVERTED = ["weights/*"]
 _WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
-
-
-def first_line(error: BaseException) -> str:
-    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
 
 
 def require(what: str, config: Any, **implemented: Any) -> None:

@@ -9,7 +9,7 @@ import contextlib
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,13 @@ from itertools import islice
 from typing import Any, Self, overload
 
 from jaxmm.config import DEFAULT_MODEL, Settings
-from jaxmm.engine.job import Job
-from jaxmm.errors import JaxmmError, RequestError
+from jaxmm.errors import RequestError
 from jaxmm.inputs.messages import Messages, parse_prompt
 from jaxmm.memory.plan import Plan
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Reply, join
 from jaxmm.runtime.engine import Engine
+from jaxmm.runtime.feed import Feed
 from jaxmm.runtime.loop import Stats
 from jaxmm.runtime.mailbox import mailbox
 from jaxmm.runtime.planner import Planner, open_model
@@ -31,7 +31,6 @@ from jaxmm.runtime.planner import Planner, open_model
 type Model = str | os.PathLike[str]
 type Prompt = Messages | RawPrompt
 type Params = SamplingParams | Sequence[SamplingParams] | None
-type Event = Reply | JaxmmError
 
 
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
@@ -51,7 +50,7 @@ class _Client:
 
     @property
     def stats(self) -> Stats:
-        return self._engine.loop.stats()
+        return self._engine.stats()
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
@@ -72,48 +71,17 @@ class _Client:
         count = partial(self._engine.intake.prompts.draft, options=PromptOptions.parse(options))
         return self._engine.prepare(parse_prompt(messages), lambda given: count(given).token_ids)
 
-    @contextlib.contextmanager
-    def _preparing(
-        self, messages: Any, params: Params, options: Mapping[str, Any]
-    ) -> Iterator[list[Future[list[Job]]]]:
-        """Every prompt is checked before any is started. Leaving cancels what is not done."""
-        parsed, batch = PromptOptions.parse(options), _is_batch(messages)
+    def _feed(self, messages: Any, params: Params, options: Mapping[str, Any]) -> Feed:
+        batch = _is_batch(messages)
         prompts = messages if batch else [messages]
-        each = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"{len(prompts)} conversations have {len(each)} params.")
-        futures: list[Future[list[Job]]] = []
-        try:
-            first = 0
-            for prompt, given in zip(prompts, each, strict=True):
-                own = SamplingParams() if given is None else given
-                if not isinstance(own, SamplingParams):
-                    raise RequestError(
-                        f"params must be a SamplingParams, not {type(own).__name__}."
-                    )
-                work = partial(self._engine.intake.jobs, params=own, options=parsed, first=first)
-                futures.append(self._engine.prepare(parse_prompt(prompt), work))
-                first += own.n or 1
-            yield futures
-        except RequestError as error:
-            if not batch:
-                raise
-            failed = (i for i, f in enumerate(futures) if f.done() and f.exception() is error)
-            where = f"(In conversation {next(failed, len(futures))}.)"
-            raise type(error)(f"{error} {where}") from error.__cause__
-        finally:
-            for future in futures:
-                future.cancel()
-
-    @contextlib.contextmanager
-    def _running(self, groups: list[list[Job]], send: Callable[[Event], None]) -> Iterator[int]:
-        """Sends the jobs' events while it is open, and yields their count. Leaving aborts them."""
-        jobs = [job for group in groups for job in group]
-        try:
-            self._engine.loop.submit(jobs, send)
-            yield len(jobs)
-        finally:
-            self._engine.loop.abort(jobs)
+        given = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(given) != len(prompts):
+            raise RequestError(f"{len(prompts)} conversations have {len(given)} params.")
+        each = [SamplingParams() if own is None else own for own in given]
+        if wrong := [own for own in each if not isinstance(own, SamplingParams)]:
+            raise RequestError(f"params must be a SamplingParams, not {type(wrong[0]).__name__}.")
+        pairs = list(zip(prompts, each, strict=True))
+        return Feed(self._engine, pairs, PromptOptions.parse(options), numbered=batch)
 
 
 class LLM(_Client):
@@ -127,8 +95,8 @@ class LLM(_Client):
     ) -> list[Reply]: ...
     def chat(self, messages: Any, params: Params = None, **options: Any) -> Reply | list[Reply]:
         """The reply to a conversation, or the replies to a list of them, which run together."""
-        groups = self._prepare(messages, params, options)
-        return _replies(messages, groups, list(self._pieces(groups)))
+        feed = self._prepare(messages, params, options)
+        return _replies(messages, feed, list(self._pieces(feed)))
 
     def stream(
         self, messages: Prompt | Sequence[Prompt], params: Params = None, **options: Any
@@ -144,17 +112,18 @@ class LLM(_Client):
         """Fails the requests in progress, and frees the device's memory."""
         self._close()
 
-    def _prepare(self, messages: Any, params: Params, options: Any) -> list[list[Job]]:
-        with self._preparing(messages, params, options) as futures:
-            return [future.result() for future in futures]
+    def _prepare(self, messages: Any, params: Params, options: Any) -> Feed:
+        feed = self._feed(messages, params, options)
+        with feed.preparing() as futures:
+            for future in futures:
+                future.result()
+        return feed
 
-    def _pieces(self, groups: list[list[Job]]) -> Generator[Reply]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with self._running(groups, events.put) as unfinished:
-            while unfinished:
-                piece = _unwrap(events.get())
-                unfinished -= piece.finish_reason is not None
-                yield piece
+    def _pieces(self, feed: Feed) -> Generator[Reply]:
+        events: queue.SimpleQueue[Reply | Exception] = queue.SimpleQueue()
+        with feed.running(events.put):
+            while feed.unfinished:
+                yield feed.take(events.get())
 
 
 class AsyncLLM(_Client):
@@ -169,14 +138,14 @@ class AsyncLLM(_Client):
     async def chat(
         self, messages: Any, params: Params = None, **options: Any
     ) -> Reply | list[Reply]:
-        groups = await self._prepare(messages, params, options)
-        return _replies(messages, groups, [piece async for piece in self._pieces(groups)])
+        feed = await self._prepare(messages, params, options)
+        return _replies(messages, feed, [piece async for piece in self._pieces(feed)])
 
     async def stream(
         self, messages: Prompt | Sequence[Prompt], params: Params = None, **options: Any
     ) -> AsyncGenerator[Reply]:
-        groups = await self._prepare(messages, params, options)
-        async with contextlib.aclosing(self._pieces(groups)) as pieces:
+        feed = await self._prepare(messages, params, options)
+        async with contextlib.aclosing(self._pieces(feed)) as pieces:
             async for piece in pieces:
                 yield piece
 
@@ -194,17 +163,18 @@ class AsyncLLM(_Client):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self._close)
 
-    async def _prepare(self, messages: Any, params: Params, options: Any) -> list[list[Job]]:
-        with self._preparing(messages, params, options) as futures:
-            return [await asyncio.wrap_future(future) for future in futures]
+    async def _prepare(self, messages: Any, params: Params, options: Any) -> Feed:
+        feed = self._feed(messages, params, options)
+        with feed.preparing() as futures:
+            for future in futures:
+                await asyncio.wrap_future(future)
+        return feed
 
-    async def _pieces(self, groups: list[list[Job]]) -> AsyncGenerator[Reply]:
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        with self._running(groups, partial(mailbox().post, events.put_nowait)) as unfinished:
-            while unfinished:
-                piece = _unwrap(await events.get())
-                unfinished -= piece.finish_reason is not None
-                yield piece
+    async def _pieces(self, feed: Feed) -> AsyncGenerator[Reply]:
+        events: asyncio.Queue[Reply | Exception] = asyncio.Queue()
+        with feed.running(partial(mailbox().post, events.put_nowait)):
+            while feed.unfinished:
+                yield feed.take(await events.get())
 
 
 class _Done:
@@ -217,15 +187,9 @@ def _is_batch(messages: Any) -> bool:
     return is_list and isinstance(messages[0], list | tuple | RawPrompt)
 
 
-def _unwrap(event: Event) -> Reply:
-    if isinstance(event, JaxmmError):
-        raise event
-    return event
-
-
-def _replies(messages: Any, groups: list[list[Job]], pieces: list[Reply]) -> Reply | list[Reply]:
+def _replies(messages: Any, feed: Feed, pieces: list[Reply]) -> Reply | list[Reply]:
     wholes, replies = iter(join(pieces)), []
-    for group in groups:
-        first, *others = (replace(r, index=i) for i, r in enumerate(islice(wholes, len(group))))
+    for count in feed.choices:
+        first, *others = (replace(r, index=i) for i, r in enumerate(islice(wholes, count)))
         replies.append(replace(first, others=tuple(others)))
     return replies if _is_batch(messages) else replies[0]

@@ -74,12 +74,7 @@ class SamplingParams:
     @property
     def biases(self) -> dict[Any, float]:
         """JSON can only give the ids as text."""
-        return {
-            int(token)
-            if isinstance(token, str) and token.isdecimal() and not token[12:]
-            else token: bias
-            for token, bias in (self.logit_bias or {}).items()
-        }
+        return {_token_id(token): bias for token, bias in (self.logit_bias or {}).items()}
 
     def _check_stops(self) -> None:
         if not isinstance(self.stop, Sequence | None) or not all(
@@ -95,6 +90,10 @@ class SamplingParams:
             raise RequestError(f"stop_token_ids must be a list of up to {_MAX_STOP_IDS} ids.")
         for token in ids or ():
             check_number("Each of stop_token_ids", token, 0, required=True)
+
+
+def _token_id(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) <= 12 else key
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,8 @@ class Timing(NamedTuple):
     decode: float
 
 
-@dataclass(
-    slots=True
-)  # one is made for every token, and a frozen one would cost five times as much
+# One is made for every token, and a frozen one would cost five times as much.
+@dataclass(slots=True)
 class Reply:
     """A whole answer, or a streamed piece of one. Only the last piece has a `finish_reason`."""
 

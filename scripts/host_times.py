@@ -10,6 +10,7 @@ import random
 import statistics
 import tempfile
 import time
+import tracemalloc
 from collections import Counter
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def qwen_intake():
     with tempfile.TemporaryDirectory() as path:
         Path(path, "config.json").write_text(json.dumps({"model_type": "qwen2_5_vl"}))
         rule = QwenRule(ModelFolder(path))
-    return Intake(PromptBuilder(Tokenizer.of_bytes(rule), rule, 32768, 16384, {}), {}, 1000)
+    return Intake(PromptBuilder(Tokenizer.of_bytes(rule), rule, 2**20, 16384, {}), {}, 1000)
 
 
 def job_for(intake, prompt, length):
@@ -130,6 +131,31 @@ def image_milliseconds(intake):
     return *medians, np.abs(ours - theirs).max()
 
 
+def growth(intake, scale):
+    """Milliseconds and peak MiB to prepare, schedule and pack a prompt of images and text."""
+    rng, images = random.Random(0), 20 * scale
+    parts = [photo_part(rng, 224, 224) for _ in range(images)]
+    text = {"type": "text", "text": "a" * 400}
+    messages = [{"role": "user", "content": [text, part]} for part in parts]
+
+    def work():
+        scheduler, buckets = gpu_engine(256)
+        scheduler.add(request := job_for(intake, messages, 1).request)
+        while not request.unread:
+            step = scheduler.schedule()
+            pack_text(step, buckets)
+            crops = placed_crops(step.encodes, buckets)
+            while crops:
+                del crops[: pack_vision(crops, buckets, buckets.patches[-1]).crops]
+        return request.prompt_length
+
+    seconds = statistics.median(_seconds(work) for _ in range(5))
+    tracemalloc.start()
+    tokens, peak = work(), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return images, tokens, 1000 * seconds, peak / 2**20
+
+
 def _seconds(work):
     began = time.perf_counter()
     work()
@@ -143,6 +169,8 @@ if __name__ == "__main__":
         print(line.format(count, *step_milliseconds(intake, count)))
     line = "An 1800x1200 JPEG: {:.0f} ms, transformers {:.0f} ms, largest difference {:.0e}"
     print(line.format(*image_milliseconds(intake)))
+    for scale in (1, 10, 100):
+        print("{} images in {:,} tokens: {:.0f} ms, {:.1f} MiB".format(*growth(intake, scale)))
     for workload in WORKLOADS:
         print(
             "{}: {:.1%} of tokens and {:.1%} of patches are padding".format(

@@ -99,12 +99,16 @@ def build(builder, messages, max_tokens=1, **options):
     )
 
 
-def start_tight(folder, **settings):
+def tight(folder, devices=1):
     """Chunks of 32 tokens end inside images, and five pages force preemption."""
-    devices = settings.get("tensor_parallel_size", 1)
     blueprint = open_model(folder, Settings(dtype="float32", tensor_parallel_size=devices))
     pool = byte_size(resident_shapes(blueprint, PoolSizes(5, 0, 0, 0))["caches"])
-    return LLM(folder, **{**SMALL, **settings}, kv_cache_memory_bytes=pool, max_model_len=320)
+    limits = {"kv_cache_memory_bytes": pool, "max_model_len": 320}
+    return {**SMALL, **limits, "tensor_parallel_size": devices}
+
+
+def start_tight(folder, **settings):
+    return LLM(folder, **tight(folder, settings.get("tensor_parallel_size", 1)) | settings)
 
 
 def logprobs(reply):
@@ -118,7 +122,7 @@ def assert_same(reply, other):
 
 def is_idle(llm):
     stats = llm.stats
-    return (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+    return not (stats.running or stats.waiting or stats.kv_usage or stats.queued_bytes)
 
 
 def jaxmm(*arguments):

@@ -2,7 +2,9 @@ import asyncio
 import gc
 import json
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,14 +12,22 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, AsyncLLM, EngineError, PlanError, RequestError, SamplingParams, SettingsError
+from jaxmm.engine.grammar import Grammars
+from jaxmm.engine.job import Job
+from jaxmm.inputs.prompt import PromptBuilder
+from jaxmm.inputs.rule import ImageRule
+from jaxmm.inputs.template import ChatTemplate
 from jaxmm.runtime.runner import Runner
 from tests.support import (
     HOUSE,
+    SHARED,
     SMALL,
     TINY,
     assert_same,
+    encoded,
     is_idle,
     logprobs,
+    needs_shared,
     noise,
     tiny_copy,
     user,
@@ -142,6 +152,71 @@ def test_a_bad_conversation_in_a_batch_is_named_and_starts_nothing(tiny_llm):
     with pytest.raises(RequestError, match=r"not a readable.*conversation 1"):
         tiny_llm.chat([user("Fine"), user(b"%PDF-1.4")], ENDLESS)
     assert is_idle(tiny_llm)
+
+
+def test_a_long_list_holds_few_images_at_once_and_keeps_its_order(tiny_llm, monkeypatch):
+    asks = [user(f"Say {i}", *[noise(9, 9, i)] * (i % 5 > 0)) for i in range(100)]
+    params = [replace(SHORT, max_tokens=2, n=1 + i % 2) for i in range(100)]
+    real, live, counts = PromptBuilder.finish, weakref.WeakValueDictionary(), []
+
+    def finish(builder, draft):
+        prompt = real(builder, draft)
+        live.update({id(image): image for image in prompt.images})
+        counts.append(len(live))
+        return prompt
+
+    monkeypatch.setattr(PromptBuilder, "finish", finish)
+    replies = tiny_llm.chat(asks, params)
+    assert max(counts) <= 30
+    for i in range(0, 100, 9):
+        assert len(replies[i].choices) == params[i].n
+        assert_same(replies[i].choices[-1], tiny_llm.chat(asks[i], params[i]))
+
+    before = tiny_llm.stats.generated_tokens
+    with pytest.raises(RequestError, match=r"not a readable.*conversation 100"):
+        tiny_llm.chat([*asks, user(b"%PDF-1.4")], SHORT)
+    assert tiny_llm.stats.generated_tokens == before
+    with pytest.raises(RequestError, match=r"cut short.*conversation 30"):
+        tiny_llm.chat([*asks[:30], user(encoded(noise(99, 99), "JPEG")[:-128]), *asks], SHORT)
+    wait_until(lambda: is_idle(tiny_llm))
+
+
+@needs_shared
+def test_every_shared_image_gets_an_answer(tiny_llm):
+    paths = [path for path in SHARED.glob("images/*/*") if path.suffix != ".txt"]
+    replies = tiny_llm.chat([user(path) for path in paths], SHORT)
+    assert len(paths) >= 34 and all(r.image_tokens and len(r.token_ids) == 6 for r in replies)
+
+
+class Panic(BaseException):
+    """As the Rust libraries raise."""
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [
+        (ImageRule, "cut"),
+        (ChatTemplate, "render"),
+        (Grammars, "matcher"),
+        (Job, "banned"),
+        (Job, "_text"),
+    ],
+)
+def test_a_fault_in_one_requests_host_work_fails_it_alone(tiny_llm, monkeypatch, owner, method):
+    params, real = replace(SHORT, max_tokens=100), getattr(owner, method)
+    alone, beside = tiny_llm.chat(user("Text"), params), tiny_llm.stream(user("Text"), params)
+    first = next(beside)
+
+    def fail(self, *args):
+        if isinstance(self, Job) and not self.matcher:
+            return real(self, *args)
+        raise Panic("it broke")
+
+    monkeypatch.setattr(owner, method, fail)
+    with pytest.raises(EngineError, match="it broke"):
+        tiny_llm.chat(user(HOUSE), replace(SHORT, structured_outputs={"regex": "a+"}))
+    assert [piece.token_ids[0] for piece in (first, *beside)] == alone.token_ids
+    wait_until(lambda: is_idle(tiny_llm))
 
 
 def test_async_calls_match_and_cancelling_aborts(tiny_llm):

@@ -8,8 +8,7 @@ from itertools import batched
 from typing import Any
 
 from jaxmm.batch.inputs import Call, Inputs, Item
-from jaxmm.errors import EngineError, SettingsError
-from jaxmm.folder import first_line
+from jaxmm.errors import EngineError, SettingsError, first_line
 
 _SHARE = 512  # the most requests that a worker takes at once, and that its loss repeats
 

@@ -29,12 +29,11 @@ def result(item: Item, call: Call, status: int = 400, body: Any = None) -> dict[
             "code": body["error"]["type"],
             "message": f"{item.source}: {body['error']['message']}",
         }
+    response = {"status_code": status, "request_id": item.id, "body": body}
     return {
         "id": item.id,
         "custom_id": call.custom_id,
-        "response": None
-        if call.problem
-        else {"status_code": status, "request_id": item.id, "body": body},
+        "response": None if call.problem else response,
         "error": error,
         "source": item.source,
         "format_version": FORMAT_VERSION,

@@ -31,7 +31,15 @@ app.add_typer(bench, name="bench")
 def main() -> None:
     """Exits with 1 if the model does not fit or the engine fails, and 2 for a wrong call."""
     try:
-        app(prog_name="jaxmm")
+        try:
+            app(prog_name="jaxmm")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:  # such as a full disk, where nothing nearer has named it
+        place = f": {error.filename}" if error.filename else ""
+        print(f"jaxmm: {error.strerror or error}{place}.", file=sys.stderr)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would try to flush it again
+        sys.exit(1)
     except JaxmmError as error:
         print(f"jaxmm: {error}", file=sys.stderr)
         if isinstance(error, PoolTooLargeError):

@@ -26,6 +26,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "memory": (str, "Each device's budget, like 24GiB. Default: all that a GPU has free."),
     "gpu_memory_utilization": (float, "The budget, as a share of the device's memory."),
     "kv_cache_memory_bytes": (str, "The KV cache's size. Default: what the budget leaves."),
+    "max_queued_bytes": (str, "Host memory for requests. A server's default: a quarter of it."),
     "enable_prefix_caching": (bool, "Reuse the KV of earlier prompts. Default: on."),
     "async_scheduling": (bool, "Launch a step before reading the last. Default: on."),
     "jpeg_draft": (bool, "Decode large JPEGs at reduced size, which changes pixels slightly."),

@@ -8,6 +8,8 @@ import typer
 from jaxmm.cli.options import ModelArgument, with_engine_flags
 from jaxmm.config import DEFAULT_MODEL, split_list
 from jaxmm.errors import SettingsError
+from jaxmm.memory.host import host_bytes
+from jaxmm.units import parse_bytes
 
 
 @with_engine_flags
@@ -29,25 +31,30 @@ def serve(
         list[str] | None,
         typer.Option(help="Sites whose pages may call the API, or *. Default: none."),
     ] = None,
+    max_request_bytes: Annotated[str, typer.Option(help="The largest body.")] = "256MiB",
+    max_queued_requests: Annotated[int, typer.Option(min=1, help="Any more get a 429.")] = 4096,
     *,
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's API, LightLLM's routes and a chat page."""
     if api_key == "":
         raise SettingsError("--api-key is empty, which would leave the server open.")
+    queued = parse_bytes(settings["max_queued_bytes"] or host_bytes() // 4, "--max-queued-bytes")
+    # Half is for bodies as they were sent, and half for what the engine makes of them.
+    settings["max_queued_bytes"] = half = max(1, queued // 2)
+    limits = parse_bytes(max_request_bytes, "--max-request-bytes"), max_queued_requests, half
     with _bind(host, port) as listener:
         from jaxmm.llm import AsyncLLM
         from jaxmm.memory.report import render
         from jaxmm.progress import console
+        from jaxmm_serving.admission import QueueLimits
         from jaxmm_serving.app import create_app
         from jaxmm_serving.server import run
 
         with AsyncLLM(model, **settings) as llm:
             console.print(render(llm.plan))
-            run(
-                create_app(llm, served_model_name or model, api_key, split_list(allowed_origins)),
-                listener,
-            )
+            name, origins = served_model_name or model, split_list(allowed_origins)
+            run(create_app(llm, name, api_key, origins, QueueLimits(*limits)), listener)
 
 
 def _bind(host: str, port: int) -> socket.socket:

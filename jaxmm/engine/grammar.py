@@ -10,8 +10,8 @@ import llguidance
 from llguidance import LLMatcher
 
 from jaxmm.engine.tool_calls import alternatives, properties
-from jaxmm.errors import RequestError
-from jaxmm.folder import first_line
+from jaxmm.errors import RequestError, first_line
+from jaxmm.inputs.nesting import levels
 from jaxmm.inputs.prompt import Expectation
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.inputs.tools import CLOSE, OPEN, ToolUse
@@ -152,17 +152,10 @@ def _json(schema: Any) -> str:
 
 def _check_size(schema: Mapping[str, Any]) -> None:
     """llguidance recurses through nesting and references, and an overflow would end the process."""
-    level: list[Any] = [schema]
-    depth, size, references = 0, 0, set()
-    while level:
+    size, references = 0, set()
+    for depth, level in enumerate(levels(schema), 1):
         references |= {str(each.get("$ref")) for each in level if isinstance(each, Mapping)}
-        items = (
-            item
-            for each in level
-            for item in (each.values() if isinstance(each, Mapping) else each)
-        )
-        level = [item for item in items if isinstance(item, Mapping | list | tuple)]
-        depth, size = depth + 1, size + len(level)
+        size += len(level)
         if (
             depth > MAX_SCHEMA_DEPTH
             or size > MAX_SCHEMA_NODES

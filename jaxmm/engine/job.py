@@ -29,7 +29,7 @@ class Job:
         matcher: LLMatcher | None = None,
         index: int = 0,
     ) -> None:
-        self.request, self.matcher, self._index = request, matcher, index
+        self.request, self.matcher, self.index = request, matcher, index
         self.restricted = bool(matcher or params.min_tokens)  # whether it ever bans a token
         self._params, self._tokenizer = params, tokenizer
         self._stop_ids = set(params.stop_token_ids or ())
@@ -60,7 +60,7 @@ class Job:
             None if self._params.logprobs is None else self._logprobs(*sampled[row]),
             request.cached_tokens or 0,
             self._image_tokens,
-            index=self._index,
+            index=self.index,
         )
         if parser.needed:
             piece.reasoning, piece.text, piece.tool_calls = parser.feed(piece.text, last)
@@ -125,9 +125,5 @@ class Job:
         return [TokenLogprob(*chosen, top=[TokenLogprob(*other) for other in others])]
 
     def _timing(self) -> Timing:
-        queued, admitted, first = (
-            self.request.queued_at,
-            self.request.admitted_at,
-            self._first_token_at,
-        )
-        return Timing(admitted - queued, first - admitted, time.monotonic() - first)
+        admitted, first = self.request.admitted_at, self._first_token_at
+        return Timing(admitted - self.request.queued_at, first - admitted, time.monotonic() - first)

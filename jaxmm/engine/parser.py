@@ -60,9 +60,10 @@ class ReplyParser:
                 answer += unread
                 continue
             shown, rest = self._section.feed(rest, last)
-            reasoning, answer = (
-                (reasoning + shown, answer) if self.thinking else (reasoning, answer + shown)
-            )
+            if self.thinking:
+                reasoning += shown
+            else:
+                answer += shown
             if rest is not None:
                 self._call, self.thinking = None if self.thinking else "", False
                 self._section = self._next_section(after_mark=True)

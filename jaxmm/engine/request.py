@@ -2,6 +2,8 @@
 
 import hashlib
 from array import array
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -70,9 +72,9 @@ class Request:
         self._hashes.clear()
 
     def images_in(self, start: int, end: int) -> list[PromptImage]:
-        if start >= self.prompt_length:
-            return []
-        return [image for image in self.prompt.images if image.start < end and image.end > start]
+        images = self.prompt.images
+        first = bisect_right(images, start, key=attrgetter("end"))
+        return images[first : bisect_left(images, end, key=attrgetter("start"))]
 
     def page_hash(self, index: int) -> bytes:
         """Names a full page's content: its tokens, its images and all that came before."""

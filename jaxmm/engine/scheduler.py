@@ -71,10 +71,9 @@ class Scheduler:
         self.waiting.append(request)
 
     def schedule(self) -> Step:
-        for request in (
-            [*filter(self._outgrown, self.running)] if self.capacity.short_context else ()
-        ):
-            self._preempt(request)  # all its keys must be computed again
+        if self.capacity.short_context:
+            for request in [*filter(self._outgrown, self.running)]:
+                self._preempt(request)  # all its keys must be computed again
         step, preemptions, caught_up = Step(), self.preemptions, True
         for request in self.running:  # preemption shortens the list from its end, which is safe
             at, known = request.computed, len(request.token_ids) + request.unread

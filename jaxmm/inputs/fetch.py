@@ -18,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 import httpx
 
 from jaxmm.errors import RequestError
+from jaxmm.inputs.backlog import Claim
 from jaxmm.inputs.messages import ImagePart, naming
 from jaxmm.units import MIB, format_bytes
 
@@ -52,8 +53,8 @@ def is_public(text: str) -> bool:
 class _Allowance:
     """The bytes that one request may still fetch."""
 
-    def __init__(self) -> None:
-        self._left = REQUEST_BYTES
+    def __init__(self, claim: Claim) -> None:
+        self._left, self._claim = REQUEST_BYTES, claim
 
     def spend(self, more: int, image_total: int) -> None:
         self._left -= more
@@ -62,6 +63,7 @@ class _Allowance:
         if self._left < 0:
             limit = format_bytes(REQUEST_BYTES)
             raise RequestError(f"the request's image URLs are over the limit of {limit} in all")
+        self._claim.add(more)
 
 
 class Fetcher:
@@ -74,10 +76,10 @@ class Fetcher:
         self._loop.set_default_executor(ThreadPoolExecutor(32))  # for DNS and files
         threading.Thread(target=self._run, name="jaxmm-fetch", daemon=True).start()
 
-    def fetch(self, images: list[ImagePart]) -> Future[list[ImagePart]]:
+    def fetch(self, images: list[ImagePart], claim: Claim) -> Future[list[ImagePart]]:
         """The images with bytes in place of URLs. Cancelling the future ends the transfers."""
         if any(is_url(image.source) for image in images):
-            return asyncio.run_coroutine_threadsafe(self._fetch_all(images), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._fetch_all(images, claim), self._loop)
         done: Future[list[ImagePart]] = Future()
         done.set_result(images)
         return done
@@ -100,8 +102,8 @@ class Fetcher:
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def _fetch_all(self, images: list[ImagePart]) -> list[ImagePart]:
-        deadline, allowance = self._loop.time() + SECONDS, _Allowance()
+    async def _fetch_all(self, images: list[ImagePart], claim: Claim) -> list[ImagePart]:
+        deadline, allowance = self._loop.time() + SECONDS, _Allowance(claim)
         slots = asyncio.Semaphore(_AT_ONCE)
 
         async def fetch_one(image: ImagePart) -> bytes:

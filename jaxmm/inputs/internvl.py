@@ -85,10 +85,8 @@ class InternVLRule(ImageRule):
 
     def __init__(self, folder: ModelFolder) -> None:
         config, processor = read_config(folder), folder.image_processor
-        self._tile, self.patch_size = (
-            config.vision_config.image_size[0],
-            config.vision_config.patch_size[0],
-        )
+        self._tile = config.vision_config.image_size[0]
+        self.patch_size = config.vision_config.patch_size[0]
         self.merge = round(1 / config.downsample_ratio)
         self.min_crop_patches = (self._tile // self.patch_size) ** 2
         self._tile_embeddings = self.min_crop_patches // self.merge**2
@@ -97,10 +95,8 @@ class InternVLRule(ImageRule):
         if is_original(folder):
             stated = folder.read("config.json")
             most = stated.get("max_dynamic_patch", 6) if stated.get("dynamic_image_size") else 1
-            least, self._thumbnail = (
-                stated.get("min_dynamic_patch", 1),
-                stated.get("use_thumbnail", False),
-            )
+            least = stated.get("min_dynamic_patch", 1)
+            self._thumbnail = stated.get("use_thumbnail", False)
             self.inline_image = f"{self.placeholder}\n"
         else:  # its processor always tiles, whatever the file's crop_to_patches says
             require(

@@ -18,6 +18,7 @@ _ROLES = {
     "assistant": "assistant",
     "tool": "tool",
 }
+_MOST_MESSAGES = 10_000
 _IMAGE_KEYS = ("url", "detail", "max_image_tokens", "max_dynamic_patch")
 
 
@@ -48,6 +49,8 @@ def parse_prompt(prompt: Any) -> Conversation:
         return _raw(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
         raise RequestError("messages must be a list of at least one message.")
+    if len(prompt) > _MOST_MESSAGES:
+        raise RequestError(f"There are {len(prompt):,} messages; the limit is {_MOST_MESSAGES:,}.")
     images: list[ImagePart] = []
     return Conversation([_turn(m, f"messages[{i}]", images) for i, m in enumerate(prompt)], images)
 

@@ -70,7 +70,9 @@ class Picture:
         with _decoding():
             if least and not self._thin:  # this does nothing to other formats, or once it is loaded
                 self._image.draft(None, (least[1], least[0]) if self._orientation >= 5 else least)
-            image = _to_rgb(self._image)
+            stated, image = self._image.size, _to_rgb(self._image)
+        if sorted(image.size) != sorted(stated):
+            raise RequestError("the image is damaged: its pixels and its header differ in size")
         if self._orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[self._orientation])
         if not self._thin:
@@ -157,7 +159,7 @@ def _orientation(image: Image.Image) -> int:
 def _to_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        values = np.asarray(image).astype(np.int64)
+        values = np.asarray(image).astype(np.int32)
         grey = (values.clip(0, 65535) + 128) // 257
         grey[values == image.info.get("transparency", -1)] = 255
         image = Image.fromarray(grey.astype(np.uint8))

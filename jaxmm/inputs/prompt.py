@@ -1,13 +1,17 @@
 """Turns a conversation into a prompt, and refuses one that can never fit before decoding it."""
 
 import hashlib
+import math
+import threading
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxmm.errors import RequestError
+from jaxmm.inputs.backlog import Claim
 from jaxmm.inputs.messages import Conversation, ImagePart, naming
 from jaxmm.inputs.picture import Picture, SizeOnly, padded_size
 from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing
@@ -16,7 +20,11 @@ from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.inputs.tools import ToolUse, parse_tools
 from jaxmm.params import PromptOptions
 
-_MOST_COUNTED = 2**19  # image tokens, where a prompt is only counted and may pass the context
+_MOST_IMAGES = 4096  # unless --limit-mm-per-prompt says otherwise
+_MOST_PIXELS = 4 * 10**9  # to decode for one request
+_MOST_COUNTED = 2**19  # tokens of text, and of images, in a prompt that passes the context
+_VAST_PIXELS = 50 * 10**6  # decoding more can take a gigabyte, so workers take turns
+_one_vast_picture = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Prompt(NamedTuple):
     positions: np.ndarray  # int32[3, tokens]
     images: list[PromptImage]
     expected: Expectation = Expectation()
+    claim: Claim | None = None  # on the host memory that it holds
 
 
 class Draft(NamedTuple):
@@ -76,11 +85,18 @@ class PromptBuilder:
     jpeg_draft: bool = False
 
     def check_count(self, images: list[ImagePart]) -> None:
-        if self.max_images is not None and len(images) > self.max_images:
+        most = _MOST_IMAGES if self.max_images is None else self.max_images
+        if len(images) > most:
             raise RequestError(
-                f"At most {self.max_images} image(s) may be provided in one prompt, not "
-                f"{len(images)} (--limit-mm-per-prompt)."
+                f"At most {most} image(s) may be provided in one prompt, not {len(images)} "
+                "(--limit-mm-per-prompt)."
             )
+
+    def host_bytes(self, draft: Draft, choices: int) -> int:
+        """About what it will hold once it is finished."""
+        rule, embeddings = self.rule, sum(layout.embeddings for *_, layout in draft.images)
+        patch_bytes = 3 * rule.patch_size**2 * np.dtype(rule.pixel_type).itemsize + 16
+        return embeddings * rule.merge**2 * patch_bytes + len(draft.token_ids) * (48 + 8 * choices)
 
     def draft(
         self, conversation: Conversation, options: PromptOptions, output_tokens: int | None = None
@@ -93,6 +109,8 @@ class PromptBuilder:
                 picture = None if isinstance(part.source, SizeOnly) else Picture(part.source)
                 size = picture.size if picture else padded_size(*part.source)
                 images.append((part, picture, self._layout(size, part, asked)))
+        if output_tokens and sum(math.prod(p.size) for _, p, _ in images if p) > _MOST_PIXELS:
+            raise RequestError(f"The images are over the limit of {_MOST_PIXELS:,} pixels in all.")
         layouts = [layout for *_, layout in images]
         image_tokens = sum(layout.embeddings for layout in layouts)
         if image_tokens > (self.max_model_len if output_tokens else _MOST_COUNTED):
@@ -114,20 +132,21 @@ class PromptBuilder:
 
         images = []
         for indices, layout in placed:
-            part, picture, _ = draft.images.pop(
-                0
-            )  # so that one full-size picture is held at a time
+            part, picture, _ = draft.images.pop(0)  # to hold one full-size picture at a time
             with naming(part):
-                if picture is None:
-                    raise RequestError("an image's size alone serves only to count tokens")
-                crops = self.rule.crops(
-                    picture.decode(layout.sizes[0] if self.jpeg_draft else None), layout
-                )
+                crops = self._crops(picture, layout)
             rows = sum(len(crop.pixels) for crop in crops) // self.rule.patches_per_row
             order = self.rule.order(layout)
             images.append(PromptImage(_digest(crops, order), crops, indices, order, rows))
         positions = self.rule.positions(len(token_ids), placed)
         return Prompt(token_ids, positions, images, draft.expected)
+
+    def _crops(self, picture: Picture | None, layout: ImageLayout) -> list[Crop]:
+        if picture is None:
+            raise RequestError("an image's size alone serves only to count tokens")
+        with _one_vast_picture if math.prod(picture.size) > _VAST_PIXELS else nullcontext():
+            image = picture.decode(layout.sizes[0] if self.jpeg_draft else None)
+            return self.rule.crops(image, layout)
 
     def _encode(
         self, conversation: Conversation, options: PromptOptions, markups: list[str]
@@ -139,13 +158,26 @@ class PromptBuilder:
             return list(map(int, raw.text)), Expectation(continues=True)
         if raw:
             text = tokenizer.mark_places(str(raw.text), len(markups))
-            token_ids = tokenizer.encode(text, markups, opening=bool(raw.add_special_tokens))
+            token_ids = tokenizer.encode(
+                self._bearable(text), markups, opening=bool(raw.add_special_tokens)
+            )
             return token_ids, Expectation(continues=True)
         template, continues = tokenizer.template, bool(options.continue_final_message)
         text = template.render(conversation.turns, use, options)
         thinking = template.thinks and text.rstrip().endswith(THINK)
         expected = Expectation(thinking, template.thinks, use, template.call_format, continues)
-        return tokenizer.encode(text, markups, opening=self.rule.tokenize_apart), expected
+        opening = self.rule.tokenize_apart
+        return tokenizer.encode(self._bearable(text), markups, opening=opening), expected
+
+    def _bearable(self, text: str) -> str:
+        """Tokenising takes hundreds of bytes a token, so a vast text is only measured."""
+        most = max(_MOST_COUNTED, 2 * self.max_model_len)
+        if self.tokenizer.exceeds(text, most):
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens. "
+                f"The request has over {most} of text."
+            )
+        return text
 
     def _layout(self, size: tuple[int, int], part: ImagePart, asked: ImageSizing) -> ImageLayout:
         """An image's own settings come before the request's, and those before the server's."""

@@ -98,7 +98,7 @@ class ImageRule(ABC):
                     f"It takes {', '.join(self.options)}."
                 )
             if self.options[key] is not bool:
-                check_number(key, value, 1, self.options[key])
+                check_number(key, value, 1, self.options[key], required=True)
             elif not isinstance(value, bool):
                 raise RequestError(f"{key} must be true or false.")
         return ImageSizing(max_tokens, given)

@@ -4,18 +4,20 @@ import re
 import secrets
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from jaxmm.config import check_number
-from jaxmm.errors import ModelError, RequestError
-from jaxmm.folder import ModelFolder, first_line, quiet_transformers
+from jaxmm.errors import ModelError, RequestError, first_line
+from jaxmm.folder import ModelFolder, quiet_transformers
 from jaxmm.inputs.rule import ImageRule
 from jaxmm.inputs.template import END_THINK, THINK, ChatTemplate
 from jaxmm.inputs.tools import CLOSE, OPEN
 
+_PIECE = 2**16  # characters
 _PLAIN_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role }}: {% if turn.content is string %}{{ turn.content }}"
     "{% else %}{% for part in turn.content %}{{ part.get('text', 'PLACEHOLDER') }}{% endfor %}"
@@ -113,6 +115,14 @@ class Tokenizer:
         for markup, text in zip(markups, between, strict=True):
             ids += [*self._encode(markup), *self._opening, *self._encode(text)]
         return ids
+
+    def exceeds(self, text: str, tokens: int) -> bool:
+        """Whether it has over about so many. It counts in pieces, only as far as it must."""
+        if len(text) * 4 <= tokens:  # a character is four tokens at most
+            return False
+        pieces = (text[at : at + _PIECE] for at in range(0, len(text), _PIECE))
+        counts = (len(self._encode(piece.encode(errors="replace").decode())) for piece in pieces)
+        return any(total > tokens for total in accumulate(counts))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         for token in token_ids:

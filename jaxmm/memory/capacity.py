@@ -41,7 +41,7 @@ class RequestShape(NamedTuple):
         )
 
 
-class Capacity(NamedTuple):
+class Occupancy(NamedTuple):
     workload: str
     image_tokens: int
     tokens: int  # of one request, as it ends
@@ -57,7 +57,7 @@ class Capacity(NamedTuple):
 
 def capacity(
     plan: Plan, shape: RequestShape, image_tokens: int, max_images: int | None
-) -> Capacity:
+) -> Occupancy:
     tokens = max(1, image_tokens + shape.input_tokens + shape.output_tokens)
     bounds = {
         "--max-num-seqs": plan.max_num_seqs,
@@ -70,4 +70,4 @@ def capacity(
     elif max_images is not None and sum(count for count, *_ in shape.images) > max_images:
         bounds = {"--limit-mm-per-prompt": 0}
     limit = min(bounds, key=bounds.__getitem__)
-    return Capacity(str(shape), image_tokens, tokens, bounds[limit], limit)
+    return Occupancy(str(shape), image_tokens, tokens, bounds[limit], limit)

@@ -9,7 +9,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from jaxmm.memory.capacity import Capacity
+from jaxmm.memory.capacity import Occupancy
 from jaxmm.memory.plan import Plan
 from jaxmm.units import format_bytes
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 class Report(NamedTuple):
     plan: Plan
-    capacities: Sequence[Capacity] = ()
+    capacities: Sequence[Occupancy] = ()
 
 
 def parts(plan: Plan) -> list[Part]:
@@ -53,7 +53,7 @@ def scale_bytes(plan: Plan) -> int:
     return max(plan.total_bytes, plan.budget_bytes if plan.device == "cpu" else plan.device_bytes)
 
 
-def render(plan: Plan, capacities: Sequence[Capacity] = ()) -> RenderableType:
+def render(plan: Plan, capacities: Sequence[Occupancy] = ()) -> RenderableType:
     table = Table(box=None, show_header=False, padding=(0, 1))
     table.add_column(no_wrap=True)
     table.add_column(justify="right", no_wrap=True)

@@ -12,6 +12,7 @@ from jaxmm.config import Settings
 from jaxmm.errors import SettingsError
 from jaxmm.memory.cards import compile_only_mesh, find_card, has_cuda_plugin
 from jaxmm.memory.driver import Driver
+from jaxmm.memory.host import host_bytes
 from jaxmm.ops.calls import AXIS
 from jaxmm.pallas.kernel import Chip
 from jaxmm.units import MIB, format_bytes
@@ -123,7 +124,7 @@ def _cpu(settings: Settings, *notes: str) -> Target:
             f"--tensor-parallel-size {count} needs {count} CPU devices, but JAX has started with "
             f"{len(devices)}. Set JAX_NUM_CPU_DEVICES={count} before it starts."
         )
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // count
+    total = host_bytes() // count
     asked = settings.memory or settings.gpu_memory_utilization
     budget = _budget(settings, total, total) if asked else None
     return Target("cpu", Mesh(devices[:count], (AXIS,)), None, budget, total, total, notes=notes)

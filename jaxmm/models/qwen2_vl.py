@@ -44,10 +44,8 @@ class Qwen2VL(VisionLanguageModel):
                 whole if i in vision.fullatt_block_indexes else local for i in range(vision.depth)
             ]
 
-        tower, scale = (
-            at / "visual",
-            PixelScale.from_processor(folder.image_processor, *CLIP_COLOURS),
-        )
+        tower = at / "visual"
+        scale = PixelScale.from_processor(folder.image_processor, *CLIP_COLOURS)
         self.embed = PatchEmbedding(
             tower / "patch_embed.proj",
             vision.patch_size,
@@ -60,10 +58,8 @@ class Qwen2VL(VisionLanguageModel):
         self.blocks = nnx.List(VitBlock(tower / "blocks" / i, spec) for i, spec in enumerate(specs))
         self.norm = (RMSNorm if specs[0].rms_norm else LayerNorm)(tower / "merger.ln_q", width, EPS)
 
-        self.merged, self.image_row_width = (
-            vision.spatial_merge_size**2,
-            config.text_config.hidden_size,
-        )
+        self.merged = vision.spatial_merge_size**2
+        self.image_row_width = config.text_config.hidden_size
         widths = width * self.merged, width * self.merged, self.image_row_width
         self.merger = GeluMLP(tower / "merger.mlp.0", tower / "merger.mlp.2", widths, "erf")
         self.decoder = Decoder(

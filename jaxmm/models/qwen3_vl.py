@@ -47,10 +47,8 @@ class Qwen3VL(VisionLanguageModel):
         form = gelu_form(vision.hidden_act)
         spec = VitSpec(width, vision.intermediate_size, vision.num_heads, EPS, form, 0, names)
 
-        tower, scale = (
-            at / "model.visual",
-            PixelScale.from_processor(folder.image_processor, 0.5, 0.5),
-        )
+        tower = at / "model.visual"
+        scale = PixelScale.from_processor(folder.image_processor, 0.5, 0.5)
         self.embed = PatchEmbedding(
             tower / "patch_embed.proj",
             vision.patch_size,

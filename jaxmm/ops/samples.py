@@ -137,9 +137,8 @@ def recurrent(
     )
     qkv[:, :, : 2 * site.width] += 1  # real keys are far from orthogonal
     # Heads range from forgetting within a few tokens to remembering for thousands.
-    g = -rng.exponential(1, (tokens, *heads)) * np.geomspace(1e-3, 1, math.prod(heads)).reshape(
-        heads
-    )
+    rates = np.geomspace(1e-3, 1, math.prod(heads)).reshape(heads)
+    g = -rng.exponential(1, (tokens, *heads)) * rates
     gates = np.stack([g, rng.uniform(0, 1, g.shape)], axis=-1).astype(np.float32)
     gates[live:] = np.nan
 

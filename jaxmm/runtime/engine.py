@@ -3,20 +3,21 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-from jaxmm.config import Settings
+from jaxmm.config import Settings, seconds_from
 from jaxmm.errors import EngineError, ModelError
+from jaxmm.inputs.backlog import Claim
 from jaxmm.inputs.fetch import Fetcher
-from jaxmm.inputs.messages import Conversation
+from jaxmm.inputs.messages import Conversation, ImagePart
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import open_weights
 from jaxmm.runtime.intake import Intake, default_params
-from jaxmm.runtime.loop import StepLoop
+from jaxmm.runtime.loop import Stats, StepLoop, own_fault
 from jaxmm.runtime.planner import Planner, open_model
 from jaxmm.runtime.startup import start
-from jaxmm.tuning.child import seconds_from
 
 # Pillow and the tokenizer release the GIL. Each worker holds one full-size picture at most.
 _WORKERS = min(8, max(2, os.cpu_count() or 1))
@@ -55,7 +56,9 @@ class Engine:
             settings.max_images,
             settings.jpeg_draft,
         )
-        self.intake = Intake(prompts, self.generation, blueprint.model.decoder.spec.vocab)
+        self.intake = Intake(
+            prompts, self.generation, blueprint.model.decoder.spec.vocab, settings.max_queued_bytes
+        )
         self.loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
         self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
         self._workers = ThreadPoolExecutor(_WORKERS, "jaxmm-intake")
@@ -68,26 +71,35 @@ class Engine:
             raise EngineError(error)
         self.intake.prompts.check_count(conversation.images)
         result: Future[T] = Future()
-        fetched = self._fetcher.fetch(conversation.images)
+        claim = Claim(self.intake.backlog)
+        fetching = [self._fetcher.fetch(conversation.images, claim)]
 
-        def run() -> None:
+        def run(fetched: Future[list[ImagePart]]) -> None:
             if result.set_running_or_notify_cancel():
                 try:
                     if fetched.cancelled():
                         raise EngineError("The engine has been closed.")
                     result.set_result(work(conversation._replace(images=fetched.result())))
                 except BaseException as error:
-                    result.set_exception(error)
+                    result.set_exception(own_fault(error))
 
-        def hand_over(_: object) -> None:
+        def hand_over(fetched: Future[list[ImagePart]]) -> None:
             try:
-                self._workers.submit(run)
+                self._workers.submit(run, fetched)
             except RuntimeError:  # the workers have been shut down
-                run()
+                run(fetched)
 
-        result.add_done_callback(lambda _: fetched.cancel())
-        fetched.add_done_callback(hand_over)
+        def tidy(_: object) -> None:
+            # Emptying the list breaks a cycle, which would hold the pixels until a collection.
+            fetching.pop().cancel()
+            claim.release()
+
+        fetching[0].add_done_callback(hand_over)
+        result.add_done_callback(tidy)
         return result
+
+    def stats(self) -> Stats:
+        return replace(self.loop.stats(), queued_bytes=self.intake.backlog.held)
 
     def close(self) -> None:
         self.loop.close()

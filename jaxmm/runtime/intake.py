@@ -8,8 +8,9 @@ from jaxmm.engine.grammar import Grammars
 from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request, Sampling
 from jaxmm.errors import ModelError, RequestError
+from jaxmm.inputs.backlog import Backlog, Claim
 from jaxmm.inputs.messages import Conversation
-from jaxmm.inputs.prompt import PromptBuilder
+from jaxmm.inputs.prompt import Draft, PromptBuilder
 from jaxmm.params import PromptOptions, SamplingParams
 
 _FROM_CONFIG = (
@@ -33,7 +34,14 @@ def default_params(generation: Mapping[str, Any]) -> SamplingParams:
 
 
 class Intake:
-    def __init__(self, prompts: PromptBuilder, generation: Mapping[str, Any], vocab: int) -> None:
+    def __init__(
+        self,
+        prompts: PromptBuilder,
+        generation: Mapping[str, Any],
+        vocab: int,
+        queued_bytes: int | None = None,
+    ) -> None:
+        self.backlog = Backlog(queued_bytes)
         self.prompts, self.tokenizer, self._vocab = prompts, prompts.tokenizer, vocab
         self._defaults = default_params(generation)
         eos = generation.get("eos_token_id")
@@ -41,23 +49,25 @@ class Intake:
         self._eos = {token for token in ends if isinstance(token, int) and 0 <= token < vocab}
         self._grammars = Grammars(self.tokenizer, vocab, self._eos)
 
+    def check(
+        self, conversation: Conversation, params: SamplingParams, options: PromptOptions
+    ) -> None:
+        """Refuses all that `jobs` would, but for damage behind an image's header."""
+        self._grammars.matcher(params, self._draft(conversation, params, options).expected)
+
     def jobs(
         self, conversation: Conversation, params: SamplingParams, options: PromptOptions, first: int
     ) -> list[Job]:
         """One for each of `n` choices, with indices from `first`. They share one prompt."""
-        given_ids = conversation.raw.text if conversation.raw else ()
-        for name, ids in (
-            ("logit_bias", params.biases),
-            ("stop_token_ids", params.stop_token_ids or ()),
-            ("The prompt", () if isinstance(given_ids, str) else given_ids),
-        ):
-            if max(ids, default=0) >= self._vocab:
-                raise RequestError(f"{name} has a token id above the last, {self._vocab - 1}.")
-        draft = self.prompts.draft(
-            conversation, options, params.max_tokens or params.min_tokens or 1
-        )
+        draft = self._draft(conversation, params, options)
         matcher = self._grammars.matcher(params, draft.expected)
-        prompt = self.prompts.finish(draft)
+        claim = Claim(self.backlog)  # it lasts as long as the prompt does
+        claim.add(self.prompts.host_bytes(draft, params.n or 1))
+        try:
+            prompt = self.prompts.finish(draft)._replace(claim=claim)
+        except BaseException:
+            claim.release()
+            raise
 
         usual = max(self._defaults.max_tokens or self.prompts.max_model_len, params.min_tokens or 0)
         length = min(
@@ -75,6 +85,20 @@ class Intake:
             )
             for choice in range(params.n or 1)
         ]
+
+    def _draft(
+        self, conversation: Conversation, params: SamplingParams, options: PromptOptions
+    ) -> Draft:
+        given_ids = conversation.raw.text if conversation.raw else ()
+        for name, ids in (
+            ("logit_bias", params.biases),
+            ("stop_token_ids", params.stop_token_ids or ()),
+            ("The prompt", () if isinstance(given_ids, str) else given_ids),
+        ):
+            if max(ids, default=0) >= self._vocab:
+                raise RequestError(f"{name} has a token id above the last, {self._vocab - 1}.")
+        output_tokens = params.max_tokens or params.min_tokens or 1
+        return self.prompts.draft(conversation, options, output_tokens)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         given = {

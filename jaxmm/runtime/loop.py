@@ -12,8 +12,7 @@ import numpy as np
 from jaxmm.engine.job import Job
 from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Scheduler, Step
-from jaxmm.errors import EngineError, JaxmmError
-from jaxmm.folder import first_line
+from jaxmm.errors import EngineError, JaxmmError, first_line
 from jaxmm.reply import Reply
 from jaxmm.runtime.compiler import compilations
 from jaxmm.runtime.runner import Launched, Runner
@@ -26,7 +25,7 @@ _NOT_FINITE = "The model's logits are not finite. Try a wider --dtype."
 _IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower max_image_tokens."
 
 # Called on the engine's thread with each piece, or with the error that ends a request.
-type Listener = Callable[[Reply | JaxmmError], None]
+type Listener = Callable[[Reply | Exception], None]
 
 
 @dataclass
@@ -35,6 +34,7 @@ class Stats:
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0  # the share of pages that running requests hold
+    queued_bytes: int = 0  # of host memory, in fetched images and prepared prompts
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -124,7 +124,7 @@ class StepLoop:
                     self._step()
                 else:
                     self._inbox.get()()
-        except Exception as error:
+        except BaseException as error:
             logger.exception("The engine failed.")
             self._stop(f"The engine has failed: {first_line(error)}")
         try:
@@ -201,13 +201,11 @@ class StepLoop:
             stats.generated_tokens += 1
             self._fruitless_rebuilds = 0
             self._scheduler.append(request, token)
+            listener = self._listeners.get(request)
             try:
-                piece, listener = (
-                    self._jobs[request].accept(sampled, row),
-                    self._listeners.get(request),
-                )
-            except Exception as error:
-                self._fail(request, _own_fault(error))
+                piece = self._jobs[request].accept(sampled, row)
+            except BaseException as error:
+                self._fail(request, own_fault(error))
                 continue
             if piece.finish_reason:
                 self._finish(request)
@@ -218,13 +216,11 @@ class StepLoop:
         bans = {}
         for row, job in jobs.items():
             try:
-                if (
-                    not job.request.finished
-                    and (bits := job.banned(self._runner.vocab)) is not None
-                ):
+                bits = None if job.request.finished else job.banned(self._runner.vocab)
+                if bits is not None:
                     bans[row] = bits
-            except Exception as error:
-                self._fail(job.request, _own_fault(error))
+            except BaseException as error:
+                self._fail(job.request, own_fault(error))
         return bans
 
     def _recover(self, error: Exception) -> None:
@@ -260,9 +256,11 @@ class StepLoop:
             self._scheduler.finish(request, spoilt=spoilt)
 
 
-def _own_fault(error: Exception) -> JaxmmError:
-    """For an error in one request's text, parser or grammar, which harms no other."""
+def own_fault(error: BaseException) -> JaxmmError:
+    """For an error that harms one request alone. A Rust library's panic is no `Exception`."""
     if isinstance(error, JaxmmError):
         return error
-    logger.error(f"A request's output failed with a {type(error).__name__}.")  # and no payload
-    return EngineError(f"The request's output failed: {first_line(error)}")
+    logger.error(f"A request failed with a {type(error).__name__}.")  # and no payload
+    fault = EngineError(f"The request failed: {first_line(error):.300}")
+    fault.__cause__ = error
+    return fault

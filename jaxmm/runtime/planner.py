@@ -7,7 +7,7 @@ from jaxmm.config import Settings
 from jaxmm.folder import ModelFolder
 from jaxmm.inputs.picture import padded_size
 from jaxmm.inputs.rule import ImageSizing
-from jaxmm.memory.capacity import Capacity, RequestShape, capacity
+from jaxmm.memory.capacity import Occupancy, RequestShape, capacity
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.solver import forecast_fits, kv_by_image_cap, solve
 from jaxmm.memory.target import attached_gpu, find_target
@@ -67,7 +67,7 @@ class Planner:
             notes=[*plan.notes, *self._notes],
         )
 
-    def capacity(self, plan: Plan, shape: RequestShape) -> Capacity:
+    def capacity(self, plan: Plan, shape: RequestShape) -> Occupancy:
         rule = self.workload.blueprint.rule
         sizing = ImageSizing(plan.max_image_tokens, self.workload.processor_kwargs)
         tokens = sum(

@@ -114,10 +114,8 @@ def sites_of(blueprint: Blueprint) -> list[Site]:
     rule, sizes = blueprint.rule, PoolSizes(1, 1, 1, 1)
     mixed = TextBucket(PAGE, 1, decode_only=False)
     buckets = Buckets((), (mixed,), (1,), (rule.min_crop_patches,), rule.patches_per_row)
-    selection, resident = (
-        Selection("xla", Chip(0, 0, 0), gpu=True),
-        resident_shapes(blueprint, sizes),
-    )
+    selection = Selection("xla", Chip(0, 0, 0), gpu=True)
+    resident = resident_shapes(blueprint, sizes)
     for program in program_list(blueprint, selection, buckets, sizes):
         if program.stage in ("vision", "text"):
             trace = jax.make_jaxpr(program.function, axis_env=[(AXIS, blueprint.devices)])

@@ -117,9 +117,8 @@ def _cut_off(odds: Array, weights: Array, goal: Array, wanted: Array) -> Array:
         return jnp.where(jnp.where(kept, weights, 0).sum(axis=-1) >= goal, raised, bits)
 
     bits = lax.fori_loop(0, 30 * wanted.any(), try_bit, jnp.zeros(len(odds), jnp.int32))
-    return jnp.where(wanted, jnp.minimum(lax.bitcast_convert_type(bits, jnp.float32), 1), 0)[
-        :, None
-    ]
+    floor = jnp.minimum(lax.bitcast_convert_type(bits, jnp.float32), 1)
+    return jnp.where(wanted, floor, 0)[:, None]
 
 
 def _likeliest(logits: Array, count: Array) -> Array:

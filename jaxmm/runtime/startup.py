@@ -7,8 +7,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxmm.errors import PlanError, PoolTooLargeError
-from jaxmm.folder import first_line
+from jaxmm.errors import PlanError, PoolTooLargeError, first_line
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.report import refusal
 from jaxmm.memory.target import ALLOCATOR_BYTES, Target

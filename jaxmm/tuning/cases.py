@@ -43,9 +43,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             one = (300 if tiny else 16_000,)  # which is split across blocks
             return [Case(site, samples.paged, (b, (), n, n)) for b, n in ((batch, count), (one, 1))]
         case "grouped_product":
-            few = site._replace(
-                heads=min(site.heads, 4 if tiny else 32)
-            )  # to keep the sample small
+            few = site._replace(heads=min(site.heads, 4 if tiny else 32))  # for a small sample
             sizes = (few.heads * each // site.group + 1 for each in ((8,) if tiny else (256, 2)))
             return [Case(few, samples.routed, (rows + 3, rows)) for rows in sizes]
         case "delta_prefill":

@@ -11,16 +11,9 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
-from jaxmm.errors import SettingsError
-from jaxmm.folder import first_line
+from jaxmm.config import seconds_from
+from jaxmm.errors import first_line
 from jaxmm.memory.target import POOL_VARIABLES
-
-
-def seconds_from(variable: str, default: float) -> float:
-    try:
-        return float(os.environ.get(variable, default))
-    except ValueError:
-        raise SettingsError(f"{variable} must be a number of seconds.") from None
 
 
 class ChildError(Exception):

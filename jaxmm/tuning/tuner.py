@@ -7,13 +7,14 @@ import time
 from functools import partial
 from typing import NamedTuple
 
+from jaxmm.config import seconds_from
 from jaxmm.errors import KernelError
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Site
 from jaxmm.progress import progress
 from jaxmm.tuning.cases import cases_for
-from jaxmm.tuning.child import Child, ChildError, seconds_from
+from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.store import Outcome, Store
 from jaxmm.tuning.trial import on_gpu, run_trial
 from jaxmm.units import MIB

@@ -1,4 +1,4 @@
-"""The FastAPI application: the routes about the server itself, and errors in OpenAI's shape."""
+"""The FastAPI application, and the routes about the server itself."""
 
 import base64
 import hashlib
@@ -15,20 +15,26 @@ from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from jaxmm.errors import EngineError, RequestError
+from jaxmm.errors import JaxmmError
 from jaxmm.llm import AsyncLLM
 from jaxmm_serving import chat, completions, lightllm, tokens
+from jaxmm_serving.admission import Admission, QueueLimits
 from jaxmm_serving.gate import Gate
 from jaxmm_serving.metrics import Metrics
-from jaxmm_serving.responses import error_body, json_response
+from jaxmm_serving.responses import error_response
 
 
 def create_app(
-    llm: AsyncLLM, name: str, api_key: str | None = None, origins: Sequence[str] = ()
+    llm: AsyncLLM,
+    name: str,
+    api_key: str | None = None,
+    origins: Sequence[str] = (),
+    limits: QueueLimits | None = None,
 ) -> FastAPI:
     # The interactive pages are off because they load scripts from other sites.
     app = FastAPI(title="jaxmm", docs_url=None, redoc_url=None)
     app.state.llm, app.state.name, app.state.metrics = llm, name, Metrics(llm, name)
+    app.add_middleware(Admission, limits=limits or QueueLimits())
     app.add_middleware(Gate, api_key=api_key)
     if origins:  # outside the gate, since a browser's first question carries no key
         app.add_middleware(
@@ -36,8 +42,8 @@ def create_app(
         )
     for routes in (chat, completions, tokens, lightllm):
         app.include_router(routes.router)
-    for kind in (RequestError, EngineError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _error_response)
+    for kind in (JaxmmError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _handle)
     created, (page, policy) = int(time.time()), _page()
 
     @app.get("/v1/models")
@@ -80,17 +86,5 @@ def _page() -> tuple[str, str]:
     )
 
 
-async def _error_response(_: Request, error: Exception) -> Response:
-    headers = param = None
-    match error:
-        case HTTPException():
-            status, message, headers = error.status_code, error.detail, error.headers
-        case RequestValidationError():
-            # Only the place and the rule: pydantic's full report would echo the payload.
-            first = error.errors()[0]
-            place = [] if first["type"] == "json_invalid" else first["loc"][1:]
-            param = ".".join(map(str, place))[:200] or None
-            status, message = 400, f"{param or 'The body'}: {first['msg']}."
-        case _:
-            status, message = 400 if isinstance(error, RequestError) else 500, str(error)
-    return json_response(error_body(status, message, param), status, headers)
+async def _handle(_: Request, error: Exception) -> Response:
+    return error_response(error)

@@ -18,7 +18,7 @@ from jaxmm_serving.service import ServiceParameter, refuse_paths
 router = APIRouter()
 
 
-class Conversation(ModelBody):
+class ChatFields(ModelBody):
     """The fields that shape a chat's prompt."""
 
     unsupported: ClassVar[Unsupported] = {
@@ -41,17 +41,17 @@ class Conversation(ModelBody):
 
     def options(self) -> dict[str, Any]:
         refuse_paths(parse_prompt(self.messages).images)
-        options = self.given(*Conversation.model_fields.keys() - {"model", "messages"})
+        options = self.given(*ChatFields.model_fields.keys() - {"model", "messages"})
         if effort := options.pop("reasoning_effort", None):
             implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
             options["chat_template_kwargs"] = implied | (self.chat_template_kwargs or {})
         return options
 
 
-class ChatRequest(GenerationRequest, Conversation):
+class ChatRequest(GenerationRequest, ChatFields):
     unsupported: ClassVar[Unsupported] = {
         **GenerationRequest.unsupported,
-        **Conversation.unsupported,
+        **ChatFields.unsupported,
         **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
         "echo": (False,),
         "modalities": (["text"],),

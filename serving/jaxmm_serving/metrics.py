@@ -27,6 +27,7 @@ _STATS = {
     "vllm:prefix_cache_hits": (Counter, "cached_tokens", "Tokens found there."),
     "vllm:mm_cache_queries": (Counter, "images", "Images sought in the embedding cache."),
     "vllm:mm_cache_hits": (Counter, "cached_images", "Images found there."),
+    "jaxmm_queued_bytes": (Gauge, "queued_bytes", "Host memory that prepared requests hold."),
     "jaxmm_encoded_images": (Counter, "encoded_images", "Images run through the vision tower."),
     "jaxmm_state_rebuilds": (Counter, "rebuilds", "Times that a step ran short of memory."),
     "jaxmm_vision_batch_patches": (Gauge, "vision_batch_patches", "The most in a vision batch."),
@@ -112,9 +113,8 @@ class Observer:
 
     def __init__(self, metrics: Metrics, arrived: float) -> None:
         self._metrics, self._arrived = metrics, arrived
-        self._latest: dict[
-            int, tuple[float, int]
-        ] = {}  # by choice: its last token's time and count
+        # By choice: its last token's time, and its count of tokens.
+        self._latest: dict[int, tuple[float, int]] = {}
 
     def see(self, piece: Reply) -> None:
         now, (before, count) = time.monotonic(), self._latest.get(piece.index, (self._arrived, 0))

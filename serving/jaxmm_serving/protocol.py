@@ -1,13 +1,18 @@
 """The request fields that OpenAI's routes share, with vLLM's additions."""
 
+from itertools import islice
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from jaxmm.errors import RequestError
+from jaxmm.inputs.nesting import levels
 from jaxmm.params import SamplingParams
 
 type Unsupported = dict[str, tuple[Any, ...]]
+
+_DEPTH = 128
+TOO_DEEP = f"JSON may nest {_DEPTH} deep at most."
 
 
 class Body(BaseModel):
@@ -15,6 +20,13 @@ class Body(BaseModel):
 
     model_config = ConfigDict(extra="allow")
     unsupported: ClassVar[Unsupported] = {}  # each with the values at which it does nothing
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_depth(cls, given: Any) -> Any:
+        if any(islice(levels(given), _DEPTH, None)):
+            raise ValueError(TOO_DEEP.removesuffix("."))
+        return given
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():

@@ -1,20 +1,25 @@
 """Replies, whole or as events, that last only as long as their client stays."""
 
 import asyncio
+import contextlib
 import json
+import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from typing import Any
 
 from fastapi import Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive, Scope, Send
 
-from jaxmm.errors import JaxmmError, RequestError
+from jaxmm.errors import JaxmmError, OverloadedError, RequestError
 from jaxmm.reply import Reply, join
-from jaxmm_serving.protocol import GenerationRequest
+from jaxmm_serving.protocol import TOO_DEEP, GenerationRequest
 from jaxmm_serving.service import Service
 
 CLIENT_LEFT = 499
+_LAG_SECONDS = 60  # that a stream's reader may keep it waiting in all, while tokens pile up
 
 type Json = dict[str, Any]
 
@@ -30,6 +35,25 @@ def error_body(status: int, message: str, param: str | None = None) -> Json:
     kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
     kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def error_response(error: Exception) -> Response:
+    headers: Mapping[str, str] | None = None
+    status, message, param = 400 if isinstance(error, RequestError) else 500, str(error), None
+    match error:
+        case OverloadedError():
+            status, headers = 429, {"Retry-After": "1"}
+        case HTTPException(__cause__=RecursionError()):
+            status, message = 400, TOO_DEEP
+        case HTTPException():
+            status, message, headers = error.status_code, error.detail, error.headers
+        case RequestValidationError():
+            # Only the place and the rule: pydantic's full report would echo the payload.
+            first = error.errors()[0]
+            place = [] if first["type"] == "json_invalid" else first["loc"][1:]
+            param = ".".join(map(str, place))[:200] or None
+            status, message = 400, f"{param or 'The body'}: {first['msg']}."
+    return json_response(error_body(status, message, param), status, headers)
 
 
 async def answer(receive: Receive, work: Coroutine[Any, Any, Json]) -> Response:
@@ -108,8 +132,18 @@ class _EventStream(StreamingResponse):
         self._pieces = pieces
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        patience = float(_LAG_SECONDS)
+
+        async def send_in_time(message: Message) -> None:
+            nonlocal patience
+            began = time.monotonic()
+            async with asyncio.timeout(patience):
+                await send(message)
+            patience -= time.monotonic() - began
+
         try:
-            await _while_connected(self.stream_response(send), receive)
+            with contextlib.suppress(TimeoutError):  # the server then closes the connection
+                await _while_connected(self.stream_response(send_in_time), receive)
         finally:
             await self._pieces.aclose()
 

@@ -8,7 +8,7 @@ from pydantic import StrictInt
 
 from jaxmm.errors import RequestError
 from jaxmm.params import RawPrompt
-from jaxmm_serving.chat import Conversation
+from jaxmm_serving.chat import ChatFields
 from jaxmm_serving.protocol import ModelBody
 from jaxmm_serving.responses import Json, answer, json_response
 from jaxmm_serving.service import ServiceParameter
@@ -16,7 +16,7 @@ from jaxmm_serving.service import ServiceParameter
 router = APIRouter()
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ChatFields):
     messages: list[dict[str, Any]] | None = None  # type: ignore[assignment]
     prompt: str | None = None
     add_special_tokens: bool | None = None

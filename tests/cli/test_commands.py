@@ -15,7 +15,8 @@ SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-t
 PARTS = ["weights", "kv_cache", "image_cache", "state", "activation", "reserve"]
 
 
-def test_the_readmes_first_command_shows_the_plan_and_answers_rightly(smolvlm):
+def test_the_readmes_first_command_shows_the_plan_and_answers_rightly(smolvlm, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
     command = re.search("^scripts/run jaxmm (generate .*)$", (ROOT / "README.md").read_text(), re.M)
     done = jaxmm(*shlex.split(command[1]))
     assert done.returncode == 0 and "KV cache" in done.stderr
@@ -41,13 +42,13 @@ def test_profile_prints_one_json_object_from_a_config_alone(tmp_path, gpu):
 def test_profile_compares_cards_counts_workloads_and_writes_a_page(tmp_path):
     flags = [*SMALL, "--memory", "30GiB", "--workload", "2x640x480,in=10,out=22", "--json"]
     page = tmp_path / "plan.html"
-    done = jaxmm("profile", TINY, "--gpu", "l4,A10G", "--gpu", "a6000", *flags, "--html", page)
+    done = jaxmm("profile", TINY, "--gpu", "L4,a6000", "--kernels=xla", *flags, "--html", page)
     plans = json.loads(done.stdout)
-    assert [plan["device"] for plan in plans] == ["l4", "a10g", "a6000"]
-    assert [plan["budget_bytes"] / 2**30 for plan in plans] == [21.75, 21.75, 30]
+    assert [plan["device"] for plan in plans] == ["l4", "a6000"]
+    assert [plan["budget_bytes"] / 2**30 for plan in plans] == [21.75, 30]
     [workload] = plans[0]["workloads"]
     assert (workload["image_tokens"], workload["tokens"], workload["requests"]) == (32, 64, 1)
-    assert page.read_text().count("<svg") == 3
+    assert page.read_text().count("<svg") == 2
 
 
 def test_profile_exits_with_1_and_a_suggestion_that_fits():

@@ -10,6 +10,7 @@ import pytest
 
 from jaxmm import RequestError
 from jaxmm.inputs import fetch
+from jaxmm.inputs.backlog import Backlog, Claim
 from jaxmm.inputs.messages import ImagePart
 from tests.media_server import PICTURE, media_server
 
@@ -24,7 +25,7 @@ def get(*urls, domains=("127.0.0.1",), folder=None):
     fetcher = fetch.Fetcher(domains, folder)
     try:
         parts = [ImagePart(f"part {index}", url) for index, url in enumerate(urls)]
-        return [part.source for part in fetcher.fetch(parts).result(30)]
+        return [part.source for part in fetcher.fetch(parts, Claim(Backlog(None))).result(30)]
     finally:
         fetcher.close()
 

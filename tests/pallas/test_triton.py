@@ -26,6 +26,10 @@ def sample_for(site):
         return samples.paged(site, [300, 5], [(45, 175), (2, 2)], requests=5, tokens=50)
     if site.op == "rotary_kv_write":
         return samples.rotary(site, 5, 3, half=site.width // 4, qk_norm=True)
+    if site.op == "grouped_product":
+        return samples.routed(site, 37, 19)
+    if site.op.startswith("delta"):
+        return samples.recurrent(site, 2, (70, 5) if site.op == "delta_prefill" else (), 5, 96)
     return samples.rowwise(site, 37, 19)
 
 
@@ -61,6 +65,9 @@ def batch_of(decodes, chunks=()):
         Site("layer_norm", "bfloat16", 1152),
         Site("gelu", "bfloat16", 1100),
         Site("gated_silu", "bfloat16", 1100),
+        Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144),
+        Site("delta_prefill", "bfloat16", 128, 1, 2, outputs=128),
+        Site("delta_decode", "bfloat16", 128, 1, 2, outputs=128),
     ],
     ids=lambda site: f"{site.op}-{site.width}-{site.span}",
 )
@@ -72,7 +79,7 @@ def test_every_candidate_tiling_is_correct(site):
 
 @pytest.mark.parametrize("op", [op for op in backends.REFERENCES if op != "decode_attention"])
 def test_padding_rows_are_never_written(op):
-    site = Site(op, "float32", 64)
+    site = Site(op, "float32", 64, outputs=64)
     sample = sample_for(site)
     sample = sample._replace(args=jax.tree.map(np.nan_to_num, sample.args))
     out = np.asarray(jax.tree.leaves(run(site, sample))[0])
@@ -84,8 +91,8 @@ def test_padding_rows_are_never_written(op):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_every_head_size_has_a_few_tilings_on_every_card(card, dtype):
     for op in backends.REFERENCES:
-        for width in (64, 80, 96, 128, 256):
-            site = Site(op, dtype, width, 2, 16)
+        for width in (64, 128) if op.startswith("delta") else (64, 80, 96, 128, 256):
+            site = Site(op, dtype, width, 2, 16, outputs=width)
             assert 1 <= len(backends.choices("triton", site, CARDS[card].chip)) <= 4
 
 

@@ -24,10 +24,18 @@ DECODER_LAYERS, VIT_LAYERS = 30, 12
 
 @needs_gpu_compiler
 @pytest.mark.parametrize(("gpu", "attention"), [("h100", "pallas"), ("a100-80gb", "triton")])
+@pytest.mark.parametrize(
+    "limits",
+    [
+        pytest.param({"max_num_seqs": 4, "max_num_batched_tokens": 128}, id="few-buckets"),
+        pytest.param({}, id="defaults", marks=pytest.mark.matrix),
+    ],
+)
 def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
-    smolvlm, capfd, gpu, attention
+    smolvlm, capfd, gpu, attention, limits
 ):
-    planner = Planner(open_model(smolvlm, Settings()), Settings(), gpu)
+    settings = Settings(**limits)
+    planner = Planner(open_model(smolvlm, settings), settings, gpu)
     plan, workload = planner.plan(), planner.workload
     assert any("kernels are assumed" in note for note in plan.notes)
     assert plan.fits and plan.budget_bytes - 2 * MIB < plan.total_bytes <= plan.budget_bytes

@@ -14,13 +14,13 @@ from jaxmm.memory.plan import Limits
 from jaxmm.runtime.planner import Planner, open_model
 from tests.support import (
     DATA,
-    SMALL,
     data_url,
     expected_cases,
     flags_of,
     needs_gpu_compiler,
     serving,
     start_tight,
+    tight,
     tiny_copy,
     user,
 )
@@ -51,14 +51,14 @@ def test_an_impossible_count_names_the_possible_ones(family, devices, counts):
 @pytest.mark.parametrize(
     ("family", "devices"),
     [
-        ("qwen3.5-moe", 2),
+        ("internvl-odd", 2),
         *(
             pytest.param(*case, marks=pytest.mark.matrix)
             for case in (
                 ("qwen3.5-moe", 4),
                 ("qwen3-vl-moe", 2),
                 ("qwen3-vl-moe", 4),
-                ("internvl-odd", 2),
+                ("qwen3.5-moe", 2),
                 ("internvl-odd", 4),
             )
         ),
@@ -76,9 +76,7 @@ def test_through_the_server(tmp_path, family, devices):
         "logprobs": True,
         "ignore_eos": True,
     }
-    with serving(
-        tmp_path / "log", folder, *flags_of({**SMALL, "max_num_seqs": 1}), "-tp", devices
-    ) as server:
+    with serving(tmp_path / "log", folder, *flags_of(tight(folder, devices))) as server:
         reply = httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=120).json()
         assert httpx.get(f"{server.url}/v1/plan").json()["tensor_parallel_size"] == devices
     logprobs = [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]

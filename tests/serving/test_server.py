@@ -38,7 +38,7 @@ ASK = {
 def url(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = "--served-model-name tiny --dtype float32 --max-image-tokens 80"
-    flags += " --max-num-seqs 2 --max-num-batched-tokens 32"
+    flags += " --max-num-seqs 4 --max-num-batched-tokens 32"
     with serving(log, TINY, *flags.split()) as server:
         yield server.url
     assert "Traceback" not in log.read_text()

@@ -1,0 +1,84 @@
+"""What soak.py and limits.py share: a real server of the tiny model, and requests for it."""
+
+import base64
+import io
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+TINY = Path(__file__).parent.parent / "tests/data/tiny-idefics3"
+CHAT = "/v1/chat/completions"
+
+
+class Server:
+    """Its memory is read from Linux's /proc."""
+
+    def __init__(self, process, url):
+        self.pid, self.url = process.pid, url
+
+    def client(self, seconds):
+        return httpx.AsyncClient(base_url=self.url, timeout=seconds, verify=False, trust_env=False)
+
+    def metrics(self):
+        text = httpx.get(f"{self.url}/metrics", trust_env=False).text
+        families = text_string_to_metric_families(text)
+        return {each.name: each.value for family in families for each in family.samples}
+
+    def mebibytes(self, field="VmRSS"):
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
+
+    def forget_peak(self):
+        Path(f"/proc/{self.pid}/clear_refs").write_text("5")
+
+    def open_files(self):
+        return len(list(Path(f"/proc/{self.pid}/fd").iterdir()))
+
+
+@contextmanager
+def serve(*flags):
+    command = [sys.executable, "-m", "jaxmm", "serve", TINY, "--port=0", "--dtype=float32", *flags]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        with log.open("w") as out:
+            process = subprocess.Popen(command, stdout=out, stderr=out)
+        try:
+            while not (found := re.search(r"Serving at (http://[\d.:]+)/", log.read_text())):
+                if process.poll() is not None:
+                    sys.exit(log.read_text())
+                time.sleep(0.1)
+            yield Server(process, found[1])
+        finally:
+            process.terminate()
+            status = process.wait(60)
+        if status or "Traceback" in log.read_text():
+            sys.exit(f"The server ended with {status}:\n{log.read_text()[-4000:]}")
+
+
+def encoded(image, kind="PNG"):
+    data = io.BytesIO()
+    image.save(data, kind)
+    return data.getvalue()
+
+
+def image_part(data, **settings):
+    url = f"data:;base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, **settings}}
+
+
+def chat(*parts, **fields):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return {"messages": [{"role": "user", "content": content}], **fields}
+
+
+def blank_png(width, height):
+    """One bit a pixel, so that a vast one is small to send."""
+    return encoded(Image.new("1", (width, height)))

@@ -1,0 +1,12 @@
+import json
+import subprocess
+import sys
+
+from tests.support import ROOT
+
+
+def test_a_short_soak():
+    command = [sys.executable, ROOT / "scripts/soak.py", "--requests=300", "--concurrency=64"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["answers"]["same"] > 150

@@ -1,0 +1,146 @@
+"""Seeded damage to every kind of input. Only jaxmm's own refusal may come of it."""
+
+import copy
+import json
+import random
+from collections import Counter
+
+import pytest
+from PIL import Image
+
+from jaxmm import RequestError, SamplingParams
+from jaxmm.engine.parser import ReplyParser
+from jaxmm.folder import ModelFolder
+from jaxmm.inputs.idefics3 import Idefics3Rule
+from jaxmm.inputs.messages import parse_prompt
+from jaxmm.inputs.nesting import levels
+from jaxmm.inputs.picture import Picture, _decoders
+from jaxmm.inputs.prompt import Expectation, PromptBuilder
+from jaxmm.inputs.tokenizer import Tokenizer
+from jaxmm.inputs.tools import parse_tools
+from jaxmm.params import PromptOptions
+from jaxmm.runtime.intake import Intake
+from tests.support import TINY, TOOLS, WEATHER, data_url, encoded, noise, user
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    2**70,
+    1.5,
+    float("nan"),
+    "",
+    "data:,",
+    "\0",
+    "\ud800",
+    "<image>",
+    [],
+    {},
+    [[]],
+    {"a": {}},
+]
+
+
+def outcomes(attempt, rounds):
+    found = Counter()
+    for seed in range(rounds):
+        try:
+            attempt(random.Random(seed))
+            found["accepted"] += 1
+        except RequestError:
+            found["refused"] += 1
+    return found.keys()
+
+
+def spliced(rng, data):
+    for _ in range(rng.randint(1, 3)):
+        at, source = (rng.randrange(len(data) + 1) for _ in "ab")
+        data = (
+            data[:at]
+            + data[source : source + rng.choice([0, 1, 4])]
+            + data[at + rng.choice([0, 1, 4]) :]
+        )
+    return data
+
+
+def mutated(rng, value):
+    value = copy.deepcopy(value)
+    for _ in range(rng.randint(1, 2)):
+        place = rng.choice([each for level in levels(value) for each in level if each])
+        key = rng.choice(list(place) if isinstance(place, dict) else range(len(place)))
+        place[key] = copy.deepcopy(rng.choice(ODD))
+    return value
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"])
+def test_images_and_data_urls(format, monkeypatch):
+    monkeypatch.setattr("jaxmm.inputs.picture.MAX_PIXELS", 10**6)  # to keep it quick
+    _decoders()
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = encoded(noise(12, 9), format, exif=exif.tobytes())
+
+    def attempt(rng):
+        url = "data:" + spliced(rng, data_url(data)[5:])
+        picture = Picture(spliced(rng, data) if rng.random() < 0.8 else url)
+        assert picture.decode().size == picture.size
+
+    assert outcomes(attempt, 400) == {"accepted", "refused"}
+
+
+@pytest.mark.parametrize("form", ["json", "xml"])
+def test_messages_tools_and_options(form):
+    folder = ModelFolder(TINY)
+    rule = Idefics3Rule(folder)
+    intake = Intake(PromptBuilder(Tokenizer.load(folder, rule), rule, 2048, 80, {}), {}, 277)
+    intake.tokenizer.template.call_format = form
+    call = {"id": "1", "function": {"name": "now", "arguments": '{"a": 1}'}}
+    image = {"url": data_url(encoded(noise(3, 3))), "detail": "low", "max_image_tokens": 16}
+    valid = {
+        "messages": [
+            *user("Hi", image),
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": "x"},
+        ],
+        "options": {
+            "tools": TOOLS,
+            "tool_choice": {"allowed_tools": {"mode": "auto", "tools": copy.deepcopy(TOOLS[:1])}},
+            "chat_template_kwargs": {"a": 1},
+            "mm_processor_kwargs": {"size": {"longest_edge": 64}},
+        },
+        "params": {
+            "stop": ["a"],
+            "stop_token_ids": [1],
+            "logit_bias": {"1": 1},
+            "n": 2,
+            "structured_outputs": {"json": copy.deepcopy(WEATHER)},
+        },
+    }
+
+    def attempt(rng):
+        part = rng.choice(list(valid))
+        given = {**valid, part: mutated(rng, valid[part])}
+        params, options = SamplingParams(**given["params"]), PromptOptions.parse(given["options"])
+        intake.jobs(parse_prompt(given["messages"]), params, options, 0)
+
+    assert outcomes(attempt, 1200) == {"accepted", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("form", "call"),
+    [
+        ("json", '{"name": "weather", "arguments": {"days": [1, 2e9], "city": "\\ud800"}}'),
+        ("xml", "<function=weather>\n<parameter=days>\n[1]\n</parameter>\n</function>"),
+    ],
+)
+def test_whatever_a_model_writes_is_parsed(form, call):
+    def attempt(rng):
+        use = parse_tools(PromptOptions(tools=mutated(rng, TOOLS)))
+        parser = ReplyParser(Expectation(may_think=True, tools=use, call_format=form))
+        written = spliced(rng, f"<think>a</think>b<tool_call>{call}</tool_call>")
+        for each in parser.feed(written, last=True).calls:
+            assert isinstance(json.loads(each.arguments), dict)
+
+    assert outcomes(attempt, 2000) == {"accepted", "refused"}
