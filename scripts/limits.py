@@ -56,7 +56,7 @@ LIMITS = {
     "Images of 120 million pixels": (
         CHAT,
         lambda n: chat(*[image_part(blank_png(10_950, 10_950), detail="low")] * n),
-        33,
+        16,
         1000,
     ),
     "Stop strings": (CHAT, lambda n: chat("a", stop=["z" * 256] * n), 64, 100_000),

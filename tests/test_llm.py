@@ -2,6 +2,7 @@ import asyncio
 import gc
 import json
 import shutil
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 from jaxmm import LLM, AsyncLLM, EngineError, PlanError, RequestError, SamplingParams, SettingsError
 from jaxmm.engine.grammar import Grammars
 from jaxmm.engine.job import Job
+from jaxmm.inputs.picture import Picture
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.rule import ImageRule
 from jaxmm.inputs.template import ChatTemplate
@@ -179,6 +181,24 @@ def test_a_long_list_holds_few_images_at_once_and_keeps_its_order(tiny_llm, monk
     with pytest.raises(RequestError, match=r"cut short.*conversation 30"):
         tiny_llm.chat([*asks[:30], user(encoded(noise(99, 99), "JPEG")[:-128]), *asks], SHORT)
     wait_until(lambda: is_idle(tiny_llm))
+
+
+def test_vast_images_hold_up_no_other_request(tiny_llm, monkeypatch):
+    monkeypatch.setattr("jaxmm.runtime.workers._HEAVY_PIXELS", 1000)
+    real, gate = Picture.decode, threading.Event()
+
+    def decode(picture, least):
+        assert picture.size == (9, 9) or gate.wait(60)
+        return real(picture, least)
+
+    monkeypatch.setattr(Picture, "decode", decode)
+    with ThreadPoolExecutor(10) as pool:
+        vast = [pool.submit(tiny_llm.chat, user(noise(99, 99)), SHORT) for _ in range(10)]
+        wait_until(lambda: tiny_llm.stats.queued_bytes)
+        assert tiny_llm.chat(user(noise(9, 9)), SHORT).image_tokens
+        assert not any(future.done() for future in vast)
+        gate.set()
+    assert all(future.result().image_tokens for future in vast)
 
 
 @needs_shared

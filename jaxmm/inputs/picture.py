@@ -39,6 +39,10 @@ class SizeOnly(NamedTuple):
     width: int
     height: int
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return padded_size(self.width, self.height)
+
 
 class Picture:
     """An image of which only the header has been read, so that refusing it costs little."""
@@ -66,11 +70,13 @@ class Picture:
         """The first frame, at `size`: upright, on white, and padded if it is very thin.
 
         A JPEG may come at a half, a quarter or an eighth of that, down to the size `least`.
+        It works once, and keeps nothing, so that a prompt holds one full-size picture at a time.
         """
         with _decoding():
             if least and not self._thin:  # this does nothing to other formats, or once it is loaded
                 self._image.draft(None, (least[1], least[0]) if self._orientation >= 5 else least)
             stated, image = self._image.size, _to_rgb(self._image)
+        del self._image
         if sorted(image.size) != sorted(stated):
             raise RequestError("the image is damaged: its pixels and its header differ in size")
         if self._orientation in _UPRIGHT:

@@ -2,9 +2,7 @@
 
 import hashlib
 import math
-import threading
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +11,7 @@ import numpy as np
 from jaxmm.errors import RequestError
 from jaxmm.inputs.backlog import Claim
 from jaxmm.inputs.messages import Conversation, ImagePart, naming
-from jaxmm.inputs.picture import Picture, SizeOnly, padded_size
+from jaxmm.inputs.picture import Picture, SizeOnly
 from jaxmm.inputs.rule import Crop, ImageLayout, ImageRule, ImageSizing
 from jaxmm.inputs.template import THINK, CallFormat
 from jaxmm.inputs.tokenizer import Tokenizer
@@ -21,10 +19,8 @@ from jaxmm.inputs.tools import ToolUse, parse_tools
 from jaxmm.params import PromptOptions
 
 _MOST_IMAGES = 4096  # unless --limit-mm-per-prompt says otherwise
-_MOST_PIXELS = 4 * 10**9  # to decode for one request
+_MOST_PIXELS = 2 * 10**9  # to decode for one request
 _MOST_COUNTED = 2**19  # tokens of text, and of images, in a prompt that passes the context
-_VAST_PIXELS = 50 * 10**6  # decoding more can take a gigabyte, so workers take turns
-_one_vast_picture = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Draft(NamedTuple):
 
     token_ids: list[int]
     expected: Expectation
-    images: list[tuple[ImagePart, Picture | None, ImageLayout]]
+    images: list[tuple[ImagePart, ImageLayout]]
 
 
 @dataclass(frozen=True)
@@ -104,13 +100,9 @@ class PromptBuilder:
         """Given `output_tokens`, it refuses a prompt that leaves the context no room for them."""
         asked = self.rule.sizing(options.max_image_tokens, options.mm_processor_kwargs)
         images = []
-        for part in conversation.images:
+        for part in open_images(conversation.images):
             with naming(part):
-                picture = None if isinstance(part.source, SizeOnly) else Picture(part.source)
-                size = picture.size if picture else padded_size(*part.source)
-                images.append((part, picture, self._layout(size, part, asked)))
-        if output_tokens and sum(math.prod(p.size) for _, p, _ in images if p) > _MOST_PIXELS:
-            raise RequestError(f"The images are over the limit of {_MOST_PIXELS:,} pixels in all.")
+                images.append((part, self._layout(part.source.size, part, asked)))
         layouts = [layout for *_, layout in images]
         image_tokens = sum(layout.embeddings for layout in layouts)
         if image_tokens > (self.max_model_len if output_tokens else _MOST_COUNTED):
@@ -131,22 +123,19 @@ class PromptBuilder:
         placed = list(zip(np.split(slots, np.cumsum(counts, dtype=int)), layouts, strict=False))
 
         images = []
-        for indices, layout in placed:
-            part, picture, _ = draft.images.pop(0)  # to hold one full-size picture at a time
+        for (part, _), (indices, layout) in zip(draft.images, placed, strict=True):
             with naming(part):
-                crops = self._crops(picture, layout)
+                crops = self._crops(part.source, layout)
             rows = sum(len(crop.pixels) for crop in crops) // self.rule.patches_per_row
             order = self.rule.order(layout)
             images.append(PromptImage(_digest(crops, order), crops, indices, order, rows))
         positions = self.rule.positions(len(token_ids), placed)
         return Prompt(token_ids, positions, images, draft.expected)
 
-    def _crops(self, picture: Picture | None, layout: ImageLayout) -> list[Crop]:
-        if picture is None:
+    def _crops(self, picture: Picture | SizeOnly, layout: ImageLayout) -> list[Crop]:
+        if isinstance(picture, SizeOnly):
             raise RequestError("an image's size alone serves only to count tokens")
-        with _one_vast_picture if math.prod(picture.size) > _VAST_PIXELS else nullcontext():
-            image = picture.decode(layout.sizes[0] if self.jpeg_draft else None)
-            return self.rule.crops(image, layout)
+        return self.rule.crops(picture.decode(layout.sizes[0] if self.jpeg_draft else None), layout)
 
     def _encode(
         self, conversation: Conversation, options: PromptOptions, markups: list[str]
@@ -211,6 +200,22 @@ class PromptBuilder:
                 f"{image_tokens} of images and {output} of output. Shorten it, lower "
                 "max_image_tokens or max_tokens, or raise --max-model-len."
             )
+
+
+def open_images(parts: list[ImagePart]) -> list[ImagePart]:
+    """The same, with a `Picture` or a `SizeOnly` as each one's source."""
+    opened = []
+    for part in parts:
+        with naming(part):
+            is_open = isinstance(part.source, Picture | SizeOnly)
+            opened.append(part if is_open else part._replace(source=Picture(part.source)))
+    return opened
+
+
+def pixels_to_decode(opened: list[ImagePart]) -> int:
+    if (pixels := sum(math.prod(part.source.size) for part in opened)) > _MOST_PIXELS:
+        raise RequestError(f"The images are over the limit of {_MOST_PIXELS:,} pixels in all.")
+    return pixels
 
 
 def _digest(crops: list[Crop], order: np.ndarray) -> bytes:

@@ -1,26 +1,22 @@
 """A started model: its plan, the threads that prepare requests, and the loop that runs them."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 from jaxmm.config import Settings, seconds_from
 from jaxmm.errors import EngineError, ModelError
-from jaxmm.inputs.backlog import Claim
 from jaxmm.inputs.fetch import Fetcher
-from jaxmm.inputs.messages import Conversation, ImagePart
+from jaxmm.inputs.messages import Conversation
 from jaxmm.inputs.prompt import PromptBuilder
 from jaxmm.inputs.tokenizer import Tokenizer
 from jaxmm.runtime.checkpoint import open_weights
 from jaxmm.runtime.intake import Intake, default_params
-from jaxmm.runtime.loop import Stats, StepLoop, own_fault
+from jaxmm.runtime.loop import Stats, StepLoop
 from jaxmm.runtime.planner import Planner, open_model
 from jaxmm.runtime.startup import start
-
-# Pillow and the tokenizer release the GIL. Each worker holds one full-size picture at most.
-_WORKERS = min(8, max(2, os.cpu_count() or 1))
+from jaxmm.runtime.workers import Workers
 
 
 def _step_limit(gpu: bool) -> float:
@@ -60,48 +56,20 @@ class Engine:
             prompts, self.generation, blueprint.model.decoder.spec.vocab, settings.max_queued_bytes
         )
         self.loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
-        self._fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
-        self._workers = ThreadPoolExecutor(_WORKERS, "jaxmm-intake")
+        fetcher = Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path)
+        self._workers = Workers(fetcher, self.intake.backlog)
 
     def prepare[T](
-        self, conversation: Conversation, work: Callable[[Conversation], T]
+        self, conversation: Conversation, work: Callable[[Conversation], T], decodes: bool = False
     ) -> Future[T]:
-        """Fetches a conversation's URLs, then does `work` on a worker. Cancelling stops either."""
         if error := self.loop.stats().error:
             raise EngineError(error)
         self.intake.prompts.check_count(conversation.images)
-        result: Future[T] = Future()
-        claim = Claim(self.intake.backlog)
-        fetching = [self._fetcher.fetch(conversation.images, claim)]
-
-        def run(fetched: Future[list[ImagePart]]) -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    if fetched.cancelled():
-                        raise EngineError("The engine has been closed.")
-                    result.set_result(work(conversation._replace(images=fetched.result())))
-                except BaseException as error:
-                    result.set_exception(own_fault(error))
-
-        def hand_over(fetched: Future[list[ImagePart]]) -> None:
-            try:
-                self._workers.submit(run, fetched)
-            except RuntimeError:  # the workers have been shut down
-                run(fetched)
-
-        def tidy(_: object) -> None:
-            # Emptying the list breaks a cycle, which would hold the pixels until a collection.
-            fetching.pop().cancel()
-            claim.release()
-
-        fetching[0].add_done_callback(hand_over)
-        result.add_done_callback(tidy)
-        return result
+        return self._workers.prepare(conversation, work, decodes=decodes)
 
     def stats(self) -> Stats:
         return replace(self.loop.stats(), queued_bytes=self.intake.backlog.held)
 
     def close(self) -> None:
         self.loop.close()
-        self._fetcher.close()
-        self._workers.shutdown(wait=False)
+        self._workers.close()

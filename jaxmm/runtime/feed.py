@@ -113,7 +113,7 @@ class Feed:
     def _prepare(self, entry: _Entry) -> Future[list[Job]]:
         number, conversation, params, first = entry
         work = partial(self._engine.intake.jobs, params=params, options=self._options, first=first)
-        self._futures[number] = self._engine.prepare(conversation, work)
+        self._futures[number] = self._engine.prepare(conversation, work, decodes=True)
         return self._futures[number]
 
     def _prepared(self, number: int, future: Future[list[Job]]) -> None:
