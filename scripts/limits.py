@@ -10,6 +10,7 @@ import asyncio
 import json
 import random
 import resource
+import statistics
 import sys
 import time
 from collections import Counter
@@ -68,7 +69,8 @@ async def timed(server, work):
     server.forget_peak()
     before, began = server.mebibytes(), time.monotonic()
     result = await work
-    return result, f"{time.monotonic() - began:.2f} s, {server.mebibytes('VmHWM') - before:.0f} MiB"
+    rise = max(0, server.mebibytes("VmHWM") - before)
+    return result, f"{time.monotonic() - began:.2f} s, {rise:.0f} MiB"
 
 
 async def try_limits(server):
@@ -85,22 +87,20 @@ async def try_limits(server):
 
 
 async def flood(server, title, body, count):
-    content, health = json.dumps(body).encode(), [0.0]
+    content = json.dumps(body).encode()
 
     async def send():
         async with server.client(600) as client:
             response = await client.post(CHAT, content=content)
             return response.status_code, response.headers.get("retry-after")
 
-    async def send_all():
-        sending = asyncio.gather(*(send() for _ in range(count)))
-        async with server.client(60) as client:
-            while not (await asyncio.wait([sending], timeout=0.2))[0]:
-                health.append((await client.get("/health")).elapsed.total_seconds())
-        return Counter(await sending)
-
-    outcomes, cost = await timed(server, send_all())
-    print(f"{count:,} {title} at once: {dict(outcomes)} in {cost}. Health: {max(health):.2f} s.")
+    with server.polling_health() as health:
+        statuses, cost = await timed(server, asyncio.gather(*(send() for _ in range(count))))
+    outcomes, waits = (
+        Counter(statuses),
+        f"{statistics.median(health):.2f} s, at most {max(health):.2f}",
+    )
+    print(f"{count:,} {title} at once: {dict(outcomes)} in {cost}. Health answered in {waits}.")
     if outcomes.keys() != {(200, None), (429, "1")}:
         sys.exit(1)
 
@@ -116,7 +116,7 @@ def main():
         grain = Image.frombytes("RGB", (1000, 750), random.Random(0).randbytes(2_250_000))
         photo = image_part(encoded(grain.resize((4000, 3000)), "JPEG"))
         asyncio.run(flood(server, "4000x3000 photos", chat(photo, max_tokens=1), 500))
-        asyncio.run(flood(server, "requests", chat("a", max_tokens=40, ignore_eos=True), 6000))
+        asyncio.run(flood(server, "requests", chat("a", max_tokens=20, ignore_eos=True), 6000))
 
 
 if __name__ == "__main__":

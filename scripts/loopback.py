@@ -6,7 +6,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,6 +33,24 @@ class Server:
         text = httpx.get(f"{self.url}/metrics", trust_env=False).text
         families = text_string_to_metric_families(text)
         return {each.name: each.value for family in families for each in family.samples}
+
+    @contextmanager
+    def polling_health(self):
+        """Yields a list of answers' seconds. It polls on a thread of its own."""
+        seconds, done = [0.0], threading.Event()
+
+        def poll():
+            with httpx.Client(base_url=self.url, timeout=60, trust_env=False) as client:
+                while not done.wait(0.2):
+                    seconds.append(client.get("/health").raise_for_status().elapsed.total_seconds())
+
+        with ThreadPoolExecutor(1) as pool:
+            polling = pool.submit(poll)
+            try:
+                yield seconds
+            finally:
+                done.set()
+            polling.result()
 
     def mebibytes(self, field="VmRSS"):
         status = Path(f"/proc/{self.pid}/status").read_text()

@@ -114,7 +114,7 @@ async def abandon(client, body, rng):
 
 async def load(server, options, faults):
     indices, answers, kinds = iter(range(options.requests)), {}, Counter()
-    memory, health = [0.0] * 4, [0.0]  # the most in each quarter of the run; seconds
+    memory = [0.0] * 4  # the most in each quarter of the run
 
     async def work():
         async with server.client(600) as client:
@@ -135,13 +135,8 @@ async def load(server, options, faults):
                 memory[quarter] = max(memory[quarter], server.mebibytes())
                 kinds[kind] += 1
 
-    async with server.client(600) as client:
-        working = asyncio.gather(*(work() for _ in range(options.concurrency)))
-        while not (await asyncio.wait([working], timeout=0.5))[0]:
-            began = time.monotonic()
-            (await client.get("/health")).raise_for_status()
-            health.append(time.monotonic() - began)
-        await working
+    with server.polling_health() as health:
+        await asyncio.gather(*(work() for _ in range(options.concurrency)))
     return answers, {
         "requests": dict(kinds),
         "host_mib_by_quarter": [round(each) for each in memory],

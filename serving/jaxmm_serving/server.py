@@ -1,5 +1,6 @@
 """Runs the application until a signal or the engine's failure ends it."""
 
+import gc
 import logging
 import signal
 import socket
@@ -54,6 +55,8 @@ def run(app: FastAPI, listener: socket.socket) -> None:
         listener.listen(config.backlog)
     except OSError as error:  # another server bound the port while this one was starting
         raise SettingsError(f"Cannot listen on the port: {error.strerror}.") from None
+    gc.collect()
+    gc.freeze()  # or each full collection would stop all threads to walk what start-up made
     host, port, *_ = listener.getsockname()
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     console.print(f"Serving at {url}/v1, with a chat page at {url}/", soft_wrap=True)
