@@ -11,6 +11,8 @@ state: float32 `[slots, key_heads, group, key_dim, value_dim]`, updated in place
     entry may hold NaN.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -87,9 +89,8 @@ def _unit_lower_inverse(below: Array) -> Array:
 
     def double(level: Array, inverse: Array) -> Array:
         corners = jnp.where(apart >> level == 1, below, 0)
-        return inverse - _product(
-            "...ij,...jk->...ik", _product("...ij,...jk->...ik", inverse, corners), inverse
-        )
+        times = partial(jnp.matmul, precision="highest")
+        return inverse - times(times(inverse, corners), inverse)
 
     identity = jnp.broadcast_to(jnp.eye(len(index)), below.shape)
     return lax.fori_loop(0, (len(index) - 1).bit_length(), double, identity)

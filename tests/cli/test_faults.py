@@ -17,7 +17,7 @@ COMMIT = "a" * 40
 
 
 class CuttingHub(BaseHTTPRequestHandler):
-    """Serves the tiny model under any name, but hangs up halfway through one file."""
+    """Serves the tiny model under any name, but hangs up after one file's headers."""
 
     def do_HEAD(self):
         name = self.path.partition("?")[0].rpartition("/")[2]

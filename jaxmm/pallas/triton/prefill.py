@@ -18,6 +18,7 @@ from jaxmm.pallas.kernel import Launch
 from jaxmm.pallas.layout import PagedBatch
 from jaxmm.pallas.triton import flash, paged
 from jaxmm.pallas.triton.call import call, like
+from jaxmm.pallas.triton.ragged import most_tiles
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def work_list(batch: PagedBatch, tokens: int, group: int, rows: int) -> Array:
     starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
     is_chunk = jnp.arange(requests) >= batch.num_decodes
     counts = jnp.where(is_chunk, ((ends - starts) * group + rows - 1) // rows, 0)
-    most = (tokens * group + min(requests, tokens) * (rows - 1)) // rows
+    most = most_tiles(tokens * group, min(requests, tokens), rows)
 
     request, number, used = paged.deal(counts, most)
     first = starts[request] * group + number * rows
