@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import json
+import queue
 import shutil
 import threading
 import weakref
@@ -12,7 +13,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxmm import LLM, AsyncLLM, EngineError, PlanError, RequestError, SamplingParams, SettingsError
+from jaxmm import (
+    LLM,
+    AsyncLLM,
+    EngineError,
+    OverloadedError,
+    PlanError,
+    RequestError,
+    SamplingParams,
+    SettingsError,
+)
 from jaxmm.engine.grammar import Grammars
 from jaxmm.engine.job import Job
 from jaxmm.inputs.picture import Picture
@@ -199,6 +209,34 @@ def test_vast_images_hold_up_no_other_request(tiny_llm, monkeypatch):
         assert not any(future.done() for future in vast)
         gate.set()
     assert all(future.result().image_tokens for future in vast)
+
+
+def test_an_abandoned_request_stops_being_decoded(tiny_llm, monkeypatch):
+    real, outcomes, futures = Picture.decode, [], queue.SimpleQueue()
+
+    def decode(picture, least):
+        if not outcomes:
+            futures.get(timeout=60).cancel()
+        outcomes.append("tried")
+        return real(picture, least)
+
+    monkeypatch.setattr(Picture, "decode", decode)
+    feed = tiny_llm._feed(user(*[noise(9, 9)] * 3), SHORT, {})
+    with feed.preparing() as [future]:
+        futures.put(future)
+        wait_until(lambda: outcomes and is_idle(tiny_llm))
+    assert outcomes == ["tried"]
+
+
+def test_a_call_that_is_alone_is_never_refused_for_the_queues_size(tmp_path):
+    (picture := tmp_path / "a.png").write_bytes(HOUSE.read_bytes())
+    with LLM(TINY, **SMALL, max_queued_bytes=100, allowed_local_media_path=str(tmp_path)) as llm:
+        assert len(llm.chat([user(picture.as_uri())] * 3, SHORT)) == 3
+        other = llm.stream(user("a"), ENDLESS)
+        with pytest.raises(OverloadedError, match="--max-queued-bytes"):
+            llm.chat(user("b"), SHORT)
+        del other
+        assert llm.chat(user("b"), SHORT).token_ids
 
 
 @needs_shared

@@ -1,7 +1,6 @@
 """Bounds the host memory that unfinished requests hold."""
 
 import threading
-from dataclasses import dataclass
 
 from jaxmm.errors import OverloadedError
 from jaxmm.units import format_bytes
@@ -10,31 +9,42 @@ from jaxmm.units import format_bytes
 class Backlog:
     def __init__(self, limit: int | None) -> None:
         self.limit, self.held = limit, 0
-        self.lock = threading.RLock()  # the collector may release a claim at any time
+        self._by_owner: dict[object, int] = {}
+        self._lock = threading.RLock()  # the collector may release a claim at any time
 
-
-@dataclass
-class Claim:
-    """One request's share. It is never refused while it is alone, or it could never be served."""
-
-    backlog: Backlog
-    size: int = 0
-
-    def add(self, size: int) -> None:
-        backlog = self.backlog
-        with backlog.lock:
-            if backlog.limit and backlog.held > self.size and backlog.held + size > backlog.limit:
+    def change(self, owner: object, size: int) -> None:
+        """An owner that is alone is never refused, or it could never be served."""
+        with self._lock:
+            own = self._by_owner.get(owner, 0)
+            if self.limit and size > 0 and own < self.held and self.held + size > self.limit:
                 raise OverloadedError(
-                    f"The queue holds {format_bytes(backlog.held)}, and --max-queued-bytes leaves "
+                    f"The queue holds {format_bytes(self.held)}, and --max-queued-bytes leaves "
                     "no room for this request. Try again shortly."
                 )
-            backlog.held += size
-            self.size += size
+            self.held += size
+            if total := self._by_owner.pop(owner, 0) + size:
+                self._by_owner[owner] = total
+
+
+class Claim:
+    """A part of what one call holds. It takes nothing more once it has been released."""
+
+    def __init__(self, backlog: Backlog, owner: object = None) -> None:
+        self._backlog, self._owner = backlog, owner or object()
+        self._size: int | None = 0
+        self._lock = threading.RLock()
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            if self._size is not None:
+                self._backlog.change(self._owner, size)
+                self._size += size
 
     def release(self) -> None:
-        with self.backlog.lock:
-            self.backlog.held -= self.size
-            self.size = 0
+        with self._lock:
+            size, self._size = self._size, None
+        if size:
+            self._backlog.change(self._owner, -size)
 
     def __del__(self) -> None:
         self.release()

@@ -34,6 +34,7 @@ class Conversation(NamedTuple):
     turns: list[dict[str, Any]]  # as chat templates take them: each content is a list of parts
     images: list[ImagePart]
     raw: RawPrompt | None = None  # in place of turns
+    owner: object = None  # of its claims on host memory; the same throughout one call
 
 
 @contextmanager

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxmm.errors import RequestError
+from jaxmm.inputs import png
+from jaxmm.inputs.rgb import to_rgb
 from jaxmm.units import cdiv
 
 MAX_PIXELS = 120_000_000
@@ -48,17 +49,14 @@ class Picture:
     """An image of which only the header has been read, so that refusing it costs little."""
 
     def __init__(self, source: Any) -> None:
+        # Only the source is kept, since an open decoder can hold far more than its file's size.
         with _decoding():
-            if isinstance(source, Image.Image):
-                with _shared_image_lock:
-                    source.load()
-                self._image = source
-            else:
-                self._image = Image.open(io.BytesIO(_read(source)), formats=_decoders())
-        width, height = self._image.size
+            self._source: Image.Image | bytes | None = _read(source)
+            image = self._open()
+        width, height = image.size
         if not 0 < width * height <= MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
-        self._orientation = _orientation(self._image)
+        self._orientation = _orientation(image)
         if self._orientation >= 5:
             width, height = height, width
         self.size = padded_size(width, height)
@@ -70,13 +68,12 @@ class Picture:
         """The first frame, at `size`: upright, on white, and padded if it is very thin.
 
         A JPEG may come at a half, a quarter or an eighth of that, down to the size `least`.
-        It works once, and keeps nothing, so that a prompt holds one full-size picture at a time.
         """
         with _decoding():
+            image = self._open()
             if least and not self._thin:  # this does nothing to other formats, or once it is loaded
-                self._image.draft(None, (least[1], least[0]) if self._orientation >= 5 else least)
-            stated, image = self._image.size, _to_rgb(self._image)
-        del self._image
+                image.draft(None, (least[1], least[0]) if self._orientation >= 5 else least)
+            stated, image = image.size, to_rgb(image)
         if sorted(image.size) != sorted(stated):
             raise RequestError("the image is damaged: its pixels and its header differ in size")
         if self._orientation in _UPRIGHT:
@@ -88,6 +85,20 @@ class Picture:
             image, ((padded.width - image.width) // 2, (padded.height - image.height) // 2)
         )
         return padded
+
+    def discard(self) -> None:
+        """Frees the source. Another thread that goes on to decode it is stopped by an error."""
+        self._source = None
+
+    def _open(self) -> Image.Image:
+        if (source := self._source) is None:
+            raise RequestError("the request has been abandoned")
+        if isinstance(source, Image.Image):
+            with _shared_image_lock:
+                source.load()
+            return source
+        data = png.trimmed(source) if source.startswith(png.SIGNATURE) else source
+        return Image.open(io.BytesIO(data), formats=_decoders())
 
 
 def padded_size(width: int, height: int) -> tuple[int, int]:
@@ -121,7 +132,9 @@ def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
-def _read(source: Any) -> bytes:
+def _read(source: Any) -> Image.Image | bytes:
+    if isinstance(source, Image.Image):
+        return source
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str) and is_data_url(source):
@@ -160,17 +173,3 @@ def _orientation(image: Image.Image) -> int:
         return value if value in _UPRIGHT else 1
     except Exception:  # a damaged EXIF block does not spoil the pixels
         return 1
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    image.load()
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        values = np.asarray(image).astype(np.int32)
-        grey = (values.clip(0, 65535) + 128) // 257
-        grey[values == image.info.get("transparency", -1)] = 255
-        image = Image.fromarray(grey.astype(np.uint8))
-    if image.has_transparency_data:
-        straight = image.convert("LA") if image.mode == "La" else image
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, straight.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")

@@ -44,14 +44,15 @@ class Feed:
         self._engine, self._options, self._numbered = engine, options, numbered
         self._now, self._later = list[_Entry](), deque[_Entry]()
         self.choices = [params.n or 1 for _, params in prompts]
-        self.unfinished, room = 0, engine.plan.max_num_seqs + _AHEAD
+        self.unfinished, room, owner = 0, engine.plan.max_num_seqs + _AHEAD, object()
         for number, (prompt, params) in enumerate(prompts):
             try:
-                entry = _Entry(number, parse_prompt(prompt), params, self.unfinished)
-                engine.intake.prompts.check_count(entry.conversation.images)
+                conversation = parse_prompt(prompt)._replace(owner=owner)
+                engine.intake.prompts.check_count(conversation.images)
             except RequestError as error:
                 raise self._placed(error, number) from error.__cause__
-            images = bool(entry.conversation.images)
+            entry = _Entry(number, conversation, params, self.unfinished)
+            images = bool(conversation.images)
             room -= images
             (self._later if images and room < 0 else self._now).append(entry)
             self.unfinished += self.choices[number]

@@ -61,7 +61,7 @@ class Intake:
         """One for each of `n` choices, with indices from `first`. They share one prompt."""
         draft = self._draft(conversation, params, options)
         matcher = self._grammars.matcher(params, draft.expected)
-        claim = Claim(self.backlog)  # it lasts as long as the prompt does
+        claim = Claim(self.backlog, conversation.owner)  # it lasts as long as the prompt does
         claim.add(self.prompts.host_bytes(draft, params.n or 1))
         try:
             prompt = self.prompts.finish(draft)._replace(claim=claim)

@@ -4,18 +4,34 @@ import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, field
+from typing import Any
 
 from jaxmm.errors import EngineError
 from jaxmm.inputs.backlog import Backlog, Claim
 from jaxmm.inputs.fetch import Fetcher
 from jaxmm.inputs.messages import Conversation, ImagePart
+from jaxmm.inputs.picture import Picture
 from jaxmm.inputs.prompt import open_images, pixels_to_decode
 from jaxmm.runtime.loop import own_fault
 
 # Pillow and the tokenizer release the GIL. Each thread holds one full-size picture at most.
 _THREADS = min(8, max(2, os.cpu_count() or 1))
 _HEAVY_PIXELS = 64 * 10**6  # about a second's work
+_CLOSED = "The engine has been closed."
+
+
+@dataclass
+class _Task:
+    conversation: Conversation
+    work: Callable[[Conversation], Any]
+    decodes: bool
+    fetched: Future[list[ImagePart]]
+    claim: Claim
+    opened: list[ImagePart] = field(default_factory=list)
+
+
+type _Stage = Callable[[Future[Any], _Task], None]
 
 
 class Workers:
@@ -23,53 +39,62 @@ class Workers:
         self._fetcher, self._backlog = fetcher, backlog
         self._usual = ThreadPoolExecutor(_THREADS, "jaxmm-intake")
         self._heavy = ThreadPoolExecutor(_THREADS // 2, "jaxmm-heavy-intake")
+        # The pools' queues hold only the futures, so a task is freed as soon as it is cancelled.
+        self._tasks: dict[Future[Any], _Task] = {}
 
     def prepare[T](
         self, conversation: Conversation, work: Callable[[Conversation], T], *, decodes: bool
     ) -> Future[T]:
         """Fetches its URLs, reads its images' headers, then does `work`. Cancelling stops that."""
         result: Future[T] = Future()
-        claim = Claim(self._backlog)
-        fetching = [self._fetcher.fetch(conversation.images, claim)]
-
-        def measure(fetched: Future[list[ImagePart]]) -> None:
-            if fetched.cancelled():
-                raise EngineError("The engine has been closed.")
-            opened = conversation._replace(images=open_images(fetched.result()))
-            if decodes and pixels_to_decode(opened.images) > _HEAVY_PIXELS:
-                _submit(self._heavy, result, lambda: result.set_result(work(opened)))
-            else:
-                result.set_result(work(opened))
-
-        def tidy(_: object) -> None:
-            # Emptying the list breaks a cycle, which would hold the pixels until a collection.
-            fetching.pop().cancel()
-            claim.release()
-
-        fetching[0].add_done_callback(lambda f: _submit(self._usual, result, partial(measure, f)))
-        result.add_done_callback(tidy)
+        claim = Claim(self._backlog, conversation.owner)
+        fetched = self._fetcher.fetch(conversation.images, claim)
+        self._tasks[result] = _Task(conversation, work, decodes, fetched, claim)
+        result.add_done_callback(self._forget)
+        fetched.add_done_callback(lambda _: self._queue(self._usual, result, self._measure))
         return result
 
     def close(self) -> None:
-        self._fetcher.close()
         for pool in (self._usual, self._heavy):
             pool.shutdown(wait=False)
+        for result in list(self._tasks):
+            _fail(result, EngineError(_CLOSED))
+        self._fetcher.close()
 
+    def _measure(self, result: Future[Any], task: _Task) -> None:
+        task.opened = open_images(task.fetched.result())
+        if task.decodes and pixels_to_decode(task.opened) > _HEAVY_PIXELS:
+            self._queue(self._heavy, result, _work)
+        elif not result.done():
+            _work(result, task)
 
-def _submit[T](pool: ThreadPoolExecutor, result: Future[T], stage: Callable[[], None]) -> None:
-    def fail(error: Exception) -> None:
-        with contextlib.suppress(InvalidStateError):
-            result.set_exception(error)
+    def _queue(self, pool: ThreadPoolExecutor, result: Future[Any], stage: _Stage) -> None:
+        def run() -> None:
+            try:
+                if task := self._tasks.get(result):
+                    stage(result, task)
+            except BaseException as error:
+                if not result.done():
+                    _fail(result, own_fault(error))
 
-    def run() -> None:
         try:
-            if not result.cancelled():
-                stage()
-        except BaseException as error:
-            if not result.cancelled():
-                fail(own_fault(error))
+            pool.submit(run)
+        except RuntimeError:  # it has been shut down
+            _fail(result, EngineError(_CLOSED))
 
-    try:
-        pool.submit(run)
-    except RuntimeError:  # it has been shut down
-        fail(EngineError("The engine has been closed."))
+    def _forget(self, result: Future[Any]) -> None:
+        task = self._tasks.pop(result)
+        task.fetched.cancel()
+        task.claim.release()
+        for part in task.opened:
+            if isinstance(part.source, Picture):
+                part.source.discard()
+
+
+def _work(result: Future[Any], task: _Task) -> None:
+    result.set_result(task.work(task.conversation._replace(images=task.opened)))
+
+
+def _fail(result: Future[Any], error: Exception) -> None:
+    with contextlib.suppress(InvalidStateError):  # it has just ended
+        result.set_exception(error)

@@ -14,6 +14,7 @@ from jaxmm.llm import AsyncLLM
 from jaxmm.progress import console
 
 _RED_SECONDS = 5  # how long a failed server stays up, so that probes and clients can see why
+_UNREAD_SECONDS = 60
 _IDLE_SECONDS = 75  # longer than routers keep a connection, so that they never reuse a closed one
 
 
@@ -43,6 +44,7 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     config = uvicorn.Config(
         app,
         access_log=False,
+        lifespan="off",
         log_level="warning",
         timeout_keep_alive=_IDLE_SECONDS,
         ws="none",
@@ -51,6 +53,8 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     server = _Server(config, llm)
     # uvicorn raises the signal again once it has drained, under the handler that it found.
     signal.signal(signal.SIGTERM, server.handle_exit)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or an unread reply would stay, even past a SIGTERM
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     try:
         listener.listen(config.backlog)
     except OSError as error:  # another server bound the port while this one was starting

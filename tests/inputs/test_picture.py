@@ -115,3 +115,39 @@ def test_a_jpeg_draft_is_smaller_but_never_below_what_is_needed(orientation, lea
     draft, whole = Picture(data).decode(least), Picture(data).decode()
     assert draft.size == size
     assert np.abs(np.asarray(draft, int) - np.asarray(whole.resize(size), int)).max() <= 3
+
+
+def png_of(depth, colour_type, row, width, before=(), after=()):
+    """One row of pixels, with more chunks before and after it."""
+    header = struct.pack(">IIBBBBB", width, 1, depth, colour_type, 0, 0, 0)
+    chunks = (b"IHDR", header), *before, (b"IDAT", zlib.compress(b"\0" + row)), *after
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(f">I4s{len(data)}sI", len(data), kind, data, zlib.crc32(kind + data))
+        for kind, data in (*chunks, (b"IEND", b""))
+    )
+
+
+VAST_TEXT = zlib.compress(b" " * 2**22)
+MIRRORED = b"MM\0*" + struct.pack(">IHHHIHHI", 8, 1, 0x0112, 3, 1, 2, 0, 0)
+MIRRORED_XMP = b"XML:com.adobe.xmp\0\1\0\0\0" + zlib.compress(b'<x tiff:Orientation="2"/>')
+DEEP_GREY = Image.fromarray(np.array([[0, 100 * 257]], np.uint16))
+
+
+@pytest.mark.parametrize(
+    ("source", "levels"),
+    [
+        (png_of(8, 0, b"\1\2", 2, [(b"zTXt", b"XML:com.adobe.xmp\0\0" + VAST_TEXT)]), [1, 2]),
+        (png_of(8, 0, b"\1\2", 2, [(b"iCCP", b"a\0\0" + VAST_TEXT)]), [1, 2]),
+        (png_of(8, 0, b"\1\2", 2, after=[(b"eXIf", MIRRORED)]), [2, 1]),
+        (png_of(8, 0, b"\1\2", 2, [(b"iTXt", MIRRORED_XMP)]), [2, 1]),
+        (png_of(4, 0, b"\x12", 2, [(b"tRNS", b"\0\2")]), [17, 255]),
+        (png_of(16, 2, b"\0\0" * 3 + b"\x40\0" * 3, 2, [(b"tRNS", b"\x40\0" * 3)]), [0, 255]),
+        (encoded(Image.fromarray(np.array([[0.2, 1]], np.float32)), "TIFF"), [51, 255]),
+        (Image.fromarray(np.array([[7, 200]], np.int32)), [7, 200]),
+        (DEEP_GREY.convert("I"), [0, 100]),
+        (encoded(DEEP_GREY, "TIFF", tiffinfo={262: 0}), [255, 155]),
+    ],
+    ids=range(10),
+)
+def test_metadata_colour_keys_and_wide_levels(source, levels):
+    assert np.asarray(Picture(source).decode())[0, :, 0].tolist() == levels

@@ -89,3 +89,20 @@ def test_a_full_queue_answers_429_until_it_empties(tight, images, limit):
     assert all(limit in refusal(each, 429) and each.headers["retry-after"] for each in refused)
     for _ in range(5):  # more than fit at once, so a claim that stayed would show
         assert tight.post(CHAT, json={**body, "max_tokens": 1}).is_success
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="it needs Linux")
+def test_a_reply_that_is_never_read_does_not_hold_up_a_stop(thinker, tmp_path):
+    code = "import jaxmm_serving.server as s, jaxmm.cli as c; s._UNREAD_SECONDS = 1; c.main()"
+    body = json.dumps({"prompt": "a" * 500_000, "return_token_strs": True})
+    request = f"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    with (
+        serving(tmp_path / "log", thinker, *flags_of(SMALL), program=("-c", code)) as server,
+        socket.socket() as client,
+    ):
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        client.connect(("127.0.0.1", httpx.URL(server.url).port))
+        client.sendall(request.encode() * 3)
+        assert client.recv(12) == b"HTTP/1.1 200"
+        server.terminate()
+        assert server.wait(50) == 0

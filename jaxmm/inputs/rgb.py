@@ -1,0 +1,43 @@
+"""From any of Pillow's modes to 8-bit RGB on white."""
+
+import numpy as np
+from PIL import ExifTags, Image
+
+_LEVEL_STEPS = {"L;2": 85, "L;4": 17}  # by which Pillow widens a PNG's levels
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    _match_colour_key(image)
+    image.load()
+    if image.mode.startswith(("I", "F")):  # which convert() would clip at 255
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        straight = image.convert("LA") if image.mode == "La" else image
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, straight.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _match_colour_key(image: Image.Image) -> None:
+    """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparency."""
+    key, tiles = image.info.get("transparency"), getattr(image, "tile", None)
+    if key is None or image.format != "PNG" or not tiles:
+        return
+    if (stored := tiles[0].args) == "RGB;16B":
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+    elif stored in _LEVEL_STEPS and key * _LEVEL_STEPS[stored] <= 255:
+        image.info["transparency"] = key * _LEVEL_STEPS[stored]
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """A 16-bit mode states its range. For 32 bits and floats, the brightest value must tell."""
+    values = np.nan_to_num(np.asarray(image))
+    ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
+    white = next((top for top in ranges if values.max() <= top), ranges[-1])
+    levels = values.clip(0, white).astype(np.float32) * np.float32(255 / white)
+    grey = np.rint(levels, out=levels).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        grey = 255 - grey  # in such a TIFF zero is white, which Pillow heeds only up to 8 bits
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)
