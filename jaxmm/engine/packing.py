@@ -11,7 +11,7 @@ from jaxmm.engine.request import Request
 from jaxmm.engine.scheduler import Chunk, PlacedImage, Step
 from jaxmm.engine.wire import HISTORY, MAX_COUNT, SAMPLING
 from jaxmm.inputs.rule import Crop
-from jaxmm.units import PAGE
+from jaxmm.units import PAGE, cdiv
 
 _WELL_FILLED = 0.85
 
@@ -83,7 +83,8 @@ def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> No
     indices = np.arange(start, end)
     out["token_ids"][rows] = request.token_ids[start:end]
     out["long_context"][rows] = request.long_context
-    out["kv_slots"][rows] = np.array(request.pages)[indices // PAGE] * PAGE + indices % PAGE
+    pages = np.array(request.pages[start // PAGE : cdiv(end, PAGE)])
+    out["kv_slots"][rows] = pages[indices // PAGE - start // PAGE] * PAGE + indices % PAGE
     # After a preemption the chunk may run on from the prompt into the output.
     positions, in_prompt = out["positions"][:, rows], request.prompt.positions[:, start:end]
     positions[:] = indices + request.position_shift
