@@ -154,13 +154,16 @@ def _prepare(
         return
     index = tl.arange(0, CHUNK)
     i, j = index[:, None], index[None, :]
-    tokens, real = (first + index).to(tl.int64), first + index < end
-    rows = tokens * HEADS + tl.program_id(1)
+    # Only the chunk's own offset is 64-bit, which spares registers.
+    first_row = first.to(tl.int64) * HEADS + tl.program_id(1)
+    gates_ptr, scales_ptr = gates_ptr + 2 * first_row, scales_ptr + 3 * first_row
+    rows, real = index * HEADS, first + index < end
 
     # Rows of zeros change nothing, so they fill the chunk.
     g = tl.load(gates_ptr + 2 * rows, real, other=0.0)
     beta = tl.load(gates_ptr + 2 * rows + 1, real, other=0.0)
-    queries = _head(qkv_ptr, tokens, HEADS, GROUP, KEY, VALUE)[0][:, None]
+    queries = _head(qkv_ptr, first.to(tl.int64), HEADS, GROUP, KEY, VALUE)[0]
+    queries += i * (HEADS // GROUP * (2 * KEY + GROUP * VALUE))
     total, last = tl.cumsum(g, 0), tl.sum(g, 0)
     tl.store(scales_ptr + 3 * rows + 2, tl.exp(total), real)
 
@@ -175,18 +178,18 @@ def _prepare(
         inverse -= tl.dot(product, inverse, input_precision=PRECISION)
     inverse *= k_scale[:, None] * beta[None, :]
 
-    mixes = mixes_ptr + rows[:, None] * (CHUNK + KEY)
-    reads, q_scale = _with_keys(queries, queries + KEY, real, total, KEY, PIECE)
-    tl.store(scales_ptr + 3 * rows + 1, q_scale * KEY**-0.5 * tl.exp(total), real)
-    tl.store(
-        mixes + j, tl.dot(reads, inverse, input_precision=PRECISION) * KEY**-0.5, real[:, None]
-    )
+    mixes = mixes_ptr + first_row * (CHUNK + KEY) + rows[:, None] * (CHUNK + KEY)
     lasting = tl.trans(inverse * tl.exp(last - total)[:, None])
     for at in range(0, KEY, PIECE):
         piece = at + tl.arange(0, PIECE)[None, :]
         keys = tl.load(queries + KEY + piece, real[:, None], 0.0).to(tl.float32)
         writes = tl.dot(lasting, keys, input_precision=PRECISION)
         tl.store(mixes + CHUNK + piece, writes, real[:, None])
+    reads, q_scale = _with_keys(queries, queries + KEY, real, total, KEY, PIECE)
+    tl.store(scales_ptr + 3 * rows + 1, q_scale * KEY**-0.5 * tl.exp(total), real)
+    tl.store(
+        mixes + j, tl.dot(reads, inverse, input_precision=PRECISION) * KEY**-0.5, real[:, None]
+    )
 
 
 @triton.jit
@@ -218,22 +221,23 @@ def _scan(
         tokens = (first + tl.arange(0, CHUNK)[:, None]).to(tl.int64)
         real, rows = tokens < end, tokens * HEADS + tl.program_id(1)
         query, value = _head(qkv_ptr, tokens, HEADS, GROUP, KEY, VALUE)
-        q = tl.load(query + tl.arange(0, KEY)[None, :], real, 0.0)
-        k = tl.load(query + KEY + tl.arange(0, KEY)[None, :], real, 0.0)
         mixes = mixes_ptr + rows * (CHUNK + KEY)
-        reads = tl.load(mixes + tl.arange(0, CHUNK)[None, :], real, 0.0)
-        writes = tl.load(mixes + CHUNK + tl.arange(0, KEY)[None, :], real, 0.0)
         k_scale = tl.load(scales_ptr + 3 * rows, real, 0.0)
         q_scale = tl.load(scales_ptr + 3 * rows + 1, real, 0.0)
         last_row = (tl.minimum(first + CHUNK, end) - 1).to(tl.int64) * HEADS + tl.program_id(1)
         kept = tl.load(scales_ptr + 3 * last_row + 2)
 
-        narrow = state.to(k.dtype)
+        # Each matrix is loaded as it is needed: in float32, all four would not fit shared memory.
+        narrow = state.to(qkv_ptr.dtype.element_ty)
+        k = tl.load(query + KEY + tl.arange(0, KEY)[None, :], real, 0.0)
         recalled = k_scale * tl.dot(k, narrow, input_precision="ieee")
         errors = (tl.load(value + columns, real, 0.0) - recalled).to(k.dtype)
+        q = tl.load(query + tl.arange(0, KEY)[None, :], real, 0.0)
         out = q_scale * tl.dot(q, narrow, input_precision="ieee")
+        reads = tl.load(mixes + tl.arange(0, CHUNK)[None, :], real, 0.0)
         out = tl.dot(reads, errors, out, input_precision="ieee")
         tl.store(out_ptr + rows * VALUE + columns, out, real)
+        writes = tl.load(mixes + CHUNK + tl.arange(0, KEY)[None, :], real, 0.0)
         state = tl.dot(tl.trans(writes), errors, state * kept, input_precision="ieee")
     tl.store(states, state)
 
