@@ -16,6 +16,10 @@ import numpy as np
 # Triton 3.9 defaults to a PTX version that CUDA 12.9 and 13.0 cannot read. This is 12.9's newest.
 PTX_VERSION = 88
 
+# For a 16-bit product of one row with a float32 result, JAX 0.11 first copies the whole matrix to
+# float32. It does not for two rows.
+ONE_ROW_COPIES_WEIGHTS = jax.__version_info__ < (0, 12)
+
 # Triton's interpreter rewires `triton.language` for the whole process while it runs, so it must
 # overlap neither itself nor the compiler.
 _TRITON_LANGUAGE = threading.RLock()

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.compat import ONE_ROW_COPIES_WEIGHTS
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.ops.selection import Selection
 from jaxmm.pallas.kernel import Site
@@ -33,6 +34,9 @@ class Ops:
     def linear(self, x: Array, weight: Array, dtype: Any = None) -> Array:
         """`x[rows, in]` times `weight[*out, in]`."""
         dtype, matrix = dtype or x.dtype, weight.reshape(-1, weight.shape[-1])
+        widens = x.dtype != jnp.float32 and (dtype == jnp.float32 or not self.selection.gpu)
+        if len(x) == 1 and widens and ONE_ROW_COPIES_WEIGHTS:
+            return self.linear(jnp.pad(x, ((0, 1), (0, 0))), weight, dtype)[:1]
         y = _product(x, matrix, dtype) if self.selection.gpu else _cpu_product(x, matrix)
         return y.astype(dtype).reshape(len(x), *weight.shape[:-1])
 

@@ -114,6 +114,20 @@ def test_a_layer_takes_few_launches_and_copies_no_weight_or_page(tmp_path, name,
     assert 8 <= each.total() <= most
 
 
+@needs_gpu_compiler
+@pytest.mark.parametrize("name", ["decode_1", "sample_1"])
+def test_a_lone_request_copies_no_weight(tmp_path, name):
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+    sizes |= {"num_key_value_heads": 4, "num_hidden_layers": 1}
+    config = {"model_type": "qwen2_5_vl", "text_config": sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    workload = Planner(open_model(tmp_path, Settings()), Settings(), "h100").workload
+    programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=8)
+    [program] = [program for program in programs if program.name == name]
+    compiled = workload.compiler.lower(program, resident).compile(compiler_options())
+    assert compiled.memory_analysis().temp_size_in_bytes < (32 + 24) * MIB
+
+
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_a_pool_that_is_not_updated_in_place_is_refused():
     program = Program("shrinks", "text", lambda pool: (pool[1:], None), (), ("caches",), ())
