@@ -50,7 +50,9 @@ def as_transformers(model, runs, dummy):
     else:
         network = auto.from_pretrained(model, dtype=dtype).to(device)
         processor = transformers.AutoProcessor.from_pretrained(model)
-    processor.tokenizer.padding_side = "left"
+    tokenizer = processor.tokenizer
+    tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.pad_token or tokenizer.eos_token
+    network.generation_config.pad_token_id = tokenizer.pad_token_id
 
     def answer(batch):
         histories, pictures, tokens = [[] for _ in batch], [[] for _ in batch], 0
