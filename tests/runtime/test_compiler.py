@@ -87,25 +87,29 @@ def test_a_program_is_one_cuda_graph_so_the_host_never_waits_inside_it(tmp_path,
     assert re.findall(r"^\d+: (\w+)", dump.read_text(), re.M) == ["kCommandBuffer"]
 
 
+def compile_without_copies(folder, layers, name):
+    """Dumps one program of a decoder of Qwen2.5-VL-7B's shape into `folder`."""
+    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
+    sizes |= {"num_key_value_heads": 4, "num_hidden_layers": layers}
+    config = {"model_type": "qwen2_5_vl", "text_config": sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    workload = Planner(open_model(folder, Settings()), Settings(), "h100").workload
+    programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=4096)
+    [program] = [program for program in programs if program.name == name]
+    options = {**compiler_options(), "xla_dump_to": str(folder)}
+    compiled = workload.compiler.lower(program, resident).compile(options)
+    # Beyond cuBLAS's workspace, there is no room for the smallest matrix or a layer's pages.
+    assert compiled.memory_analysis().temp_size_in_bytes < (32 + 24) * MIB
+
+
 @needs_gpu_compiler
 @pytest.mark.parametrize(("name", "most"), [("decode_8", 11), ("mixed_128", 15)])
 def test_a_layer_takes_few_launches_and_copies_no_weight_or_page(tmp_path, name, most):
-    """For a decoder of Qwen2.5-VL-7B's shape, from the difference between two depths."""
+    """From the difference between two depths."""
 
     def launches(layers):
-        sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
-        sizes |= {"num_key_value_heads": 4, "num_hidden_layers": layers}
         (folder := tmp_path / str(layers)).mkdir()
-        (folder / "config.json").write_text(
-            json.dumps({"model_type": "qwen2_5_vl", "text_config": sizes})
-        )
-        workload = Planner(open_model(folder, Settings()), Settings(), "h100").workload
-        programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=4096)
-        [program] = [program for program in programs if program.name == name]
-        options = {**compiler_options(), "xla_dump_to": str(folder)}
-        compiled = workload.compiler.lower(program, resident).compile(options)
-        # Beyond cuBLAS's workspace, there is no room for the smallest matrix or a layer's pages.
-        assert compiled.memory_analysis().temp_size_in_bytes < (32 + 24) * MIB
+        compile_without_copies(folder, layers, name)
         [dump] = folder.glob("*thunk_sequence_after_thunk_passes.txt")
         return Counter(re.findall(r"^\s+\d+: k(\w+)", dump.read_text(), re.M))
 
@@ -117,15 +121,7 @@ def test_a_layer_takes_few_launches_and_copies_no_weight_or_page(tmp_path, name,
 @needs_gpu_compiler
 @pytest.mark.parametrize("name", ["decode_1", "sample_1"])
 def test_a_lone_request_copies_no_weight(tmp_path, name):
-    sizes = {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28}
-    sizes |= {"num_key_value_heads": 4, "num_hidden_layers": 1}
-    config = {"model_type": "qwen2_5_vl", "text_config": sizes}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    workload = Planner(open_model(tmp_path, Settings()), Settings(), "h100").workload
-    programs, resident = workload.programs(Limits(2048, 16, 8, 128), pages=8)
-    [program] = [program for program in programs if program.name == name]
-    compiled = workload.compiler.lower(program, resident).compile(compiler_options())
-    assert compiled.memory_analysis().temp_size_in_bytes < (32 + 24) * MIB
+    compile_without_copies(tmp_path, 1, name)
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
