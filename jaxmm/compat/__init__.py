@@ -10,6 +10,7 @@ from jaxmm.compat.jax_versions import (
     ONE_ROW_COPIES_WEIGHTS,
     mosaic_interpreter,
 )
+from jaxmm.compat.mosaic_call import MosaicCall, lower_mosaic
 from jaxmm.compat.startup import (
     HOW_TO_USE_THE_CPU,
     POOL_VARIABLES,
@@ -29,6 +30,7 @@ __all__ = [
     "ONE_ROW_COPIES_WEIGHTS",
     "POOL_VARIABLES",
     "PTX_VERSION",
+    "MosaicCall",
     "direct_call",
     "has_nvidia_driver",
     "interpret_triton",
@@ -37,6 +39,7 @@ __all__ = [
     "jax_triton",
     "keep_to_gpus",
     "keep_to_the_cpu",
+    "lower_mosaic",
     "mosaic_interpreter",
     "start_jax",
 ]

@@ -25,6 +25,7 @@ from tests.ops.test_backends import TOLERANCE
 H100 = CARDS["h100"].chip
 # The detector takes the registers of two blocks for one buffer, and reports their writes.
 REGISTERS = "memory_space_id=3"
+NO_TABLE = np.empty((0, 0), np.int32)
 
 
 @pytest.fixture
@@ -144,7 +145,7 @@ def test_a_causal_triangle_is_dealt_once_and_evenly(tokens, heads, group):
     live = tokens * group // 128
     steps = jnp.pad(jnp.arange(live) // group + 1, (0, 9))
     tiles = tasks.Task(*[jnp.arange(live + 9)] * 7)._replace(steps=steps)
-    blocks = by_block(tasks.deal(tiles, heads, sms=132))
+    blocks = by_block(tasks.deal(tiles, heads, blocks=132))
     dealt = sorted((task.tile, task.head) for block in blocks for task in block)
     assert dealt == [(tile, head) for tile in range(live) for head in range(heads)]
     loads = [sum(task.steps for task in block) for block in blocks]
@@ -169,7 +170,7 @@ def test_decode_lanes_cover_each_key_once_and_evenly(lengths):
 
 def longest_batch(decodes):
     """256 requests, each with one token and about 262,144 keys."""
-    batch = PagedBatch(jnp.arange(257), 262_144 - jnp.arange(256), None, jnp.array([decodes]))
+    batch = PagedBatch(jnp.arange(257), 262_144 - jnp.arange(256), NO_TABLE, jnp.array([decodes]))
     return batch, PagedKeys.line_up(None, batch, True, 64)
 
 
@@ -187,7 +188,7 @@ def test_the_longest_prefills_do_not_overflow():
     batch, keys = longest_batch(decodes=0)
     tiles = Tiles(rows=128, columns=64)
     queries, work = prefill.cut_work(np.empty((256, 1, 1)), batch, keys, 1, 4, tiles)
-    blocks = by_block(tasks.deal(work, heads=1, sms=132))
+    blocks = by_block(tasks.deal(work, heads=1, blocks=132))
     dealt = sorted((task.request, task.steps) for block in blocks for task in block)
     assert dealt == list(enumerate((-(-batch.kv_lengths // 64)).tolist()))
     assert queries.merged.tolist() == [[0, 127], [128, 255]]
@@ -196,7 +197,7 @@ def test_the_longest_prefills_do_not_overflow():
 @pytest.mark.parametrize(("kv_heads", "group"), [(8, 4), (4, 7), (4, 8), (32, 1)])
 @pytest.mark.slow
 def test_a_short_turn_after_a_long_history_fills_the_card(kv_heads, group):
-    batch = PagedBatch(jnp.array([0, 32]), jnp.array([16_384 + 32]), None, jnp.array([0]))
+    batch = PagedBatch(jnp.array([0, 32]), jnp.array([16_384 + 32]), NO_TABLE, jnp.array([0]))
     q = np.empty((96, kv_heads * group, 1))
     for tiles in tilings(Site("prefill_attention", "bfloat16", 128, kv_heads, group)):
         keys = PagedKeys.line_up(None, batch, True, tiles.columns)
@@ -207,8 +208,10 @@ def test_a_short_turn_after_a_long_history_fills_the_card(kv_heads, group):
 
 def test_a_vit_call_of_only_padding_has_no_tasks():
     zeros = jnp.zeros(300, jnp.int32)
-    tiles = TiledQueries.cut(None, Segments(zeros, zeros), 1, Tiles(rows=128)).tasks(columns=128)
-    assert not any(by_block(tasks.deal(tiles, heads=16, sms=132)))
+    tiles = TiledQueries.cut(np.empty(304), Segments(zeros, zeros), 1, Tiles(rows=128)).tasks(
+        columns=128
+    )
+    assert not any(by_block(tasks.deal(tiles, heads=16, blocks=132)))
 
 
 @pytest.mark.parametrize("op", KERNELS)

@@ -187,24 +187,24 @@ def test_other_tilings_compile(check, name, choice):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(
-    ("name", "rows"),
-    [
-        ("vit-internvl-300m", 1025),
-        ("vit-qwen2.5-vl-windows", 16),
-        ("prefill-phi-3-vision", 16),
-        ("prefill-qwen2.5-vl-7b", 16),
-        ("decode-qwen2-vl-2b", 1),
-    ],
+    "name", ["vit-qwen2.5-vl-windows", "prefill-phi-3-vision", "decode-qwen2-vl-2b"]
 )
-def test_small_buckets_in_float16_do_not_spill(check, name, rows):
-    assert not any(x.spilled_bytes for x in check(SITES[name]._replace(dtype="float16"), rows))
+def test_float16_does_not_spill(check, name):
+    assert not any(x.spilled_bytes for x in check(SITES[name]._replace(dtype="float16"), 16))
 
 
-def test_a_prefill_of_one_slab_keeps_its_token_coordinate(check):
-    """Without it, TMA cannot drop the tile's other slabs. The interpreter drops them regardless."""
-    binary, *_ = check(SITES["prefill-qwen2.5-vl-7b"], 8)
-    # The axes are the head, the slab, the swizzled run of columns, the row and the column.
-    assert set(re.findall(r"cp\.async\.bulk\.tensor\.(\d)d\.global", binary.ptx)) == {"5"}
+@pytest.mark.parametrize("name", ["vit-qwen2-vl", "prefill-qwen2.5-vl-7b", "decode-qwen2.5-vl-7b"])
+def test_all_buckets_and_pools_share_their_binaries(name):
+    site, mesh = SITES[name], compile_only_mesh(H100)
+
+    def hashes(rows, pool_bytes):
+        with jax.set_mesh(mesh):
+            text = jax.jit(bound(site)).lower(*arguments(site, rows, mesh, pool_bytes)).as_text()
+        return re.findall(r'kernel_hash = "(.+?)", module', text)
+
+    first = hashes(8, GIB)
+    assert len(first) == (1 if site.op == "vit_attention" else 2)
+    assert hashes(200, 40 * GIB) == hashes(4096, GIB // 4) == first
 
 
 @pytest.mark.parametrize(

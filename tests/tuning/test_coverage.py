@@ -95,22 +95,11 @@ def triton_variant(equation):
 
 
 def mosaic_variant(equation):
-    """Mosaic compiles the arrays' lengths in, so this is the body with its integers left out.
-
-    An axis of length 1 stays, since TMA gets no coordinate for one.
-    """
-    body = [e for inner in core.jaxprs_in_params(equation.params) for e in equations(inner)]
-    literals = [v for e in body for v in e.invars if isinstance(v, core.Literal)]
-    floats = [float(v.val) for v in literals if v.aval.dtype.kind == "f"]
-    operands = [
-        (v.aval.dtype.name, [length == 1 for length in v.aval.shape])
-        for v in (*equation.invars, *equation.outvars)
-        if v.aval.dtype.kind != "i"  # tables of integers are not read by TMA
-    ]
-    return f"{operands} {floats} {[e.primitive.name for e in body]}"
+    """The hash of the kernel's code."""
+    return dict(equation.params["attributes"])["kernel_hash"]
 
 
-VARIANT_OF = {"triton_kernel_call": triton_variant, "mpmd_map": mosaic_variant}
+VARIANT_OF = {"triton_kernel_call": triton_variant, "ffi_call": mosaic_variant}
 
 
 def variants(site, choice, calls):

@@ -28,6 +28,9 @@ class Keys(Protocol):
     def copies(self) -> int:
         """How many copies `load` issues."""
 
+    def last_start(self) -> Array | None:
+        """A tile that would start later slides back to here. None if no tile has to."""
+
     def locate(self, task: Task, key: Array) -> KeyTile:
         """The tile that starts at `key`."""
 

@@ -31,14 +31,20 @@ def _attend_task(
 ) -> None:
     ring = block.kv_ring
     starts, ends = block.queries.bounds(task, consumer)
+    last_start = block.keys.last_start()
     q = block.q_ring.wait(q_item).at[consumer]
+
+    def masked(scores: Array, key: Array) -> Array:
+        if last_start is None:
+            return mask(scores, starts - key, ends - key)
+        # A tile that slid back holds keys of the tile before. It ends past `shared_end`.
+        first = jnp.minimum(key, last_start)
+        return mask(scores, jnp.maximum(starts, key) - first, ends - first)
 
     def fold(i: Array | int, softmax: Softmax, scores: Array) -> _Folded:
         key = task.first_key + i * block.columns
         needs_mask = (key < task.shared_start) | (key + block.columns > task.shared_end)
-        scores = lax.cond(
-            needs_mask, lambda: mask(scores, starts - key, ends - key), lambda: scores
-        )
+        scores = lax.cond(needs_mask, lambda: masked(scores, key), lambda: scores)
         return softmax.fold(scores, scale)
 
     def step(i: Array, carry: _Carry) -> _Carry:

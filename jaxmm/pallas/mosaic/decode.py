@@ -16,7 +16,7 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import PagedBatch
@@ -24,7 +24,7 @@ from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.merge import Partials, merge
 from jaxmm.pallas.mosaic.pages import PagedKeys
 from jaxmm.pallas.mosaic.pipeline import attend
-from jaxmm.pallas.mosaic.reuse import lowered_once
+from jaxmm.pallas.mosaic.queries import slab_rows
 from jaxmm.pallas.mosaic.softmax import Softmax, rows_of
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Schedule, Task, owners, tabulate
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
@@ -37,7 +37,7 @@ class _GroupQueries(NamedTuple):
     The other rows may hold anything, since rows never mix and those are never stored.
     """
 
-    q: Buffer  # [requests, kv_heads, group, head_dim]
+    q: Buffer  # [requests or more, kv_heads, group, head_dim]
 
     @property
     def copies(self) -> int:
@@ -92,6 +92,14 @@ def split(keys: PagedKeys, lanes: int, heads: int, columns: int) -> tuple[Schedu
     return Schedule(tasks, runs.reshape(-1, 2)), parts
 
 
+class _GroupPlaces(NamedTuple):
+    slabs: int  # of a group
+
+    def of(self, slab: Array, kv_head: Array) -> tuple[Array, Array, pl.Slice]:
+        """TMA drops the rows that lie past the group's end."""
+        return lax.div(slab, self.slabs), kv_head, slab_rows(lax.rem(slab, self.slabs))
+
+
 @partial(jax.jit, static_argnames=("scale", "launch"))
 def decode_attention(
     q: Array,
@@ -102,36 +110,31 @@ def decode_attention(
     scale: float,
     launch: Launch,
 ) -> Array:
-    queries = q[: len(batch.kv_lengths)]
-    results, log_totals, parts = _attend_in_parts(queries, pages, batch, scale=scale, launch=launch)
-
-    def place(request: Array, head: Array, slab: Array) -> tuple[Array, Array, pl.Slice]:
-        return request, head, pl.ds(slab * ROW_ALIGNMENT, ROW_ALIGNMENT)  # TMA drops the excess
-
-    out = jax.ShapeDtypeStruct(q.shape, q.dtype) if into is None else into
-    return merge(Partials(results, log_totals), parts, out, place, launch)
-
-
-@lowered_once  # every mixed program holds the same call
-def _attend_in_parts(
-    q: Array, pages: Array, batch: PagedBatch, *, scale: float, launch: Launch
-) -> tuple[Array, Array, Array]:
-    """The fields of `Partials`, and each request's first and last part."""
-    requests, kv_heads, _, width = q.shape
+    _, kv_heads, _, width = q.shape
+    requests = len(batch.kv_lengths)
     columns = launch.tiles.columns
     keys = PagedKeys.line_up(pages, batch, jnp.arange(requests) < batch.num_decodes, columns)
-    most_steps = requests * cdiv(batch.page_table.shape[1], keys.copies)
-    lanes = min(max(launch.chip.sms // kv_heads, 1), most_steps)
+    lanes = max(tiling.sms_of(launch) // kv_heads, 1)
     schedule, parts = split(keys, lanes, kv_heads, columns)
 
     queries = _GroupQueries(q)
     shape = lanes + requests - 1, kv_heads
-    out_type = Partials(
-        jax.ShapeDtypeStruct((*shape, queries.height, width), q.dtype),
-        jax.ShapeDtypeStruct((*shape, WGMMA_ROWS), jnp.float32),
+    partials = attend(
+        schedule,
+        queries,
+        keys,
+        name="decode_attention",
+        blocks=lanes * kv_heads,
+        out_type=Partials(
+            jax.ShapeDtypeStruct((*shape, queries.height, width), q.dtype),
+            jax.ShapeDtypeStruct((*shape, WGMMA_ROWS), jnp.float32),
+        ),
+        scale=scale,
+        launch=launch,
     )
-    partials = attend("decode_attention", schedule, queries, keys, out_type, scale, launch)
-    return partials.results, partials.log_totals, parts
+    places = _GroupPlaces(queries.height // ROW_ALIGNMENT)
+    out = jax.ShapeDtypeStruct(q.shape, q.dtype) if into is None else into
+    return merge(partials, parts, batch.num_decodes * places.slabs, out, places, launch)
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:

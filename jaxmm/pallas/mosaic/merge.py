@@ -1,14 +1,13 @@
 """Combines the results of attention over several parts of the keys.
 
-Grid: runs x KV heads x slabs of 8 rows, one warpgroup each. A run is a decode's query heads or a
-prefill's tile. A block reads that run's parts only, and just leaves if it has none. There are no
-barriers: the results leave through shared memory that nothing else uses, and the block waits for
-that copy.
+Grid: lanes x KV heads blocks of one warpgroup, about as many as the card holds at once. The lanes
+take turns at the slabs of 8 rows. A run is a decode's query heads or a prefill's tile. A block
+reads the parts of its slab's run, and skips a slab whose run has none. There are no barriers:
+results leave through shared memory that nothing else uses, and the block waits for each copy.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.experimental.pallas as pl
@@ -18,10 +17,12 @@ from jax import Array, lax
 
 from jaxmm.ops.kernel import HELPER_SCOPE, Launch
 from jaxmm.pallas.mosaic.pipeline import kernel_options
+from jaxmm.pallas.mosaic.reuse import one_binary
 from jaxmm.pallas.mosaic.softmax import LOWEST, per_row
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref
-from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, swizzled
+from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, sms_of, swizzled
 
+_BLOCKS_PER_SM = 4  # as many as its registers hold
 _PARTS_AT_ONCE = 8  # the loop is bound by the latency of its loads, so it issues several together
 # wgmma's layout needs 64 rows. This one has 8, and lays the four warps side by side.
 _TILE = plgpu.Layout.TILED(
@@ -37,49 +38,81 @@ class Partials(NamedTuple):
     log_totals: Buffer  # float32[parts, kv_heads, as many rows or more]: `Softmax.log_total`
 
 
+class Places(Protocol):
+    """Where the slabs lie in a kernel's result. It is hashable."""
+
+    def of(self, slab: Array, kv_head: Array) -> Any:
+        """The index of a KV head's slab. Slabs are numbered through all the runs."""
+
+
 def merge(
     partials: Partials,
     parts: Array,
+    slabs: Buffer,
     out: Array | jax.ShapeDtypeStruct,
-    place: Callable[[Array, Array, Array], Any],
+    places: Places,
     launch: Launch,
 ) -> Array:
     """Writes each run's results into `out`, or into a new array of that type.
 
-    `parts` is each run's first and last part. `place` gives the index in `out` of a run's KV head's
-    slab.
+    `parts` is each run's first and last part. Only the first `slabs[0]` slabs are looked at.
     """
+    into = None if isinstance(out, jax.ShapeDtypeStruct) else out
+    out_type = jax.ShapeDtypeStruct(out.shape, out.dtype)
+    with jax.named_scope(HELPER_SCOPE):
+        return _launch(
+            partials, parts, slabs, into, places=places, out_type=out_type, launch=launch
+        )
+
+
+@one_binary
+def _launch(
+    partials: Partials,
+    parts: Array,
+    slabs: Array,
+    into: Array | None,
+    *,
+    places: Places,
+    out_type: jax.ShapeDtypeStruct,
+    launch: Launch,
+) -> Array:
     _, kv_heads, rows, width = partials.results.shape
+    slabs_of_a_run = rows // ROW_ALIGNMENT
+    lanes = max(_BLOCKS_PER_SM * sms_of(launch) // kv_heads, 1)
 
-    def body(partials: Partials, parts: Ref, out: Ref, staging: Ref) -> None:
-        run = lax.axis_index("run")
+    def body(partials: Partials, parts: Ref, slabs: Ref, out: Ref, staging: Ref) -> None:
+        lane = lax.axis_index("lane")
         head = lax.axis_index("head")
-        slab = lax.axis_index("slab")
-        first = parts[run, 0]
-        last = parts[run, 1]
 
-        @pl.when(first <= last)
-        def _() -> None:
-            staging[...] = _weighted_mean(partials, head, slab, first, last).astype(out.dtype)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staging, out.at[place(run, head, slab)])
-            plgpu.wait_smem_to_gmem(0)
+        @pl.loop(0, lax.div(slabs[0] - lane + lanes - 1, lanes))
+        def _(turn: Array) -> None:
+            slab = turn * lanes + lane
+            run = lax.div(slab, slabs_of_a_run)
+            first = parts[run, 0]
+            last = parts[run, 1]
+
+            @pl.when(first <= last)
+            def _() -> None:
+                mean = _weighted_mean(partials, head, lax.rem(slab, slabs_of_a_run), first, last)
+                staging[...] = mean.astype(out.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(staging, out.at[places.of(slab, head)])
+                plgpu.wait_smem_to_gmem(0)
 
     kernel = partial(
         plgpu.kernel,
         body,
-        scratch_types=(swizzled((ROW_ALIGNMENT, width), out.dtype),),
-        grid=(len(parts), kv_heads, rows // ROW_ALIGNMENT),
-        grid_names=("run", "head", "slab"),
+        scratch_types=(swizzled((ROW_ALIGNMENT, width), out_type.dtype),),
+        grid=(lanes, kv_heads),
+        grid_names=("lane", "head"),
         kernel_name="merge_parts",
         **kernel_options(launch),
     )
-    with jax.named_scope(HELPER_SCOPE):
-        if isinstance(out, jax.ShapeDtypeStruct):
-            return kernel(out_type=out)(partials, parts)
-        in_place = jax.new_ref(out)
-        kernel(out_type=())(partials, parts, in_place)
-        return jax.freeze(in_place)
+    if into is None:
+        return kernel(out_type=out_type)(partials, parts, slabs)
+    in_place = jax.new_ref(into)
+    kernel(out_type=())(partials, parts, slabs, in_place)
+    return jax.freeze(in_place)
 
 
 def _weighted_mean(

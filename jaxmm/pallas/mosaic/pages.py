@@ -10,6 +10,7 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmm.ops.layout import PagedBatch
@@ -22,7 +23,8 @@ from jaxmm.units import PAGE
 @dataclass(frozen=True)
 class PagedKeys:
     pages: Buffer
-    page_table: Buffer
+    page_table: Buffer  # int32[requests * width]
+    table_width: Buffer  # int32[1]: the plan sets it after the trials, so it is not compiled in
     starts: Buffer  # int32[requests + 1]: on the long axis
     ends: Buffer  # int32[requests]
     copies: int = field(metadata={"static": True})  # pages in a tile
@@ -32,20 +34,27 @@ class PagedKeys:
         """Lay the `chosen` requests on the long axis. Apart from padding, they are consecutive."""
         lengths = jnp.where(chosen, batch.kv_lengths, 0)
         starts = jnp.cumulative_sum(pl.cdiv(lengths, columns) * columns, include_initial=True)
-        return PagedKeys(pages, batch.page_table, starts, starts[:-1] + lengths, columns // PAGE)
+        return PagedKeys(
+            pages=pages,
+            page_table=batch.page_table.ravel(),
+            table_width=np.array(batch.page_table.shape[1:], np.int32),
+            starts=starts,
+            ends=starts[:-1] + lengths,
+            copies=columns // PAGE,
+        )
 
-    def locate(
-        self,
-        task: Task,
-        key: Array,
-    ) -> KeyTile:
+    def last_start(self) -> None:
+        return None
+
+    def locate(self, task: Task, key: Array) -> KeyTile:
         request = task.request
         start = self.starts[request]
         end = self.ends[request]
         # Past the request's last page, read that page again: it is in the table, and in the cache.
         first = lax.div(key - start, PAGE)
         last = lax.div(end - start - 1, PAGE)
-        ids = [self.page_table[request, jnp.minimum(first + i, last)] for i in range(self.copies)]
+        row = request * self.table_width[0]
+        ids = [self.page_table[row + jnp.minimum(first + i, last)] for i in range(self.copies)]
         return KeyTile(ids, end - key)
 
     def load(self, task: Task, tile: KeyTile, part: int, slot: Ref, barrier: Ref) -> None:

@@ -1,8 +1,8 @@
 """The warp-specialised attention pipeline that all three kernels run.
 
-Grid: one block per entry of the schedule. A block stays for all its tasks, so one task's loads
-overlap the end of the last. It has one producer warpgroup, which issues the loads, and one consumer
-warpgroup for each 64 queries of a tile.
+Grid: at most one block per SM. A block stays for all its tasks, so one task's loads overlap the end
+of the last. It has one producer warpgroup, which issues the loads, and one consumer warpgroup for
+each 64 queries of a tile.
 
 Tiles: `rows` queries by `columns` keys. Queries have a ring of their own, and a consumer's results
 leave through the slot that its queries came in. Keys and values share a ring of `stages` slots, in
@@ -38,6 +38,7 @@ from jaxmm.ops.kernel import Launch
 from jaxmm.pallas.mosaic.block import Block, Keys, Queries
 from jaxmm.pallas.mosaic.consumer import consume
 from jaxmm.pallas.mosaic.producer import produce
+from jaxmm.pallas.mosaic.reuse import one_binary
 from jaxmm.pallas.mosaic.ring import Ring
 from jaxmm.pallas.mosaic.tasks import Schedule
 from jaxmm.pallas.mosaic.tiling import WGMMA_ROWS, query_slots
@@ -50,11 +51,14 @@ def kernel_options(launch: Launch) -> dict[str, Any]:
     return {"compiler_params": params, "interpret": interpret}
 
 
+@one_binary
 def attend(
-    name: str,
     schedule: Schedule,
     queries: Queries,
     keys: Keys,
+    *,
+    name: str,
+    blocks: int,
     out_type: Any,
     scale: float,
     launch: Launch,
@@ -68,7 +72,6 @@ def attend(
     width = queries.q.shape[-1]
     query_shape = query_slots(rows, width), consumers, WGMMA_ROWS, width
 
-    # A new function for each shape, so JAX cannot reuse a trace that was made for another grid.
     def body(*buffers: Any, **scratch: Any) -> None:
         block = Block(*buffers, **scratch)
         role = lax.axis_index("warpgroup")
@@ -88,7 +91,7 @@ def attend(
             "landed": plgpu.Barrier(num_arrivals=keys.copies),
             "turn": plgpu.Barrier(num_barriers=consumers),
         },
-        grid=(len(schedule.runs),),
+        grid=(blocks,),
         grid_names=("block",),
         num_threads=consumers + 1,
         thread_name="warpgroup",

@@ -81,6 +81,13 @@ class _PartQueries(NamedTuple):
         return task._replace(tile=self.tiles[task.tile])
 
 
+class _TilePlaces(NamedTuple):
+    group: int
+
+    def of(self, slab: Array, kv_head: Array) -> tuple[pl.Slice, Array]:
+        return slab_place(slab, kv_head, self.group)
+
+
 def _visible(tokens: int, batch: PagedBatch, keys: PagedKeys) -> Segments:
     """Each token's keys on the long axis. Decodes and padding get an empty range."""
     token = jnp.arange(tokens)
@@ -143,11 +150,9 @@ def prefill_attention(
     rows = launch.tiles.rows
     is_chunk = jnp.arange(len(batch.kv_lengths)) >= batch.num_decodes
     keys = PagedKeys.line_up(pages, batch, is_chunk, launch.tiles.columns)
-    # Mosaic gives TMA no coordinate for an axis of one slab. The slabs past its end would then not
-    # be dropped, but stored over the real one. So there are always two.
-    multiple = ROW_ALIGNMENT if tokens > ROW_ALIGNMENT else 2 * ROW_ALIGNMENT
-    flat = pad_rows(q.reshape(tokens, kv_heads * group, width), multiple)
-    lanes = max(launch.chip.sms // kv_heads, 1)
+    flat = pad_rows(q.reshape(tokens, kv_heads * group, width))
+    blocks = tiling.sms_of(launch)
+    lanes = max(blocks // kv_heads, 1)
     queries, tasks = cut_work(flat, batch, keys, group, lanes, launch.tiles)
 
     shape = len(tasks.tile), kv_heads, rows
@@ -157,13 +162,18 @@ def prefill_attention(
             jax.ShapeDtypeStruct((*shape, width), q.dtype), jax.ShapeDtypeStruct(shape, jnp.float32)
         ),
     )
-    schedule = deal(tasks, kv_heads, launch.chip.sms)
-    whole, partials = attend("prefill_attention", schedule, queries, keys, out_type, scale, launch)
-
-    def place(tile: Array, head: Array, slab: Array) -> tuple[pl.Slice, Array]:
-        return slab_place(tile * (rows // ROW_ALIGNMENT) + slab, head, group, ROW_ALIGNMENT)
-
-    return merge(partials, queries.merged, whole, place, launch)[:tokens].reshape(q.shape)
+    whole, partials = attend(
+        deal(tasks, kv_heads, blocks),
+        queries,
+        keys,
+        name="prefill_attention",
+        blocks=blocks,
+        out_type=out_type,
+        scale=scale,
+        launch=launch,
+    )
+    out = merge(partials, queries.merged, queries.tiled.slabs, whole, _TilePlaces(group), launch)
+    return out[:tokens].reshape(q.shape)
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:

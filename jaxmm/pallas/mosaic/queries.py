@@ -7,14 +7,13 @@ The query heads of one KV head share tiles. Their rows come in slabs of 8 tokens
 of each head in the group, then the next 8. Each slab is one copy, so nothing is transposed.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxmm.ops.kernel import Tiles
@@ -22,24 +21,31 @@ from jaxmm.ops.layout import Segments
 from jaxmm.pallas.mosaic.softmax import ROW, Softmax
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
+from jaxmm.units import cdiv
 
-type _Place = tuple[Any, Array]  # a slab's tokens and its head
+_SLABS = WGMMA_ROWS // ROW_ALIGNMENT  # of a consumer
 
 
-def pad_rows(x: Array, multiple: int = ROW_ALIGNMENT) -> Array:
+def pad_rows(x: Array, multiple: int = ROW_ALIGNMENT, least: int = 0) -> Array:
     """Pad the first axis with zeros to a multiple. Nothing is copied if it is one already."""
-    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1))
+    length = cdiv(max(len(x), least), multiple) * multiple
+    return jnp.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1))
 
 
-def slab_place(slab: Array, kv_head: Array, group: int, height: int) -> _Place:
-    """Where one of a KV head's slabs, of `height` tokens each, lies in the array of queries."""
-    return pl.ds(lax.div(slab, group) * height, height), kv_head * group + lax.rem(slab, group)
+def slab_rows(slab: Array) -> pl.Slice:
+    return pl.ds(slab * ROW_ALIGNMENT, ROW_ALIGNMENT)
+
+
+def slab_place(slab: Array, kv_head: Array, group: int) -> tuple[pl.Slice, Array]:
+    """The tokens and the head at which one of a KV head's slabs lies in the array of queries."""
+    return slab_rows(lax.div(slab, group)), kv_head * group + lax.rem(slab, group)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TiledQueries:
-    q: Buffer  # [tokens, query heads or more, head_dim]
+    q: Buffer  # [a multiple of 8 tokens, query heads or more, head_dim]
+    slabs: Buffer  # int32[1]: how many of those each KV head has
     starts: Buffer  # int32[tiles, consumers, 64]
     ends: Buffer
     group: int = field(metadata={"static": True})
@@ -53,7 +59,8 @@ class TiledQueries:
             rows = pad_rows(slabs.ravel(), tiles.rows)
             return rows.reshape(-1, tiles.rows // WGMMA_ROWS, WGMMA_ROWS)
 
-        return TiledQueries(q, by_tile(visible.starts), by_tile(visible.ends), group)
+        count = np.array([len(q) // ROW_ALIGNMENT * group], np.int32)
+        return TiledQueries(q, count, by_tile(visible.starts), by_tile(visible.ends), group)
 
     def tasks(self, columns: int) -> Task:
         """One task per tile, for head 0 and request 0, over just the keys that its rows see."""
@@ -81,14 +88,17 @@ class TiledQueries:
 
     @property
     def copies(self) -> int:
-        # With one head to a group the slabs are consecutive tokens, and go as one.
-        return 1 if self.group == 1 else WGMMA_ROWS // ROW_ALIGNMENT
+        return _SLABS
 
     def load(self, task: Task, consumer: int, slot: Ref, barrier: Ref) -> None:
-        def copy(slab: Ref, place: _Place) -> None:
-            plgpu.copy_gmem_to_smem(self.q.at[place], slab, barrier)
+        first = self._first_slab(task, consumer)
+        last = self.slabs[0] - 1
 
-        self._each_slab(task, consumer, slot, copy)
+        # Past the array's end, read its last slab again. Those rows see no key.
+        @pl.loop(0, _SLABS)
+        def _(i: Array) -> None:
+            place = slab_place(jnp.minimum(first + i, last), task.head, self.group)
+            plgpu.copy_gmem_to_smem(self.q.at[place], slot.at[slab_rows(i)], barrier)
 
     def bounds(self, task: Task, consumer: Array) -> tuple[Array, Array]:
         starts, ends = (
@@ -98,24 +108,25 @@ class TiledQueries:
         return starts, ends
 
     def store(self, task: Task, consumer: Array, slot: Ref, softmax: Softmax, out: Ref) -> None:
-        def copy(slab: Ref, place: _Place) -> None:
-            plgpu.copy_smem_to_gmem(slab, out.at[place])
+        first = self._first_slab(task, consumer)
+        count = jnp.minimum(self.slabs[0] - first, _SLABS)  # the others lie past the array's end
 
-        self._each_slab(task, consumer, slot, copy)
+        def by_slab() -> None:
+            @pl.loop(0, count)
+            def _(i: Array) -> None:
+                place = slab_place(first + i, task.head, self.group)
+                plgpu.copy_smem_to_gmem(slot.at[slab_rows(i)], out.at[place])
 
-    def _each_slab(
-        self, task: Task, consumer: Array | int, slot: Ref, copy: Callable[[Ref, _Place], None]
-    ) -> None:
-        """Call `copy` with each of a consumer's slabs, and with its place in the array.
+        def at_once() -> None:
+            tokens = pl.ds(first * ROW_ALIGNMENT, WGMMA_ROWS)
+            plgpu.copy_smem_to_gmem(slot, out.at[tokens, task.head])
 
-        The last tile may pass the array's end, where TMA reads zeros and drops writes.
-        """
-        height = WGMMA_ROWS // self.copies
-        first = (task.tile * self.starts.shape[1] + consumer) * self.copies
+        if self.group == 1:  # the slabs are consecutive tokens
+            lax.cond(count == _SLABS, at_once, by_slab)
+        else:
+            by_slab()
+
+    def _first_slab(self, task: Task, consumer: Array | int) -> Array:
+        first = (task.tile * self.starts.shape[1] + consumer) * _SLABS
         # Without this, LLVM works out every slab's place before the products, and registers spill.
-        first = lax.optimization_barrier(first)
-
-        @pl.loop(0, self.copies)
-        def _(i: Array) -> None:
-            place = slab_place(first + i, task.head, self.group, height)
-            copy(slot.at[pl.ds(i * height, height)], place)
+        return lax.optimization_barrier(first)

@@ -53,14 +53,13 @@ def owners(starts: Array, positions: Array) -> Array:
     return jnp.sum(starts <= positions[..., None], axis=-1, dtype=jnp.int32) - 1
 
 
-def deal(tiles: Task, heads: int, sms: int) -> Schedule:
-    """Share out each tile that has steps, once per head, among at most `sms` blocks.
+def deal(tiles: Task, heads: int, blocks: int) -> Schedule:
+    """Share out each tile that has steps, once per head, among the blocks.
 
     The longest go first, and the deal changes direction each round, which evens out a causal
     triangle. A band of tiles is dealt for one head before the next, so that tasks which run
     together find their keys in the L2 cache. Long tasks drift further apart, so get wider bands.
     """
-    blocks = min(sms, len(tiles.steps) * heads)
     rounds = jnp.arange(cdiv(len(tiles.steps) * heads, blocks))
     block = jnp.arange(blocks)[:, None]
     place = rounds * blocks + jnp.where(rounds % 2, blocks - 1 - block, block)

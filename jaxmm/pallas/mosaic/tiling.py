@@ -10,7 +10,7 @@ import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 from jax import Array
 
-from jaxmm.ops.kernel import Chip, Site, Tiles
+from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 
 WGMMA_ROWS = 64
 # TMA moves swizzled rows in runs of 8. A copy that starts inside a run compiles, and is wrong.
@@ -22,6 +22,7 @@ _MAX_TILINGS = 4
 _ITEM_BYTES = 2
 _RESERVED_BYTES = 2048  # for barriers and alignment
 _MAX_STAGES = 8
+_INTERPRETED_SMS = 4
 
 
 class Registers(NamedTuple):
@@ -33,6 +34,11 @@ class Registers(NamedTuple):
 
 # By the number of consumers. With one, each warpgroup has the most that a thread can name.
 REGISTERS = {1: Registers(255, 255), 2: Registers(40, 232), 3: Registers(32, 160)}
+
+
+def sms_of(launch: Launch) -> int:
+    """The SMs that a grid must fill. The interpreter takes long over a block, even an idle one."""
+    return min(launch.chip.sms, _INTERPRETED_SMS) if launch.interpret else launch.chip.sms
 
 
 def swizzle_columns(width: int) -> int:

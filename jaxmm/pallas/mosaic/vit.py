@@ -2,7 +2,8 @@
 
 Grid: one persistent block per SM. A task is one head of `rows` consecutive patches, against the
 keys from its first row's segment to its last row's, `columns` at a time. Tiles of padding get no
-task. The warpgroups and their barriers are those of pipeline.py.
+task. A tile of keys that would pass the array's end slides back. The warpgroups and their barriers
+are those of pipeline.py.
 """
 
 from functools import partial
@@ -12,6 +13,7 @@ import jax
 import jax.experimental.pallas as pl
 import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
@@ -26,13 +28,18 @@ from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task, deal
 class _PackedKeys(NamedTuple):
     qkv: Buffer  # [rows, 3, heads, head_dim]
     real_rows: Buffer  # int32[1]
+    last_tile: Buffer  # int32[1]: the first row of the tile of keys that ends with the array
 
     @property
     def copies(self) -> int:
         return 1
 
+    def last_start(self) -> Array:
+        return self.last_tile[0]
+
     def locate(self, task: Task, key: Array) -> KeyTile:
-        return KeyTile(key, self.real_rows[0] - key)
+        first = jnp.minimum(key, self.last_start())
+        return KeyTile(first, self.real_rows[0] - first)
 
     def load(self, task: Task, tile: KeyTile, part: int, slot: Ref, barrier: Ref) -> None:
         rows = pl.ds(pl.multiple_of(tile.address, tiling.ROW_ALIGNMENT), slot.shape[0])
@@ -43,12 +50,20 @@ class _PackedKeys(NamedTuple):
 def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launch) -> Array:
     rows, _, heads, head_dim = qkv.shape
     width = launch.tiles.padded_head or head_dim
-    qkv = jnp.pad(pad_rows(qkv), [(0, 0), (0, 0), (0, 0), (0, width - head_dim)])
+    columns = launch.tiles.columns
+    qkv = jnp.pad(pad_rows(qkv, least=columns), [(0, 0), (0, 0), (0, 0), (0, width - head_dim)])
     queries = TiledQueries.cut(qkv.reshape(-1, 3 * heads, width), segments, 1, launch.tiles)
-    schedule = deal(queries.tasks(launch.tiles.columns), heads, launch.chip.sms)
-    keys = _PackedKeys(qkv, segments.ends[-1:])
-    out_type = jax.ShapeDtypeStruct((len(qkv), heads, width), qkv.dtype)
-    out = attend("vit_attention", schedule, queries, keys, out_type, scale, launch)
+    blocks = tiling.sms_of(launch)
+    out = attend(
+        deal(queries.tasks(columns), heads, blocks),
+        queries,
+        _PackedKeys(qkv, segments.ends[-1:], np.array([len(qkv) - columns], np.int32)),
+        name="vit_attention",
+        blocks=blocks,
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads, width), qkv.dtype),
+        scale=scale,
+        launch=launch,
+    )
     return out[:rows, :, :head_dim]
 
 
