@@ -1,16 +1,23 @@
-"""What was released keeps working, and the wheel works from outside the checkout.
+"""What was released keeps working, and a user's installation works.
 
 The release of commit 150334e wrote tests/data/release-0.1.0. Never write that folder again.
 """
 
 import json
-import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
+import zipfile
+from unittest.mock import patch
 
 import httpx
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from jaxmm import LLM, SamplingParams, __version__
 from jaxmm.batch.lines import Lines
@@ -110,29 +117,82 @@ def test_the_version_is_printed():
     assert (done.returncode, done.stdout) == (0, f"jaxmm {__version__}\n")
 
 
+@pytest.mark.parametrize("extra", ["cuda12", "cuda13", "plan"])
+def test_what_we_use_privately_stops_at_the_tested_versions(extra):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = list(
+        map(Requirement, project["dependencies"] + project["optional-dependencies"][extra])
+    )
+    pinned = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.M))
+
+    def admits(name, version):
+        return all(version in each.specifier for each in wanted if each.name == name)
+
+    for name in ("jax", "flax", "triton", "jax-triton"):
+        major, minor, _ = Version(pinned[name]).release
+        assert admits(name, pinned[name]) and not admits(name, f"{major}.{minor + 1}.0")
+    assert not admits("jax", "0.12.2")  # beside which Flax fails to import
+    assert admits("jax", "0.11.2") and admits("triton", "3.6.0") and admits("transformers", "5.17")
+
+
+def pip(*arguments, python=sys.executable):
+    command = [sys.executable, "-m", "pip", "--quiet", "--python", python, *arguments]
+    subprocess.run(command, check=True)
+
+
+@pytest.fixture
+def fresh(tmp_path, monkeypatch):
+    """The `bin` folder of an empty environment, which sees nothing of this one or the checkout."""
+    for variable in ("PYTHONPATH", "PIP_CONSTRAINT", "JAX_PLATFORMS"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.chdir(tmp_path)
+    venv.create(tmp_path / "fresh", symlinks=True)
+    yield tmp_path / "fresh/bin"
+    shutil.rmtree(tmp_path / "fresh")  # over a gigabyte
+
+
+def assert_it_answers_the_readmes_question(program):
+    command = re.search(r"^scripts/run jaxmm (generate .*)", (ROOT / "README.md").read_text(), re.M)
+    arguments = shlex.split(command[1].replace("docs/house.png", shlex.quote(str(HOUSE))))
+    done = subprocess.run([program, *arguments, "--temperature=0"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, "The house is red."), done.stderr
+
+
 @pytest.mark.slow
-def test_the_wheel_holds_all_that_the_main_job_needs(tmp_path, monkeypatch):
-    """Its dependencies are this environment's."""
-    source, site = tmp_path / "source", tmp_path / "site"
+@pytest.mark.usefixtures("smolvlm")
+def test_the_wheel_answers_in_a_fresh_environment_with_no_constraints(tmp_path, fresh):
+    source = tmp_path / "source"  # a copy, since a build leaves files behind
     for name in ("jaxmm", "serving"):
         shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    pip = sys.executable, "-m", "pip", "--quiet"
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source], check=True)
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--target", site, *tmp_path.glob("*.whl")], check=True
-    )
-    assert (site / f"jaxmm-{__version__}.dist-info").is_dir()
-    packages = {path.name for path in site.iterdir() if not path.name.endswith(".dist-info")}
-    assert packages == {"bin", "jaxmm", "jaxmm_serving"}
-    for file in ("jaxmm/py.typed", "jaxmm_serving/py.typed", "jaxmm/profiling/page.html"):
-        assert (site / file).is_file()
+    pip("wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    [wheel] = tmp_path.glob(f"jaxmm-{__version__}-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        files = set(archive.namelist())
+    folders = {file.partition("/")[0] for file in files}
+    assert folders == {"jaxmm", "jaxmm_serving", f"jaxmm-{__version__}.dist-info"}
+    pages = {str(page.relative_to(source)) for page in source.glob("jaxmm/**/*.html")}
+    pages |= {
+        str(page.relative_to(source / "serving")) for page in source.glob("serving/**/*.html")
+    }
+    assert len(pages) >= 2 and files >= pages | {"jaxmm/py.typed", "jaxmm_serving/py.typed"}
 
-    monkeypatch.setenv("PYTHONPATH", os.fspath(site))
-    check = f"import jaxmm.cli, jaxmm_serving as s; assert {str(site)!r} in s.__file__"
-    program = "-P", "-c", f"{check}; assert {str(site)!r} in jaxmm.__file__; jaxmm.cli.main()"
-    with serving(tmp_path / "log", TINY, *flags_of(SMALL), program=program) as server:
+    pip("install", "--no-compile", wheel, python=fresh / "python")
+    assert_it_answers_the_readmes_question(fresh / "jaxmm")
+    subprocess.run([fresh / "python", "-c", "import jaxmm_serving.app"], check=True)
+
+
+@pytest.mark.matrix
+@pytest.mark.usefixtures("smolvlm")
+def test_a_git_url_answers_and_serves_in_a_fresh_environment_with_no_constraints(tmp_path, fresh):
+    """It installs the last commit."""
+    pip("install", "--no-compile", f"git+{ROOT.as_uri()}", python=fresh / "python")
+    assert_it_answers_the_readmes_question(fresh / "jaxmm")
+    with (
+        patch.object(sys, "executable", str(fresh / "python")),
+        serving(tmp_path / "log", TINY, *flags_of(SMALL), program=[fresh / "jaxmm"]) as server,
+    ):
         body = {"messages": user({"url": data_url(HOUSE.read_bytes())}), "max_tokens": 1}
         assert httpx.post(f"{server.url}/v1/chat/completions", json=body, timeout=60).is_success
         assert "<title>jaxmm</title>" in httpx.get(server.url).text
