@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxmm import compat
-from jaxmm.memory.cards import CARDS, compile_only_mesh
+from jaxmm.memory.cards import CARDS, compile_only_mesh, has_cuda_plugin
 from jaxmm.ops.kernel import Launch, Tiles
 
 triton = pytest.importorskip("triton")
@@ -43,7 +43,8 @@ def interpreted_total(rows, count):
 
 
 def lower_for_h100(function, size):
-    pytest.importorskip("nvidia.cuda_nvcc")
+    if not has_cuda_plugin():
+        pytest.skip("needs the plan extra")
     sharding = jax.NamedSharding(compile_only_mesh(CARDS["h100"]), jax.P())
     shapes = ((4, size), "f4"), ((1,), "i4")
     return jax.jit(function).lower(*(jax.ShapeDtypeStruct(*s, sharding=sharding) for s in shapes))

@@ -21,6 +21,7 @@ from jaxmm.compat.startup import (
     keep_to_the_cpu,
     start_jax,
 )
+from jaxmm.compat.toolchain import use_the_wheels_tools
 from jaxmm.compat.triton_compiler import PTX_VERSION, jax_triton
 from jaxmm.compat.triton_interpreter import interpret_triton
 
@@ -42,4 +43,5 @@ __all__ = [
     "lower_mosaic",
     "mosaic_interpreter",
     "start_jax",
+    "use_the_wheels_tools",
 ]

@@ -5,6 +5,7 @@ import os
 
 import jax
 
+from jaxmm.compat.toolchain import use_the_wheels_tools
 from jaxmm.errors import PlanError
 
 HOW_TO_USE_THE_CPU = "To run on the CPU on purpose, set JAX_PLATFORMS=cpu."
@@ -59,6 +60,7 @@ def keep_to_gpus(count: int) -> None:
 
 def start_jax(devices: int = 1) -> None:
     """Start JAX. With no driver, name the CPU first, or the CUDA plugin logs a traceback."""
+    use_the_wheels_tools()
     if not jax_has_started():
         keep_to_gpus(devices)
         if not (jax.config.jax_platforms or has_nvidia_driver()):

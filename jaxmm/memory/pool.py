@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmm import compat
-from jaxmm.cache import versions
+from jaxmm.cache import find_ptxas
 from jaxmm.compat import POOL_VARIABLES
 from jaxmm.errors import PlanError, PoolTooLargeError, SettingsError, first_line
 from jaxmm.memory.driver import Driver
@@ -45,15 +45,13 @@ def check_allocator() -> None:
 
 def check_ptxas() -> None:
     """Before 12.9 it cannot read our Triton kernels. JAX has seen 12.8 and 12.9.0 miscompile."""
-    installed = versions(("jax-cuda13-plugin", "nvidia-cuda-nvcc-cu12"))
-    version = installed.get("nvidia-cuda-nvcc-cu12")
-    if version is None or "jax-cuda13-plugin" in installed:
-        return
-    if tuple(int(part) for part in version.split(".")[:3]) < _OLDEST_PTXAS:
-        oldest = ".".join(map(str, _OLDEST_PTXAS))
+    ptxas = find_ptxas()
+    if ptxas and ptxas.version < _OLDEST_PTXAS:
+        version, oldest = (".".join(map(str, each)) for each in (ptxas.version, _OLDEST_PTXAS))
         raise SettingsError(
-            f"The ptxas of nvidia-cuda-nvcc-cu12 {version} cannot be trusted with jaxmm's kernels. "
-            f"Install {oldest} or later, or pass --kernels xla."
+            f"{ptxas.path} of version {version or 'unknown'} cannot be trusted with jaxmm's "
+            f"kernels. Install the cuda12 or cuda13 extra, which brings {oldest} or later, or pass "
+            "--kernels xla."
         )
 
 
@@ -111,6 +109,7 @@ def _start(count: int, variables: dict[str, str]) -> list[Any]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:
+        compat.use_the_wheels_tools()
         compat.keep_to_gpus(count)
         devices = jax.devices("cuda")
     except RuntimeError as error:

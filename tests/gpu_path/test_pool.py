@@ -3,6 +3,7 @@
 import pytest
 
 from jaxmm.units import GIB, MIB
+from tests.fake_tools import fake_tool
 from tests.support import TINY
 
 pytestmark = pytest.mark.slow
@@ -162,12 +163,10 @@ with pytest.raises(SettingsError, match="only one of"):
 
 
 def test_a_ptxas_that_jax_distrusts_is_refused(cards, tmp_path):
-    package = tmp_path / "site/nvidia_cuda_nvcc_cu12-12.8.93.dist-info"
-    package.mkdir(parents=True)
-    (package / "METADATA").write_text("Name: nvidia-cuda-nvcc-cu12\nVersion: 12.8.93\n")
-    cards().passes(f"""{START}
-import sys, jaxmm
-sys.path.insert(0, {str(package.parent)!r})
+    fake_tool(tmp_path / "site/nvidia/cuda_nvcc/bin/ptxas", "12.8.93")
+    cards().passes(f"""import sys; sys.path.insert(0, {str(tmp_path / "site")!r})
+{START}
+import jaxmm
 with pytest.raises(SettingsError, match="12.8.93 cannot be trusted.*12.9.86"):
     jaxmm.plan({str(TINY)!r})
 check_gpu_setup(Settings(kernels="xla"))

@@ -7,7 +7,6 @@ import re
 import subprocess
 import tempfile
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -18,6 +17,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmm import compat
+from jaxmm.cache import find_ptxas
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
 from jaxmm.ops.kernel import Site
@@ -28,11 +28,11 @@ from jaxmm.ops.scaled import ScaledWeight, part_types
 from jaxmm.params import MAX_BIASES
 from jaxmm.speculation import MOST_DRAFTS
 from jaxmm.units import GIB, MIB, PAGE, cdiv
+from tests.support import needs_gpu_compiler
 
-pytestmark = pytest.mark.slow
+pytestmark = [needs_gpu_compiler, pytest.mark.slow]
 
 attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
-pytest.importorskip("nvidia.cuda_nvcc")
 
 TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # b300 is as b200
 TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
@@ -127,12 +127,11 @@ def operation(site, card, choice=None, **variant):
 
 
 def assemble(result):
-    """Run CUDA 12.9's ptxas, the oldest that jaxmm supports, on what Triton made."""
-    ptxas = Path(find_spec("nvidia.cuda_nvcc").submodule_search_locations[0], "bin", "ptxas")
+    """Run the wheel's ptxas on what Triton made."""
     target = re.search(r"^\.target (\w+)", result.binary, re.MULTILINE)[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(result.binary)
-        command = [ptxas, "-v", f"-arch={target}", "kernel.ptx"]
+        command = [find_ptxas().path, "-v", f"-arch={target}", "kernel.ptx"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     log = done.stdout + done.stderr
     assert done.returncode == 0, log
