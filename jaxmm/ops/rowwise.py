@@ -85,7 +85,7 @@ def rotary_kv_write(
     qk_norm: `[2, head_dim]`, the weights of an RMSNorm on each query and key before rotation.
     kv_scales: with these, `pages` are the codes of `Fp8Pages`. Large values saturate.
     """
-    _, kv_heads, _, head_dim = qkv.shape
+    kv_heads = qkv.shape[1]
     half = cos.shape[-1]
     cos = cos[:, None, None]
     sin = sin[:, None, None]
@@ -102,11 +102,10 @@ def rotary_kv_write(
         k = fp8.narrow(k / kv_scales[0])
         v = fp8.narrow(v / kv_scales[1])
 
-    # A scatter of whole rows runs in place. One with a strided window makes XLA transpose the pool.
-    stored = pages.reshape(-1, head_dim)
-    page = slots[:, None] // PAGE
-    offset = slots[:, None] % PAGE
-    rows = (page * 2 * kv_heads + jnp.arange(2 * kv_heads)) * PAGE + offset
-    rows = jnp.where(slots[:, None] < 0, len(stored), rows)
-    new = jnp.concat([k[:, :, 0], v[:, :, 0]], axis=1).astype(pages.dtype)
-    return q, stored.at[rows].set(new, mode="drop").reshape(pages.shape)
+    # A scatter of whole rows runs in place. One with a strided window makes XLA transpose the pool,
+    # and one into a reshaped pool of a single head makes it copy the result on the CPU.
+    slots = slots[:, None, None]
+    page = jnp.where(slots < 0, len(pages), slots // PAGE)
+    rows = page, jnp.arange(2)[:, None], jnp.arange(kv_heads), slots % PAGE
+    new = jnp.stack([k[:, :, 0], v[:, :, 0]], axis=1).astype(pages.dtype)
+    return q, pages.at[rows].set(new, mode="drop")
