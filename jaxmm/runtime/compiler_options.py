@@ -21,6 +21,8 @@ def compiler_options(
         "xla_gpu_enable_dynamic_slice_fusion": False,
         # With no card XLA cannot size CUB's scratch space, so a forecast would sort differently.
         "xla_gpu_enable_cub_radix_sort": False,
+        # To join two products that share an input, XLA would concatenate their weights every step.
+        "xla_gpu_dot_merger_threshold_mb": 0,
         # A full pool is the plan. XLA must not take it for a reason to recompute values.
         "xla_gpu_memory_limit_slop_factor": 1000,
     }
