@@ -5,6 +5,7 @@ its shape.
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -36,10 +37,15 @@ def lower_mosaic(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Mo
     # The kernel knows nothing of other devices, but reads the GPU's generation from the mesh.
     device = jax.sharding.get_abstract_mesh().abstract_device
     one_device = AbstractMesh((1,), ("device",), abstract_device=device)
-    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(one_device):
-        traced = jax.jit(function, keep_unused=True).trace(*arguments)
-        module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
-    return _read_call(module)
+
+    def lower() -> MosaicCall:
+        with jax.sharding.use_abstract_mesh(one_device):
+            traced = jax.jit(function, keep_unused=True).trace(*arguments)
+            return _read_call(traced.lower(lowering_platforms=("cuda",)).compiler_ir())
+
+    # The caller's trace, mesh and `shard_map` belong to its thread, and cannot be left within it.
+    with ThreadPoolExecutor(1) as fresh_thread:
+        return fresh_thread.submit(lower).result()
 
 
 def _read_call(module: Any) -> MosaicCall:
