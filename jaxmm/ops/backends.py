@@ -62,8 +62,7 @@ def has_kernels(site: Site) -> bool:
 def kernels_of(backend: str) -> dict[str, Kernel]:
     """A back end's kernels, by operation. This imports the back end."""
     try:
-        if backend == "triton":
-            compat.jax_triton()  # the kernels would not miss it until they were traced
+        compat.jax_triton()  # both need it, and would not miss it until they were traced
         return import_module(_PACKAGES[backend]).KERNELS
     except ModuleNotFoundError as error:
         raise SettingsError(

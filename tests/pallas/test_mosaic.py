@@ -7,25 +7,20 @@ from functools import partial
 
 import jax
 import jax.experimental.pallas.mosaic_gpu as plgpu
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxmm import compat
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import samples
-from jaxmm.ops.kernel import Launch, Site, Tiles
-from jaxmm.ops.layout import PagedBatch, Segments
-from jaxmm.pallas.mosaic import KERNELS, decode, prefill, tasks
-from jaxmm.pallas.mosaic.pages import PagedKeys
-from jaxmm.pallas.mosaic.queries import TiledQueries
+from jaxmm.ops.kernel import Launch, Site
+from jaxmm.pallas.mosaic import KERNELS
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE
 
 H100 = CARDS["h100"].chip
 # The detector takes the registers of two blocks for one buffer, and reports their writes.
 REGISTERS = "memory_space_id=3"
-NO_TABLE = np.empty((0, 0), np.int32)
 
 
 @pytest.fixture
@@ -126,92 +121,6 @@ def test_large_scores_that_keep_rising_do_not_overflow(check):
     sample = samples.packed(site, [300], rows=304)
     sample.args[0][:, 1] *= np.linspace(1, 60, 304, dtype=np.float16)[:, None, None]
     check(site, sample, tilings(site)[0], sms=3)
-
-
-def by_block(schedule):
-    table = np.asarray(schedule.tasks)
-    return [[tasks.Task(*row) for row in table[start:end]] for start, end in schedule.runs.tolist()]
-
-
-def test_vit_tiles_visit_only_their_own_segments():
-    qkv, segments = samples.packed(Site("vit_attention", "float16", 64), [256, 300], 1024).args
-    tiles = TiledQueries.cut(qkv[:, 0], segments, 1, Tiles(rows=128)).tasks(columns=128)
-    assert tiles.steps.tolist() == [2, 2, 3, 3, 3, 0, 0, 0]
-    assert tiles.first_key[:5].tolist() == [0, 0, 256, 256, 256]
-
-
-@pytest.mark.parametrize(("tokens", "heads", "group"), [(4096, 4, 7), (8192, 8, 4), (8064, 32, 1)])
-def test_a_causal_triangle_is_dealt_once_and_evenly(tokens, heads, group):
-    live = tokens * group // 128
-    steps = jnp.pad(jnp.arange(live) // group + 1, (0, 9))
-    tiles = tasks.Task(*[jnp.arange(live + 9)] * 7)._replace(steps=steps)
-    blocks = by_block(tasks.deal(tiles, heads, blocks=132))
-    dealt = sorted((task.tile, task.head) for block in blocks for task in block)
-    assert dealt == [(tile, head) for tile in range(live) for head in range(heads)]
-    loads = [sum(task.steps for task in block) for block in blocks]
-    assert max(loads) < 1.1 * np.mean(loads)
-
-
-@pytest.mark.parametrize("lengths", [[32768], [4096] * 64, [1, 20000, 128, 5, 640], [3], []])
-def test_decode_lanes_cover_each_key_once_and_evenly(lengths):
-    site = Site("decode_attention", "float16", 1)
-    _, pages, batch = samples.paged(site, lengths, [(2, 900)], requests=66, tokens=66).args
-    keys = PagedKeys.line_up(pages, batch, np.arange(66) < len(lengths), 128)
-    schedule, parts = decode.split(keys, lanes=33, heads=1, columns=128)
-    blocks = by_block(schedule)
-    loads = [sum(task.steps for task in block) for block in blocks]
-    assert max(loads) == -(-sum(-(-length // 128) for length in lengths) // 33)
-    for request, (first, last) in enumerate(parts.tolist()):
-        own = [task for block in blocks for task in block if task.request == request]
-        assert [task.tile for task in own] == list(range(first, last + 1))
-        covered = sum(task.shared_end - task.first_key for task in own)
-        assert covered == (lengths[request] if request < len(lengths) else 0)
-
-
-def longest_batch(decodes):
-    """256 requests, each with one token and about 262,144 keys."""
-    batch = PagedBatch(jnp.arange(257), 262_144 - jnp.arange(256), NO_TABLE, jnp.array([decodes]))
-    return batch, PagedKeys.line_up(None, batch, True, 64)
-
-
-def test_the_longest_decodes_do_not_overflow():
-    batch, keys = longest_batch(decodes=256)
-    covered = np.zeros(256, np.int64)
-    for block in by_block(decode.split(keys, lanes=132, heads=1, columns=64)[0]):
-        for task in block:
-            assert task.steps > 0
-            covered[task.request] += task.shared_end - task.first_key
-    assert covered.tolist() == batch.kv_lengths.tolist()
-
-
-def test_the_longest_prefills_do_not_overflow():
-    batch, keys = longest_batch(decodes=0)
-    tiles = Tiles(rows=128, columns=64)
-    queries, work = prefill.cut_work(np.empty((256, 1, 1)), batch, keys, 1, 4, tiles)
-    blocks = by_block(tasks.deal(work, heads=1, blocks=132))
-    dealt = sorted((task.request, task.steps) for block in blocks for task in block)
-    assert dealt == list(enumerate((-(-batch.kv_lengths // 64)).tolist()))
-    assert queries.merged.tolist() == [[0, 127], [128, 255]]
-
-
-@pytest.mark.parametrize(("kv_heads", "group"), [(8, 4), (4, 7), (4, 8), (32, 1)])
-@pytest.mark.slow
-def test_a_short_turn_after_a_long_history_fills_the_card(kv_heads, group):
-    batch = PagedBatch(jnp.array([0, 32]), jnp.array([16_384 + 32]), NO_TABLE, jnp.array([0]))
-    q = np.empty((96, kv_heads * group, 1))
-    for tiles in tilings(Site("prefill_attention", "bfloat16", 128, kv_heads, group)):
-        keys = PagedKeys.line_up(None, batch, True, tiles.columns)
-        _, work = prefill.cut_work(q, batch, keys, group, H100.sms // kv_heads, tiles)
-        blocks = by_block(tasks.deal(work, kv_heads, H100.sms))
-        assert sum(len(block) > 0 for block in blocks) >= 100
-
-
-def test_a_vit_call_of_only_padding_has_no_tasks():
-    zeros = jnp.zeros(300, jnp.int32)
-    tiles = TiledQueries.cut(np.empty(304), Segments(zeros, zeros), 1, Tiles(rows=128)).tasks(
-        columns=128
-    )
-    assert not any(by_block(tasks.deal(tiles, heads=16, blocks=132)))
 
 
 @pytest.mark.parametrize("op", KERNELS)

@@ -220,8 +220,14 @@ def test_temporaries_do_not_grow_with_the_pool(name):
     assert small.temp_size_in_bytes == large.temp_size_in_bytes
 
 
-@pytest.mark.matrix
-@pytest.mark.parametrize("name", ["vit-qwen2-vl", "prefill-qwen2.5-vl-7b", "decode-qwen2.5-vl-7b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("vit-qwen2-vl", marks=pytest.mark.matrix),
+        pytest.param("prefill-qwen2.5-vl-7b", marks=pytest.mark.matrix),
+        "decode-qwen2.5-vl-7b",
+    ],
+)
 def test_heads_can_be_sharded(name):
     site, mesh = SITES[name], compile_only_mesh(H100, 4)
     args = arguments(site, 256, mesh)
@@ -235,12 +241,13 @@ def test_heads_can_be_sharded(name):
 def test_layers_share_one_work_list(name):
     site, mesh = SITES[name], compile_only_mesh(H100)
 
-    def fusions(layers):
+    def launches(layers):
         def model(q, pages, batch):
             for _ in range(layers):
                 q = bound(site)(q, pages, batch)
             return q
 
-        return compile_on(mesh, model, arguments(site, 256, mesh)).as_text().count(" fusion(")
+        text = compile_on(mesh, model, arguments(site, 256, mesh)).as_text()
+        return text.count(" fusion("), text.count('custom_call_target="triton')
 
-    assert fusions(3) == fusions(1)
+    assert launches(3) == launches(1) == (0, 3 if site.op == "prefill_attention" else 1)

@@ -21,12 +21,13 @@ from jax import Array, lax
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import PagedBatch
 from jaxmm.pallas.mosaic import tiling
+from jaxmm.pallas.mosaic.lists.lanes import most_parts, split
 from jaxmm.pallas.mosaic.merge import Partials, merge
 from jaxmm.pallas.mosaic.pages import PagedKeys
 from jaxmm.pallas.mosaic.pipeline import attend
 from jaxmm.pallas.mosaic.queries import slab_rows
 from jaxmm.pallas.mosaic.softmax import Softmax, rows_of
-from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Schedule, Task, owners, tabulate
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
 from jaxmm.units import PAGE, cdiv
 
@@ -61,37 +62,6 @@ class _GroupQueries(NamedTuple):
         out.log_totals[task.tile, task.head] = softmax.log_total
 
 
-def split(keys: PagedKeys, lanes: int, heads: int, columns: int) -> tuple[Schedule, Array]:
-    """The schedule, and the first and last part of each request, `int32[requests, 2]`.
-
-    Along the keys, each new part begins a lane or a request or both. Lane plus request therefore
-    numbers the parts in order, and skips a number where both begin.
-    """
-    requests = len(keys.ends)
-    total = keys.starts[-1]
-    share = jnp.maximum(pl.cdiv(total, lanes * columns), 1) * columns
-    lane = jnp.arange(lanes)
-    first_part = lane + owners(keys.starts[:-1], lane * share)
-    last_part = lane + owners(keys.starts[:-1], jnp.minimum((lane + 1) * share, total) - 1)
-    end_part = jnp.where(lane * share < total, last_part + 1, first_part)
-
-    part = jnp.arange(lanes + requests - 1)
-    part_lane = owners(first_part, part)
-    request = part - part_lane
-    start = jnp.maximum(keys.starts[request], part_lane * share)
-    end = jnp.minimum(keys.ends[request], (part_lane + 1) * share)
-    head = jnp.arange(heads)[:, None]
-    steps = pl.cdiv(end - start, columns)
-    tasks = tabulate(Task(part, head, request, start, steps, shared_start=start, shared_end=end))
-    runs = head[..., None] * len(part) + jnp.stack([first_part, end_part], axis=1)
-
-    # A request with no keys here ends before it starts.
-    request_lanes = jnp.stack([keys.starts[:-1], keys.ends - 1], axis=1) // share
-    parts = jnp.arange(requests)[:, None] + request_lanes
-    parts = jnp.where((keys.ends > keys.starts[:-1])[:, None], parts, jnp.array([0, -1]))
-    return Schedule(tasks, runs.reshape(-1, 2)), parts
-
-
 class _GroupPlaces(NamedTuple):
     slabs: int  # of a group
 
@@ -112,17 +82,15 @@ def decode_attention(
 ) -> Array:
     _, kv_heads, _, width = q.shape
     requests = len(batch.kv_lengths)
-    columns = launch.tiles.columns
-    keys = PagedKeys.line_up(pages, batch, jnp.arange(requests) < batch.num_decodes, columns)
     lanes = max(tiling.sms_of(launch) // kv_heads, 1)
-    schedule, parts = split(keys, lanes, kv_heads, columns)
+    work = split(batch, lanes, kv_heads, launch)
 
     queries = _GroupQueries(q)
-    shape = lanes + requests - 1, kv_heads
+    shape = most_parts(lanes, requests), kv_heads
     partials = attend(
-        schedule,
+        work.schedule,
         queries,
-        keys,
+        PagedKeys.of(pages, batch, work.key_starts, work.key_ends, launch.tiles.columns),
         name="decode_attention",
         blocks=lanes * kv_heads,
         out_type=Partials(
@@ -134,7 +102,7 @@ def decode_attention(
     )
     places = _GroupPlaces(queries.height // ROW_ALIGNMENT)
     out = jax.ShapeDtypeStruct(q.shape, q.dtype) if into is None else into
-    return merge(partials, parts, batch.num_decodes * places.slabs, out, places, launch)
+    return merge(partials, work.parts, batch.num_decodes * places.slabs, out, places, launch)
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:

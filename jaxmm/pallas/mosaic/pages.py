@@ -25,21 +25,20 @@ class PagedKeys:
     pages: Buffer
     page_table: Buffer  # int32[requests * width]
     table_width: Buffer  # int32[1]: the plan sets it after the trials, so it is not compiled in
-    starts: Buffer  # int32[requests + 1]: on the long axis
+    starts: Buffer  # int32[requests]: on the long axis
     ends: Buffer  # int32[requests]
     copies: int = field(metadata={"static": True})  # pages in a tile
 
     @staticmethod
-    def line_up(pages: Array, batch: PagedBatch, chosen: Array, columns: int) -> "PagedKeys":
-        """Lay the `chosen` requests on the long axis. Apart from padding, they are consecutive."""
-        lengths = jnp.where(chosen, batch.kv_lengths, 0)
-        starts = jnp.cumulative_sum(pl.cdiv(lengths, columns) * columns, include_initial=True)
+    def of(
+        pages: Array, batch: PagedBatch, starts: Array, ends: Array, columns: int
+    ) -> "PagedKeys":
         return PagedKeys(
             pages=pages,
             page_table=batch.page_table.ravel(),
             table_width=np.array(batch.page_table.shape[1:], np.int32),
             starts=starts,
-            ends=starts[:-1] + lengths,
+            ends=ends,
             copies=columns // PAGE,
         )
 

@@ -16,8 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxmm.ops.kernel import Tiles
-from jaxmm.ops.layout import Segments
+from jaxmm.pallas.mosaic.lists.tiles import QueryTiles
 from jaxmm.pallas.mosaic.softmax import ROW, Softmax
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
@@ -26,9 +25,9 @@ from jaxmm.units import cdiv
 _SLABS = WGMMA_ROWS // ROW_ALIGNMENT  # of a consumer
 
 
-def pad_rows(x: Array, multiple: int = ROW_ALIGNMENT, least: int = 0) -> Array:
-    """Pad the first axis with zeros to a multiple. Nothing is copied if it is one already."""
-    length = cdiv(max(len(x), least), multiple) * multiple
+def pad_rows(x: Array, least: int = 0) -> Array:
+    """Pad the first axis with zeros to whole slabs. Nothing is copied if it needs none."""
+    length = cdiv(max(len(x), least), ROW_ALIGNMENT) * ROW_ALIGNMENT
     return jnp.pad(x, [(0, length - len(x))] + [(0, 0)] * (x.ndim - 1))
 
 
@@ -51,40 +50,9 @@ class TiledQueries:
     group: int = field(metadata={"static": True})
 
     @staticmethod
-    def cut(q: Array, visible: Segments, group: int, tiles: Tiles) -> "TiledQueries":
-        """`visible` gives each token's keys. A token that sees none gets an undefined result."""
-
-        def by_tile(bounds: Array) -> Array:
-            slabs = jnp.repeat(pad_rows(bounds).reshape(-1, ROW_ALIGNMENT), group, axis=0)
-            rows = pad_rows(slabs.ravel(), tiles.rows)
-            return rows.reshape(-1, tiles.rows // WGMMA_ROWS, WGMMA_ROWS)
-
-        count = np.array([len(q) // ROW_ALIGNMENT * group], np.int32)
-        return TiledQueries(q, count, by_tile(visible.starts), by_tile(visible.ends), group)
-
-    def tasks(self, columns: int) -> Task:
-        """One task per tile, for head 0 and request 0, over just the keys that its rows see."""
-        live = self.starts < self.ends
-
-        def lowest(bounds: Array) -> Array:
-            return bounds.min(axis=(1, 2), where=live, initial=jnp.iinfo(jnp.int32).max)
-
-        def highest(bounds: Array) -> Array:
-            return bounds.max(axis=(1, 2), where=live, initial=0)
-
-        first_key = lowest(self.starts) // ROW_ALIGNMENT * ROW_ALIGNMENT
-        steps = pl.cdiv(jnp.maximum(highest(self.ends) - first_key, 0), columns)
-        tile = jnp.arange(len(steps))
-        zeros = jnp.zeros_like(steps)
-        return Task(
-            tile=tile,
-            head=zeros,
-            request=zeros,
-            first_key=first_key,
-            steps=steps,
-            shared_start=highest(self.starts),
-            shared_end=lowest(self.ends),
-        )
+    def of(q: Array, tiles: QueryTiles, group: int) -> "TiledQueries":
+        slabs = np.array([len(q) // ROW_ALIGNMENT * group], np.int32)
+        return TiledQueries(q, slabs, tiles.starts, tiles.ends, group)
 
     @property
     def copies(self) -> int:

@@ -20,9 +20,12 @@ from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.ops.layout import Segments
 from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.block import KeyTile
+from jaxmm.pallas.mosaic.lists.dealing import deal
+from jaxmm.pallas.mosaic.lists.tables import loaded
+from jaxmm.pallas.mosaic.lists.tiles import of_segments
 from jaxmm.pallas.mosaic.pipeline import attend
 from jaxmm.pallas.mosaic.queries import TiledQueries, pad_rows
-from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task, deal
+from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 
 
 class _PackedKeys(NamedTuple):
@@ -52,11 +55,11 @@ def vit_attention(qkv: Array, segments: Segments, *, scale: float, launch: Launc
     width = launch.tiles.padded_head or head_dim
     columns = launch.tiles.columns
     qkv = jnp.pad(pad_rows(qkv, least=columns), [(0, 0), (0, 0), (0, 0), (0, width - head_dim)])
-    queries = TiledQueries.cut(qkv.reshape(-1, 3 * heads, width), segments, 1, launch.tiles)
+    tiles = of_segments(segments, launch)
     blocks = tiling.sms_of(launch)
     out = attend(
-        deal(queries.tasks(columns), heads, blocks),
-        queries,
+        deal(tiles.tasks, loaded(len(tiles.tasks)), heads, blocks, launch),
+        TiledQueries.of(qkv.reshape(-1, 3 * heads, width), tiles, group=1),
         _PackedKeys(qkv, segments.ends[-1:], np.array([len(qkv) - columns], np.int32)),
         name="vit_attention",
         blocks=blocks,
