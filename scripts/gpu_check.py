@@ -1,12 +1,14 @@
-"""Everything that needs a card, with no network or weights, in two commands of under 10 minutes.
+"""Everything that needs a card, with no network or weights, in commands of under 10 minutes.
 
     python scripts/gpu_check.py --out DIR
+    python scripts/gpu_check.py --out DIR --parts memory timings
     python scripts/gpu_check.py --out DIR --parts speed rival
 
 With no GPU it rehearses the same code at tiny sizes. See docs/gpu-check.md.
 """
 
 import argparse
+import os
 import signal
 import sys
 import time
@@ -17,8 +19,10 @@ from typing import NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # jaxmm need not be installed
 
 from gpu_parts import wheels
+from gpu_parts.budget import Cost, limit_of_the_first
 from gpu_parts.process import run_part
 from gpu_parts.run import Finding, Results, Run
+from gpu_parts.sharing import cores
 
 from jaxmm import JaxmmError
 from jaxmm.bench.machine import Machine
@@ -27,20 +31,22 @@ from jaxmm.tuning.child import Child
 
 
 class Part(NamedTuple):
-    share: int  # of the time that is left when it starts, against the later parts' shares
+    cost: Cost
     call_seconds: int = 45  # on a card, for one call in a child: a hang leaves time for the rest
 
 
-# In the order of what we most need to learn. Each is a module in gpu_parts.
+# In the order of what we most need to learn. Each is a module in gpu_parts. They never overlap, so
+# nothing else uses the card while a time is taken. docs/gpu-check.md says how the costs were found.
 PARTS = {
-    "answers": Part(share=170, call_seconds=120),  # a call starts a whole engine
-    "memory": Part(share=180),
-    "kernels": Part(share=90),
-    "timings": Part(share=120),
-    "speed": Part(share=400),
-    "rival": Part(share=160),
+    "kernels": Part(Cost(cpu_seconds=200, most_cores=6)),
+    "answers": Part(Cost(cpu_seconds=3000, most_cores=16), call_seconds=240),  # a whole engine
+    "first_start": Part(Cost(cpu_seconds=440, most_cores=2), call_seconds=90),  # as a user has it
+    "memory": Part(Cost(cpu_seconds=65, most_cores=2)),
+    "timings": Part(Cost(cpu_seconds=390, most_cores=1)),
+    "speed": Part(Cost(cpu_seconds=270, most_cores=2)),
+    "rival": Part(Cost(cpu_seconds=160, most_cores=1)),
 }
-DEFAULT_PARTS = ["answers", "memory", "kernels", "timings"]
+DEFAULT_PARTS = ["kernels", "answers", "first_start"]
 CARD_SECONDS = 570  # so that a run ends by itself within a command of 10 minutes
 REHEARSAL_SECONDS = 3600
 LOG_LINES_SHOWN = 12
@@ -53,7 +59,9 @@ def parse_arguments():
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=DEFAULT_PARTS)
     parser.add_argument("--seconds", type=float, help=f"for the run; {CARD_SECONDS} on a card")
-    parser.add_argument("--only", default="", help="only answers and timings with this text")
+    parser.add_argument(
+        "--only", default="", help="only kernels, answers and timings with this text"
+    )
     parser.add_argument("--small", action="store_true", help="toy models, as with no GPU")
     parser.add_argument(
         "--wheels", type=Path, help="the folder that gather_wheels.py filled; or else build/wheels"
@@ -94,14 +102,15 @@ def run_parts(names, run, deadline):
     """Time that a part leaves unused goes to those after it."""
     for index, name in enumerate(names):
         started = time.monotonic()
-        shares = sum(PARTS[later].share for later in names[index:])
-        limit = max(0, deadline - started) * PARTS[name].share / shares
+        costs = [PARTS[each].cost for each in names[index:]]
+        limit = limit_of_the_first(costs, max(0, deadline - started), cores())
         run.results.say(f"\n{name}, within {limit:.0f} s")
-        # The kernels part makes the trials, which would take most of an engine's first start.
+        # Trials take minutes of a start, so only first_start turns them on.
         variables = {"JAXMM_TRIALS": "off", "HF_HUB_OFFLINE": "1"}
         call_seconds = limit if run.machine.caveat else PARTS[name].call_seconds
         variables["JAXMM_TRIAL_SECONDS"] = str(call_seconds)
 
+        cpu_before = childrens_cpu_seconds()
         status = run_part(name, run, limit, variables)
         if status in ("crashed", "timed out"):
             last = run.results.log.read_text(errors="replace").splitlines()[-LOG_LINES_SHOWN:]
@@ -110,8 +119,16 @@ def run_parts(names, run, deadline):
         if status == "ok" and run.machine.stand_in:
             status = "rehearsed"
         seconds = round(time.monotonic() - started, 1)
-        figures = {"name": name, "status": status, "seconds": seconds}
-        run.results.add("summary", Finding(f"{name}: {status} after {seconds} s", figures, failure))
+        cpu_seconds = round(childrens_cpu_seconds() - cpu_before, 1)
+        figures = {"name": name, "status": status, "seconds": seconds, "cpu_seconds": cpu_seconds}
+        line = f"{name}: {status} after {seconds} s, with {cpu_seconds} s of CPU time"
+        run.results.add("summary", Finding(line, figures, failure))
+
+
+def childrens_cpu_seconds():
+    """Of the processes that have ended, with their own children."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def main():

@@ -4,8 +4,10 @@ import csv
 import json
 import math
 import os
+import re
 import subprocess
 import sys
+import threading
 import zipfile
 from importlib import metadata
 from types import SimpleNamespace
@@ -21,6 +23,7 @@ from jaxmm.memory.cards import CARDS
 from jaxmm.memory.target import ALLOCATOR_BYTES
 from jaxmm.ops.backends import REFERENCES
 from jaxmm.tuning.trial import Timing
+from jaxmm.units import GIB
 from tests.absent import NOT_ON_THE_GPU_MACHINE, hide_packages
 from tests.standin import Standin
 from tests.standin.build import can_build
@@ -28,10 +31,12 @@ from tests.support import QUANTISED, ROOT, SHARED, TINY, needs_gpu_compiler, nee
 
 sys.path.insert(0, str(ROOT / "scripts"))
 
-from gpu_parts import answers, plan_checks
+from gpu_check import CARD_SECONDS, DEFAULT_PARTS, PARTS
+from gpu_parts import answers, budget, features, plan_checks, sharing
 from gpu_parts.compare import compare
 
 needs_standin = pytest.mark.skipif(not can_build(), reason="needs a C compiler and the plan extra")
+CPU = Machine("cpu", False, CARDS["h100"].chip, {}, [])
 
 
 class Outcome:
@@ -103,8 +108,50 @@ def test_without_jax_triton_it_says_so_and_checks_answers_on_xla(gpu_check):
 def test_a_part_that_overruns_is_stopped_and_the_next_still_starts(gpu_check):
     outcome = gpu_check("--seconds", "0.01")
     assert outcome.status == 1
-    assert list(outcome.statuses) == ["answers", "memory", "kernels", "timings"]
+    assert list(outcome.statuses) == ["kernels", "answers", "first_start"]
     assert set(outcome.statuses.values()) == {"timed out"}
+
+
+@pytest.mark.parametrize(
+    ("seconds_left", "cores", "limit"),
+    [(500, 16, 400), (500, 1, 500), (120, 16, 40), (30, 16, 30)],
+    ids=["all that is spare", "one core", "twice its own", "all that is left"],
+)
+def test_a_parts_limit_follows_from_its_cpu_time_and_the_later_parts(seconds_left, cores, limit):
+    costs = [budget.Cost(320, most_cores=16), budget.Cost(200, most_cores=2)]
+    assert budget.limit_of_the_first(costs, seconds_left, cores) == limit
+
+
+def test_each_documented_command_is_expected_to_end_in_time_on_16_cores():
+    manual = (ROOT / "docs/gpu-check.md").read_text()
+    commands = re.findall(
+        r"^python scripts/gpu_check.py --out DIR(?: --parts (.*))?$", manual, re.M
+    )
+    runs = [parts.split() or DEFAULT_PARTS for parts in commands]
+    assert sorted(name for run in runs for name in run) == sorted(PARTS)
+    for run in runs:
+        assert sum(PARTS[name].cost.expected_seconds(16) for name in run) < CARD_SECONDS
+
+
+@pytest.mark.parametrize(("free_gib", "processes"), [(139, 16), (24, 4), (3, 1)])
+def test_no_more_processes_share_a_card_than_it_has_room_for(monkeypatch, free_gib, processes):
+    card = SimpleNamespace(memory=lambda: (free_gib * GIB, 140 * GIB))
+    monkeypatch.setattr(sharing, "attached_gpu", lambda: card)
+    monkeypatch.setattr(sharing, "cores", lambda: 16)
+    assert sharing.processes_at_once(CPU._replace(gpu=True), 4 * GIB) == processes
+
+
+def test_a_slow_check_holds_back_no_other_result():
+    others_are_known = threading.Event()
+
+    def check(item):
+        assert item != "slow" or others_are_known.wait(60)
+        return item
+
+    results = sharing.in_parallel(check, ["slow", "second", "third"], count=2)
+    assert {next(results), next(results)} == {"second", "third"}
+    others_are_known.set()
+    assert list(results) == ["slow"]
 
 
 @needs_standin
@@ -214,16 +261,46 @@ def test_a_slightly_wrong_model_fails_even_in_bfloat16(tmp_path):
         config["text_config"]["rope_parameters"]["rope_theta"] *= 2
 
     trial = answers.Trial(tiny_copy(tmp_path, turn_too_slowly, TINY), "xla", "bfloat16")
-    finding = answers.check_one(trial, Machine("cpu", False, CARDS["h100"].chip, {}, []))
+    finding = answers.check_one(trial, CPU)
     assert finding.figures["right"] is False and "is off by" in finding.failure
 
 
 def test_every_checkpoint_is_tried_in_float32_and_in_16_bits():
     trials = answers.all_trials(SimpleNamespace(kernels="auto"))
     for setting in ("triton", "float32"), ("auto", "float16"):
-        tried = {trial.checkpoint for trial in trials if trial[1:] == setting}
+        tried = {trial.checkpoint for trial in trials if trial[1:3] == setting}
         assert tried > set(ROOT.glob("tests/data/tiny-*"))
     assert {trial.checkpoint for trial in trials} > set(QUANTISED.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("feature", "change", "reason"),
+    [
+        ("fp8-kv", {"kv_cache_dtype": "auto"}, "the KV cache is auto"),
+        ("ngram", {"accepted_tokens": 0}, "0 of 9 drafts were accepted"),
+        ("mtp", {"accepted_tokens": 9}, "9 of 9 drafts were accepted"),
+        ("snapshots", {"cached_tokens": 0}, "no snapshot was restored"),
+        ("snapshots", {"state_snapshots": 0}, "no snapshot was restored"),
+    ],
+)
+def test_a_feature_that_played_no_part_is_a_failure(feature, change, reason):
+    def why_unused(**figures):
+        plan = stats = reply = SimpleNamespace(**figures)
+        return features.why_unused(feature, plan, stats, reply)
+
+    used = {"kv_cache_dtype": "fp8", "state_snapshots": 4, "cached_tokens": 64}
+    used |= {"draft_tokens": 9, "accepted_tokens": 5}
+    assert why_unused(**used) is None
+    assert why_unused(**used | change) == reason
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("feature", ["fp8-kv", "ngram", "mtp", "snapshots"])
+def test_each_feature_is_used_and_answers_as_transformers_does(monkeypatch, feature):
+    monkeypatch.setenv("JAXMM_TRIAL_SECONDS", "600")
+    trials = answers.all_trials(SimpleNamespace(kernels="xla"))
+    finding = answers.check_one(next(each for each in trials if each.feature == feature), CPU)
+    assert finding.failure is None and finding.figures["tokens"] > 32
 
 
 @needs_gpu_compiler
@@ -295,7 +372,7 @@ def ops_on_triton(rows):
 
 @needs_gpu_compiler
 @pytest.mark.matrix
-def test_the_default_parts_on_the_cpu(gpu_check, wheels):
+def test_memory_kernels_and_timings_on_the_cpu(gpu_check, wheels):
     outcome = gpu_check("--parts", "memory", "kernels", "timings", wheels=wheels)
     assert outcome.status == 0 and len(outcome.files) == 3
     assert ops_on_triton(outcome.rows("kernels")) == set(REFERENCES) - {"product"}
@@ -317,12 +394,43 @@ def test_answers_through_the_interpreted_kernels(gpu_check, wheels):
 @needs_standin
 @pytest.mark.matrix
 def test_the_stand_in_judges_no_answer_and_no_kernel(gpu_check, wheels):
-    arguments = "--parts", "answers", "kernels", "--only", "idefics3 triton"
-    outcome = gpu_check(*arguments, wheels=wheels, standin={})
+    gpu_check("--parts", "answers", "--only", "idefics3 triton", wheels=wheels, standin={})
+    outcome = gpu_check("--parts", "kernels", wheels=wheels, standin={})
     assert outcome.statuses == {"answers": "rehearsed", "kernels": "rehearsed"}
     assert [row["right"] for row in outcome.rows("answers")] == [None]
     assert ops_on_triton(outcome.rows("kernels")) == set(REFERENCES) - {"product"}
     assert {row["error"] for row in outcome.rows("kernels")} == {None}
+
+
+# The sampler's kernel fails its trial. Other sites keep to their default tiles, to save time.
+BROKEN_SAMPLER = """
+import os
+
+os.environ["JAXMM_TUNE_SECONDS"] = "0.001"
+if "jaxmm.tuning.child" in sys.orig_argv:
+    from jaxmm.ops import backends
+
+    def bind(op, choice, *arguments, real=backends.bind, **options):
+        if (op, choice.backend) == ("sample", "triton"):
+            raise RuntimeError("a planted fault")
+        return real(op, choice, *arguments, **options)
+
+    backends.bind = bind
+"""
+
+
+@needs_standin
+@pytest.mark.matrix
+def test_a_kernel_that_a_first_start_drops_fails_the_run(gpu_check, wheels):
+    arguments = "--parts", "first_start", "--small"
+    outcome = gpu_check(*arguments, wheels=wheels, standin={}, plant=BROKEN_SAMPLER)
+    assert outcome.status == 1 and outcome.statuses == {"first_start": "failed"}
+    figures = outcome.figures("first_start")
+    assert figures["trials"]["count"] > 10 and not figures["first reply"]["failure"]
+    assert figures["start-up"]["plan"]["kernels"]["sample"] == "xla"
+    failures = [row["failure"] for row in outcome.rows("first_start") if row["failure"]]
+    assert "a planted fault" in failures[0]
+    assert all("sample" in failure for failure in failures)
 
 
 @needs_standin

@@ -14,11 +14,21 @@ from jaxmm.tuning.trial import prepare, run_trial
 
 _PRODUCT = Site("scaled_product", "bfloat16", 1024, outputs=256)
 _EXPERTS = Site("grouped_product", "bfloat16", 768, heads=8, group=2, outputs=256)
-# The shapes of a 7B Qwen-VL, then of experts and the delta rule, with fewer heads.
-_SITES = [
+# Real models' shapes, with fewer heads. Those that rely most on the hardware come first.
+SITES = [
     Site("vit_attention", "bfloat16", 80, heads=2),
     Site("prefill_attention", "bfloat16", 128, heads=2, group=7),
     Site("decode_attention", "bfloat16", 128, heads=2, group=7),
+    # FP8 KV, and quantised weights: each layout for a few rows, and some for many and for experts.
+    Site("rotary_kv_write", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
+    Site("prefill_attention", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
+    Site("decode_attention", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
+    *(_PRODUCT._replace(weights=weights, few_rows=True) for weights in USUAL_FORMATS.values()),
+    _PRODUCT._replace(weights=USUAL_FORMATS["fp8 blocks"]),
+    _PRODUCT._replace(weights=USUAL_FORMATS["int4"]),
+    _EXPERTS._replace(weights=USUAL_FORMATS["fp8 blocks"]),
+    _EXPERTS._replace(weights=USUAL_FORMATS["int4"], few_rows=True),
+    # The rest of a 7B Qwen-VL, then experts and the delta rule.
     Site("rotary_kv_write", "bfloat16", 128, heads=2, group=7),
     Site("rms_norm", "bfloat16", 3584),
     Site("layer_norm", "bfloat16", 1280),
@@ -43,33 +53,42 @@ _SITES = [
     # Decodes with three drafts.
     Site("decode_attention", "bfloat16", 128, heads=2, group=16, drafts=3),
     Site("delta_verify", "bfloat16", 128, heads=1, group=2, outputs=128),
-    # FP8 KV, and quantised weights: each layout for a few rows, and some for many and for experts.
-    Site("rotary_kv_write", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
-    Site("prefill_attention", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
-    Site("decode_attention", "bfloat16", 128, heads=2, group=4, fp8_kv=True),
-    *(_PRODUCT._replace(weights=weights, few_rows=True) for weights in USUAL_FORMATS.values()),
-    _PRODUCT._replace(weights=USUAL_FORMATS["fp8 blocks"]),
-    _PRODUCT._replace(weights=USUAL_FORMATS["int4"]),
-    _EXPERTS._replace(weights=USUAL_FORMATS["fp8 blocks"]),
-    _EXPERTS._replace(weights=USUAL_FORMATS["int4"], few_rows=True),
 ]
 
 
 def check_kernels(child: Child, machine: Machine) -> Iterator[dict[str, Any]]:
     """One row for each kernel, as soon as it is known."""
-    for site in _SITES:
-        for choice in machine.choices(site, all_tiles=False):
-            row: dict[str, Any] = {"op": site.op, "width": site.width, "backend": choice.backend}
-            row["variant"] = _variant(site)
-            cases = cases_for(site, tiny=not machine.gpu)
+    for site in SITES:
+        yield from check_site(child, machine, site)
+
+
+def check_site(child: Child, machine: Machine, site: Site) -> list[dict[str, Any]]:
+    """One row for each back end. They take each case in turn, and so share its reference."""
+    choices = machine.choices(site, all_tiles=False)
+    errors = dict.fromkeys(choices, 0.0)
+    failures: dict[Choice, str] = {}
+    for case in cases_for(site, tiny=not machine.gpu):
+        for choice in choices:
+            if choice in failures:
+                continue
             try:
-                error = max(_error(child, case, choice, machine) for case in cases)
-                yield {**row, "error": error, "failure": None}
+                errors[choice] = max(errors[choice], _error(child, case, choice, machine))
             except ChildError as failure:
-                yield {**row, "error": None, "failure": str(failure)}
+                failures[choice] = str(failure)
+    return [
+        {
+            "op": site.op,
+            "width": site.width,
+            "backend": choice.backend,
+            "variant": variant(site),
+            "error": None if choice in failures else errors[choice],
+            "failure": failures.get(choice),
+        }
+        for choice in choices
+    ]
 
 
-def _variant(site: Site) -> str:
+def variant(site: Site) -> str:
     if site.weights:
         return next(name for name, weights in USUAL_FORMATS.items() if weights == site.weights)
     if site.drafts:

@@ -4,36 +4,42 @@ import asyncio
 import json
 import math
 import os
-import sys
-import traceback
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import tempfile
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from gpu_parts import features
 from gpu_parts.compare import TOLERANCE, compare
+from gpu_parts.features import FP8_KV, MTP, NGRAM, SNAPSHOTS
 from gpu_parts.run import Finding
+from gpu_parts.sharing import call_alone, in_parallel, processes_at_once
 from gpu_parts.wheels import ROOT
 from jaxmm import AsyncLLM, SamplingParams
-from jaxmm.errors import first_line
-from jaxmm.memory.target import attached_gpu
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import ChildError
 from jaxmm.units import GIB, MIB, PAGE, cdiv
 
+DATA = ROOT / "tests/data"
 ENGINE_BYTES = 2 * GIB
-CONTEXT_BYTES = GIB  # generously, what a process takes of the card beside its budget
-# The interpreters need seconds for a step, so they answer briefly.
+# The interpreters need seconds for a step, so they answer briefly. Drafts need a few more steps.
 INTERPRETED_TOKENS = 3
+INTERPRETED_TOKENS_WITH_DRAFTS = 10
 
 
 class Trial(NamedTuple):
     checkpoint: Path
     kernels: str
     dtype: str
+    feature: str = ""
 
     @property
     def title(self):
-        return f"{self.checkpoint.name} {self.kernels} {self.dtype}"
+        return f"{self.checkpoint.name} {self.kernels} {self.dtype} {self.feature}".strip()
+
+    @property
+    def tolerance(self):
+        """In an FP8 cache a value near a tie may take either code, even in float32."""
+        return TOLERANCE["float16" if self.feature == FP8_KV else self.dtype]
 
     @property
     def has_experts(self):
@@ -58,14 +64,12 @@ def check(run):
     trials = [trial for trial in all_trials(run) if run.only in trial.title]
     if not trials:
         yield Finding("No answer was checked.", {}, f"no title holds {run.only!r}")
-    with ThreadPoolExecutor(engines_at_once(run.machine)) as threads:
-        futures = [threads.submit(check_one, trial, run.machine) for trial in trials]
-        for future in as_completed(futures):
-            yield future.result()
+    count = processes_at_once(run.machine, ENGINE_BYTES)
+    yield from in_parallel(partial(check_one, machine=run.machine), trials, count)
 
 
 def all_trials(run):
-    """What a server runs comes first, in case the part is cut short.
+    """In case the part is cut short, the features come first, and then what a server runs.
 
     In 16 bits `auto` takes Pallas attention on Hopper, for heads of 32 or more, and Triton for the
     rest. Only Triton has float32, where the tolerance is tightest.
@@ -74,37 +78,29 @@ def all_trials(run):
         settings = [("xla", "bfloat16"), ("xla", "float32")]
     else:
         settings = [("auto", "bfloat16"), ("triton", "float32"), ("auto", "float16")]
-    folders = [
-        *sorted(ROOT.glob("tests/data/tiny-*")),
-        *sorted(ROOT.glob("tests/data/quantised/*")),
+    served, exact, *_ = settings
+    trials = [
+        Trial(DATA / "quantised/internvl-odd+compressed-nvfp4", *exact, FP8_KV),
+        Trial(DATA / "tiny-qwen3-vl", *served, NGRAM),
+        Trial(DATA / "tiny-qwen3.5-moe", *exact, MTP),
     ]
-    trials = [Trial(folder, *setting) for setting in settings for folder in folders]
+    folders = [*sorted(DATA.glob("quantised/*")), *sorted(DATA.glob("tiny-*"))]
+    for setting in settings:
+        for folder in folders:
+            is_hybrid = '"linear_attention"' in (folder / "config.json").read_text()
+            trials.append(Trial(folder, *setting, SNAPSHOTS if is_hybrid else ""))
     return [trial for trial in trials if trial.can_be_judged]
 
 
-def engines_at_once(machine):
-    """Nearly all of the time goes on compiling, so each core gets an engine if the card allows."""
-    cores = len(os.sched_getaffinity(0))
-    if not machine.gpu:
-        return cores
-    free, _ = attached_gpu().memory()
-    return max(1, min(cores, free // (ENGINE_BYTES + CONTEXT_BYTES)))
-
-
 def check_one(trial, machine):
-    figures = {"checkpoint": trial.checkpoint.name, "kernels": trial.kernels, "dtype": trial.dtype}
-    line = f"  {trial.title:<46}"
+    figures = {**trial._asdict(), "checkpoint": trial.checkpoint.name}
+    line = f"  {trial.title:<55}"
     try:
-        with Child() as child:  # a fault of the card then spoils no other trial
-            answered = child.call(partial(answer_or_explain, trial, machine.gpu))
+        backends, replies, why_unused = call_alone(trial.title, partial(answer, trial, machine.gpu))
     except ChildError as error:
         return Finding(line, {**figures, "right": None}, str(error))
-    if isinstance(answered, Crash):
-        print(f"{trial.title}\n{answered.traceback}", file=sys.stderr, flush=True)
-        return Finding(line, {**figures, "right": None}, answered.cause)
 
-    backends, replies = answered
-    tolerance = TOLERANCE[trial.dtype]
+    tolerance = trial.tolerance
     may_reroute = trial.has_experts and trial.dtype != "float32"
     comparisons = [
         (name, compare(reply, case, tolerance, may_reroute=may_reroute))
@@ -123,31 +119,28 @@ def check_one(trial, machine):
     figures |= {"right": not faults, "tokens": tokens, "tolerance": tolerance}
     figures["error"] = error if math.isfinite(error) else None  # JSON has no infinity
     line += f"{tokens:>4} tokens, error {error:.1e}, tolerance {tolerance:.1e}"
-    return Finding(line, figures, "; ".join(faults) or None)
+    return Finding(line, figures, "; ".join(faults) or why_unused)
 
 
-class Crash(NamedTuple):
-    cause: str
-    traceback: str
+def answer(trial, gpu):
+    """The back ends that ran; each case's name, reply and expected values; and `why_unused`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = trial.checkpoint
+        if trial.feature == MTP:
+            folder = features.with_draft_layer(folder, Path(scratch))
+        return asyncio.run(ask_an_engine(trial, folder, gpu))
 
 
-def answer_or_explain(trial, gpu):
-    """This runs in the child, whose traceback would otherwise be lost."""
-    try:
-        return asyncio.run(answer(trial, gpu))
-    except Exception as error:
-        return Crash(f"{first_line(error):.300}", traceback.format_exc())
-
-
-async def answer(trial, gpu):
-    """The back ends that ran, and each case's name, reply and expected values."""
-    cases = expected_cases(trial.checkpoint)
+async def ask_an_engine(trial, folder, gpu):
+    cases = expected_cases(trial)
+    has_drafts = trial.feature in (NGRAM, MTP)
+    brief = INTERPRETED_TOKENS_WITH_DRAFTS if has_drafts else INTERPRETED_TOKENS
     interpreted = not gpu and trial.kernels == "triton"
     if interpreted:
         cases = {"two_images": cases["two_images"]}
     longest = max(len(case["prompt_ids"]) + len(case["token_ids"]) for case in cases.values())
     llm = AsyncLLM(
-        trial.checkpoint,
+        folder,
         kernels=trial.kernels,
         dtype=trial.dtype,
         # Many engines share a card. On the CPU the defaults are small already.
@@ -156,10 +149,11 @@ async def answer(trial, gpu):
         max_model_len=cdiv(longest, PAGE) * PAGE,
         max_num_seqs=1 if interpreted else 4,
         max_num_batched_tokens=128,  # so that chunks end inside prompts and share steps
+        **features.SETTINGS.get(trial.feature, {}),
     )
 
     async def ask(name, case):
-        length = INTERPRETED_TOKENS if interpreted else len(case["token_ids"])
+        length = brief if interpreted else len(case["token_ids"])
         params = SamplingParams(max_tokens=length, temperature=0, logprobs=20, ignore_eos=True)
         kwargs = dict(case.get("mm_processor_kwargs", {}))
         kwargs.pop("return_mm_token_type_ids", None)  # it shapes only transformers' own result
@@ -167,12 +161,19 @@ async def answer(trial, gpu):
 
     async with llm:
         replies = await asyncio.gather(*(ask(name, case) for name, case in cases.items()))
+        if has_drafts:
+            features.draft_from(llm, [x["prompt_ids"] + x["token_ids"] for x in cases.values()])
+            asks = (ask(f"{name} with known drafts", case) for name, case in cases.items())
+            replies += await asyncio.gather(*asks)
         replies.append(await ask("two_images again, alone", cases["two_images"]))
-        return llm.plan.kernels, replies
+        _, repeated, _ = replies[-1]
+        why_unused = features.why_unused(trial.feature, llm.plan, llm.stats, repeated)
+        return llm.plan.kernels, replies, why_unused
 
 
-def expected_cases(checkpoint):
-    cases = json.loads((checkpoint / "expected.json").read_text())
+def expected_cases(trial):
+    file = "expected-fp8-kv.json" if trial.feature == FP8_KV else "expected.json"
+    cases = json.loads((trial.checkpoint / file).read_text())
     for case in cases.values():
         for part in case["messages"][0]["content"]:
             if part["type"] == "image":

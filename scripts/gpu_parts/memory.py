@@ -72,9 +72,7 @@ def check(run):
 
     started = time.monotonic()
     with LLM(folder, load_format="dummy", kernels=run.kernels, **settings) as llm:
-        seconds = time.monotonic() - started
-        figures = {"what": "start-up", "seconds": seconds, "plan": llm.plan.to_dict()}
-        yield Finding(f"  started in {seconds:.0f} s, {len(llm.plan.programs)} programs", figures)
+        yield plan_checks.started(llm.plan, time.monotonic() - started)
         yield from plan_checks.after_start(llm.plan)
 
         before = llm.stats

@@ -13,6 +13,11 @@ from jaxmm.memory.target import ALLOCATOR_BYTES
 LOWERED = "The KV cache was lowered"  # how the plan's note of that begins
 
 
+def started(plan, seconds):
+    figures = {"what": "start-up", "seconds": seconds, "plan": plan.to_dict()}
+    return Finding(f"  started in {seconds:.0f} s, {len(plan.programs)} programs", figures)
+
+
 def after_start(plan):
     lowered = next((note for note in plan.notes if note.startswith(LOWERED)), None)
     line = f"  KV cache: {plan.kv_cache_tokens:,} tokens"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib import import_module
 
+from gpu_parts.rehearsal import trials_accept_zeros
 from gpu_parts.wheels import ROOT
 
 
@@ -39,8 +40,9 @@ def run_part(name, run, seconds, variables):
 
 def main(name):
     run = pickle.load(sys.stdin.buffer)
-    for finding in import_module(f"gpu_parts.{name}").check(run):
-        run.results.add(name, finding)
+    with trials_accept_zeros() if run.machine.stand_in else contextlib.nullcontext():
+        for finding in import_module(f"gpu_parts.{name}").check(run):
+            run.results.add(name, finding)
 
 
 if __name__ == "__main__":

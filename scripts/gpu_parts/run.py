@@ -48,7 +48,7 @@ class Run:
     results: Results
     machine: Machine
     small: bool  # toy models and loads, in place of real sizes
-    only: str  # text that an answer's or a timing's title must hold
+    only: str  # text that the title of a kernel, an answer or a timing must hold
 
     @property
     def kernels(self):

@@ -1,17 +1,17 @@
 """Each kernel's time, beside its rivals', vLLM's published one and the card's limits."""
 
 from gpu_parts.run import Finding
-from gpu_parts.trial_child import trial_child
 from jaxmm.bench.kernels import time_kernels
 from jaxmm.bench.lines import timing_line
 from jaxmm.bench.published import CREDIT
+from jaxmm.tuning.child import Child
 
 
 def check(run):
     if run.machine.gpu:
         run.results.say(CREDIT)
     heading = None
-    with trial_child(run.machine) as child:
+    with Child() as child:
         for row in time_kernels(child, run.machine, only=run.only):
             title = f"{row['op']} {row['shape']}"
             if title != heading:
