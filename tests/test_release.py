@@ -143,7 +143,7 @@ def pip(*arguments, python=sys.executable):
 @pytest.fixture
 def fresh(tmp_path, monkeypatch):
     """The `bin` folder of an empty environment, which sees nothing of this one or the checkout."""
-    for variable in ("PYTHONPATH", "PIP_CONSTRAINT", "JAX_PLATFORMS"):
+    for variable in ("PYTHONPATH", "PIP_CONSTRAINT", "JAX_PLATFORMS", "XLA_FLAGS"):
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.chdir(tmp_path)
     venv.create(tmp_path / "fresh", symlinks=True)
@@ -156,6 +156,7 @@ def assert_it_answers_the_readmes_question(program):
     arguments = shlex.split(command[1].replace("docs/house.png", shlex.quote(str(HOUSE))))
     done = subprocess.run([program, *arguments, "--temperature=0"], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, "The house is red."), done.stderr
+    assert "KV cache" in done.stderr  # in the plan, which it shows first
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-t
 PARTS = ["weights", "kv_cache", "image_cache", "state", "activation", "reserve"]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix  # CI runs the same command from the wheel, in test_release.py
 def test_the_readmes_first_command_shows_the_plan_and_answers_rightly(smolvlm, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
     command = re.search("^scripts/run jaxmm (generate .*)$", (ROOT / "README.md").read_text(), re.M)
