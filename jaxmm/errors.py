@@ -48,7 +48,11 @@ class PoolTooLargeError(PlanError):
 
 
 class KernelError(JaxmmError):
-    """A back end that was asked for by name does not work on this GPU."""
+    """A back end that was asked for by name, or a program, does not work on this GPU."""
+
+
+class DeviceFaultError(KernelError):
+    """A kernel has ruined this process's use of the GPU. A new process will do without it."""
 
 
 class EngineError(JaxmmError):

@@ -16,7 +16,14 @@ from jaxmm.cli.profile import profile
 from jaxmm.cli.serve import serve
 from jaxmm.cli.vllm_line import ServeCommand
 from jaxmm.config import flag
-from jaxmm.errors import EngineError, JaxmmError, KernelError, PlanError, PoolTooLargeError
+from jaxmm.errors import (
+    DeviceFaultError,
+    EngineError,
+    JaxmmError,
+    KernelError,
+    PlanError,
+    PoolTooLargeError,
+)
 
 _MAX_RESTARTS = 3
 
@@ -63,24 +70,26 @@ def main() -> None:
     except JaxmmError as error:
         print(f"jaxmm: {error}", file=sys.stderr)
         if isinstance(error, PoolTooLargeError):
-            _restart(error)
+            _restart(error.settings, error.variables)
+        if isinstance(error, DeviceFaultError):
+            _restart({}, {})
         sys.exit(1 if isinstance(error, PlanError | KernelError | EngineError) else 2)
 
 
-def _restart(error: PoolTooLargeError) -> None:
+def _restart(settings: dict[str, str], variables: dict[str, str]) -> None:
     """Runs this command again in this process's place, unless that has been tried too often."""
     count = int(os.environ.get("JAXMM_RESTARTS", 0)) + 1
     if count > _MAX_RESTARTS:
         return
     print(
-        f"jaxmm: Starting again with that ({count} of {_MAX_RESTARTS}).",
+        f"jaxmm: Starting again ({count} of {_MAX_RESTARTS}).",
         file=sys.stderr,
         flush=True,
     )
-    flags = [f"{flag(name)}={value}" for name, value in error.settings.items()]
+    flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     command = [sys.executable, *sys.orig_argv[1:]]
     end = command.index("--") if "--" in command else len(command)
     command = [*command[:end], *flags, *command[end:]]  # of a repeated flag, the last wins
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the driver frees memory as its files close
-    environment = {**os.environ, **error.variables, "JAXMM_RESTARTS": str(count)}
+    environment = {**os.environ, **variables, "JAXMM_RESTARTS": str(count)}
     os.execve(command[0], command, environment)

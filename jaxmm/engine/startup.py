@@ -1,5 +1,6 @@
 """From a model's name and the settings to a running engine."""
 
+import logging
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.config import Settings, seconds_from
 from jaxmm.engine.engine import Engine
 from jaxmm.engine.loop import StepLoop
+from jaxmm.engine.self_check import NewSuspects, SelfCheck
 from jaxmm.engine.warmup import start_runner
 from jaxmm.errors import ModelError
 from jaxmm.intake.intake import Intake
@@ -17,9 +19,13 @@ from jaxmm.intake.job_builder import JobBuilder, default_params
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
 from jaxmm.media.fetch import Fetcher
+from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.memory.setup import open_model, planner_for, set_up_planner, trials_for
 from jaxmm.models.families import Blueprint
+from jaxmm.runtime.runner import Runner
+
+logger = logging.getLogger("jaxmm")
 
 # One largest image takes seconds on a GPU, and can take many minutes on a CPU.
 _GPU_STEP_SECONDS = 120
@@ -38,11 +44,11 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     usual_limit = _GPU_STEP_SECONDS if planner.target.chip else _CPU_STEP_SECONDS
     step_limit = seconds_from("JAXMM_STEP_SECONDS", usual_limit)
     try:
-        plan, runner = start_runner(planner, weights)
+        plan, runner = _checked_runner(planner, weights, tokenizer)
     except OwnHeadError:  # which only the download has shown
         blueprint = untied(blueprint)
         planner = Planner(blueprint, settings, planner.target, planner.programs.selection)
-        plan, runner = start_runner(planner, _weights_opener(blueprint, settings))
+        plan, runner = _checked_runner(planner, _weights_opener(blueprint, settings), tokenizer)
 
     prompts = PromptBuilder(
         tokenizer,
@@ -62,6 +68,26 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()
     return Engine(plan, generation_config, intake, loop)
+
+
+def _checked_runner(
+    planner: Planner, weights: Callable[[], Iterable[np.ndarray]], tokenizer: Tokenizer
+) -> tuple[Plan, Runner]:
+    """If warm-up casts doubt on some kernels, this tries them and starts over."""
+    blueprint = planner.blueprint
+    settings = planner.settings
+    trials = trials_for(blueprint, settings)
+    if trials is None:
+        return start_runner(planner, weights, check=None)
+    check = SelfCheck(blueprint, tokenizer, trials.suspects)
+    while True:
+        try:
+            return start_runner(planner, weights, check)
+        except NewSuspects as problem:
+            logger.warning(f"{problem} Their kernels will be tried at those sizes.")
+        planner.programs.compiler.release()
+        planner = planner_for(blueprint, settings, planner.target, trials.run_in_process())
+        weights = _weights_opener(blueprint, settings)
 
 
 def _load_tokenizer(blueprint: Blueprint, settings: Settings) -> Tokenizer:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from jaxmm.engine.self_check import SelfCheck
 from jaxmm.errors import PlanError, PoolTooLargeError, first_line
 from jaxmm.loading.loader import WeightLoader
 from jaxmm.memory.plan import Plan
@@ -24,7 +25,7 @@ _CUTS = (1 / 32, 1 / 8, 1 / 3)  # the share of the KV cache that each retry give
 
 
 def start_runner(
-    planner: Planner, open_weights: Callable[[], Iterable[np.ndarray]]
+    planner: Planner, open_weights: Callable[[], Iterable[np.ndarray]], check: SelfCheck | None
 ) -> tuple[Plan, Runner]:
     """A runner on which every program has run, and the plan that it holds to."""
     target = planner.target
@@ -36,7 +37,7 @@ def start_runner(
         plan = planner.plan()
         if not plan.fits:
             raise PlanError(refusal(plan))
-        plan, runner = _warm_runner(planner, plan, loader.wait())
+        plan, runner = _warm_runner(planner, plan, loader.wait(), check)
     except BaseException as error:
         loader.discard()
         if isinstance(error, PlanError) or not shortage(error):
@@ -52,7 +53,9 @@ def start_runner(
     return plan, runner
 
 
-def _warm_runner(planner: Planner, plan: Plan, weights: list[jax.Array]) -> tuple[Plan, Runner]:
+def _warm_runner(
+    planner: Planner, plan: Plan, weights: list[jax.Array], check: SelfCheck | None
+) -> tuple[Plan, Runner]:
     """Retries with fewer pages. That is no cure outside the pool, which never shrinks."""
     wanted_tokens = plan.kv_cache_tokens
     cuts = list(_CUTS)
@@ -60,7 +63,11 @@ def _warm_runner(planner: Planner, plan: Plan, weights: list[jax.Array]) -> tupl
         pages = plan.kv_cache_tokens // PAGE
         runner = Runner(planner.programs.build(plan.limits, pages, plan.state_snapshots), weights)
         try:
-            runner.warm_up()
+            if check:
+                note = check.warm_up(runner, planner.programs.image_kwargs, plan.max_model_len)
+                plan = replace(plan, notes=[*plan.notes, note])
+            else:
+                runner.warm_up()
             break
         except BaseException as error:
             runner.release_pools()

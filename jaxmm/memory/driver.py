@@ -47,6 +47,12 @@ class Driver:
         capability = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
         return Chip(capability, self._attribute(_SM_COUNT), self._attribute(_SHARED_MEMORY_OPT_IN))
 
+    def total_bytes(self) -> int:
+        """Unlike `memory`, this makes no context, which could shut a child process out."""
+        total = ctypes.c_size_t()
+        self._call("cuDeviceTotalMem_v2", ctypes.byref(total), self._device)
+        return total.value
+
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, after making the context that JAX will share."""
         context = ctypes.c_void_p()

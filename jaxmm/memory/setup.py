@@ -7,16 +7,17 @@ from jaxmm.loading.adapter import check_adapter
 from jaxmm.loading.checkpoint import with_own_head
 from jaxmm.loading.folder import ModelFolder
 from jaxmm.memory.cards import CARDS
+from jaxmm.memory.host import host_bytes
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.target import Target, attached_gpu, check_gpu_setup, find_target
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.runtime.sites import sites_of
-from jaxmm.tuning.sampler_trial import sampler_trial
-from jaxmm.tuning.tuner import Tuned, tune
+from jaxmm.tuning.model_trials import ModelTrials
+from jaxmm.tuning.side_by_side import most_children
+from jaxmm.tuning.tuner import Tuned
 
 _INTERPRETED_CHIP = CARDS["h100"].chip  # which the interpreters play on the CPU
-_TRIALS_OFF = "JAXMM_TRIALS is off, so the default kernels and the sampler's graph run unchecked."
+_TRIALS_OFF = "JAXMM_TRIALS is off, so the default kernels and the programs run unchecked."
 
 
 def open_model(model: Any, settings: Settings) -> Blueprint:
@@ -34,27 +35,36 @@ def set_up_planner(blueprint: Blueprint, settings: Settings, gpu: str | None = N
     They come in that order because the child needs the memory too.
     """
     tuned = _run_trials(blueprint, settings) if gpu is None else Tuned({}, [])
-    target = find_target(settings, gpu)
+    return planner_for(blueprint, settings, find_target(settings, gpu), tuned)
+
+
+def planner_for(blueprint: Blueprint, settings: Settings, target: Target, tuned: Tuned) -> Planner:
     return Planner(blueprint, settings, target, _selection(settings, target, tuned), tuned.notes)
 
 
-def _run_trials(blueprint: Blueprint, settings: Settings) -> Tuned:
-    """What the attached card's trials decide. With no card there is nothing to try."""
+def trials_for(blueprint: Blueprint, settings: Settings) -> ModelTrials | None:
+    """None if there is no card to try anything on, or if trials are off."""
     driver = attached_gpu()
-    if driver is None:
-        return Tuned({}, [])
-    check_gpu_setup(settings)
-    if not is_switched_on("JAXMM_TRIALS"):
-        return Tuned({}, [_TRIALS_OFF])
+    if driver is None or not is_switched_on("JAXMM_TRIALS"):
+        return None
     selection = Selection(settings.kernels, driver.chip(), gpu=True)
-    sites = [] if settings.kernels == "xla" else sites_of(blueprint)
     card = f"{driver.name()}, {driver.cuda_version()}"
-    return tune(sites, selection, card, sampler_trial(blueprint.model.decoder.spec.vocab))
+    children = most_children(driver.total_bytes(), host_bytes())
+    return ModelTrials(blueprint, selection, card, children)
+
+
+def _run_trials(blueprint: Blueprint, settings: Settings) -> Tuned:
+    is_attached = attached_gpu() is not None
+    if is_attached:
+        check_gpu_setup(settings)
+    if trials := trials_for(blueprint, settings):
+        return trials.run()
+    return Tuned({}, [_TRIALS_OFF] if is_attached else [])
 
 
 def _selection(settings: Settings, target: Target, tuned: Tuned) -> Selection:
     if target.chip is None:
-        return Selection(settings.kernels, _INTERPRETED_CHIP, gpu=False)
+        return Selection(settings.kernels, _INTERPRETED_CHIP, gpu=False, measured=tuned.choices)
     return Selection(
         settings.kernels,
         target.chip,

@@ -60,6 +60,11 @@ class Compiler:
             if known.compiled
         ]
 
+    def release(self) -> None:
+        """Lets go of every executable, and so of its code and graphs on the device."""
+        self._known.clear()
+        gc.collect()
+
     def lower(self, program: Program, resident: Mapping[str, Any]) -> Lowered:
         mesh = self._devices.mesh
         function, arguments, results = over_mesh(

@@ -1,6 +1,8 @@
 """Launches scheduled steps on the device. It calls nothing but compiled executables."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -32,12 +34,20 @@ class Build(NamedTuple):
     holes: int  # to leave in the pool
 
 
+def all_but(token: int, vocab: int) -> np.ndarray:
+    """The bans that leave a row no other token."""
+    bits = np.full(cdiv(vocab, 32), ~np.uint32(0))
+    word, bit = divmod(token, 32)
+    bits[word] ^= np.uint32(1 << bit)
+    return bits
+
+
 class Runner:
     def __init__(self, build: Build, weights: list[jax.Array]) -> None:
         self.limits = build.limits
         self.vocab: int = build.resident["history"].counts.shape[1]
         self.work = Work()
-        self._buckets = build.buckets
+        self.buckets = build.buckets
         self._packer = TextPacker(build.buckets)
         self._table_width = build.resident["page_table"].shape[1]
         self._has_graphs = build.mesh.devices.flat[0].platform == "gpu"
@@ -48,8 +58,8 @@ class Runner:
         """Launches all of a step that does not depend on which tokens are banned."""
         self._map_cached_pages(step.prefix_hits)
         self._send_histories(step.admitted)
-        for copy in step.state_copies:
-            self._state.call("copy_state", np.array(copy, np.int32))
+        for state_copy in step.state_copies:
+            self._state.call("copy_state", np.array(state_copy, np.int32))
         vision_calls = self.vision.encode(step.encodes)
         text = self._packer.pack(step)
         self.work.tokens += step.tokens
@@ -70,25 +80,36 @@ class Runner:
                 bucket.name, buffer, self._bans(bucket.requests, forward, bans)
             )
         elif live > 0:
-            rows = next(size for size in self._buckets.samples if size >= live)
+            rows = self.buckets.sample_for(live)
             result = self._state.call(f"sample_{rows}", self._bans(rows, forward, bans))
         else:
             result = forward.text
         result.copy_to_host_async()
         return Launched(step, forward.requests, result, forward.vision_calls)
 
-    def warm_up(self) -> None:
+    def with_buckets(self, buckets: Buckets) -> "Runner":
+        """A runner over the same pools that uses only some of the programs, and counts apart."""
+        other = copy.copy(self)
+        other.buckets = buckets
+        other.work = Work()
+        other.vision = VisionRunner(self._state, buckets, other.work)
+        other._packer = TextPacker(buckets)
+        return other
+
+    def warm_up(self, watch: Callable[[str], AbstractContextManager[Any]] = nullcontext) -> None:
         """Allocates the pools and runs every program, to load its code and prove its memory.
 
-        A program's memory follows from its shapes alone, so any call is its worst case.
+        A program's memory follows from its shapes alone, so any call is its worst case. Each
+        program runs inside `watch(its name)`.
         """
         with progress("Warming up", len(self._state.programs)) as advance:
             self.rebuild()
             for program in self._state.programs:
-                if program.stage == "sample":
-                    self._warm_up_sampler(program)
-                elif program.stage != "allocate":
-                    self._run_on_zeros(program)
+                with watch(program.name):
+                    if program.stage == "sample":
+                        self._warm_up_sampler(program)
+                    elif program.stage != "allocate":
+                        self._run_on_zeros(program)
                 advance(1)
 
     def rebuild(self) -> None:
@@ -118,9 +139,7 @@ class Runner:
         for row, bits in bans.items():
             banned[row] = bits
         for row, (request, index, _) in enumerate(forward.step.scores, len(forward.requests)):
-            word, bit = divmod(request.token_ids[index + 1], 32)
-            banned[row] = ~np.uint32(0)
-            banned[row, word] ^= np.uint32(1 << bit)
+            banned[row] = all_but(request.token_ids[index + 1], self.vocab)
         return banned
 
     def _map_cached_pages(self, requests: list[Request]) -> None:
@@ -145,8 +164,8 @@ class Runner:
 
     def _warm_up_sampler(self, program: Program) -> None:
         """Takes its greedy branches, then the others. Its options come through the decoder."""
-        bucket = self._buckets.decodes[0]
-        layout = self._buckets.text_layout(bucket)
+        bucket = self.buckets.decodes[0]
+        layout = self.buckets.text_layout(bucket)
         for value in (0, 1):
             buffer = np.zeros(layout.size, np.int32)
             options = layout.split(buffer)["sampling"].view(SAMPLING)

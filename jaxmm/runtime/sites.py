@@ -1,36 +1,55 @@
 """Finds the sites at which a model calls operations, by tracing its smallest programs."""
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxmm.cache import DiskCache
 from jaxmm.media.processor import ImageSizing
 from jaxmm.models.families import Blueprint
-from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.calls import AXIS
 from jaxmm.ops.kernel import Chip, Site
+from jaxmm.ops.layout import PagedBatch, StateBatch
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.program_store import describe_model
-from jaxmm.runtime.programs import program_list
+from jaxmm.runtime.programs import Program, program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket, verify_bucket
 from jaxmm.units import PAGE
 
 _MANY_TOKENS = 16_384
+_CALLING_STAGES = "vision", "text", "sample", "verify"
+
+
+class SiteCall(NamedTuple):
+    """One program's call of a site."""
+
+    site: Site
+    rows: int  # of its first argument
+    requests: int  # of its batch, or 0 if it takes none
+    has_into: bool  # whether decodes are written among a prefill's results
 
 
 @dataclass(frozen=True)
 class _Recorder(Selection):
-    """Chooses XLA everywhere, and notes each site that it is asked about."""
+    """Chooses XLA everywhere, and notes each call."""
 
-    sites: list[Site] = field(default_factory=list)
+    calls: list[SiteCall] = field(default_factory=list)
 
-    def choice(self, site: Site) -> Choice:
-        if site not in self.sites:
-            self.sites.append(site)
-        return XLA
+    def bind(self, site: Site) -> Callable[..., Any]:
+        function = super().bind(site)
+
+        def recorded(*args: Any, **options: Any) -> Any:
+            batches = [each for each in args if isinstance(each, PagedBatch | StateBatch)]
+            requests = len(batches[0].query_starts) - 1 if batches else 0
+            has_into = site.op == "decode_attention" and args[-1] is not batches[0]
+            self.calls.append(SiteCall(site, len(args[0]), requests, has_into))
+            return function(*args, **options)
+
+        return recorded
 
 
 def sites_of(blueprint: Blueprint) -> list[Site]:
@@ -60,11 +79,22 @@ def _trace(blueprint: Blueprint) -> list[Site]:
         encoders=smallest,
         verifies=(verify_bucket(1, speculation.drafts),) if speculation else (),
     )
-    sizes = PoolSizes(pages=1, image_rows=1, requests=1, pages_per_request=1)
+    calls = _calls(blueprint, buckets, lambda program: program.stage in _CALLING_STAGES)
+    return list(dict.fromkeys(call.site for call in calls))
+
+
+def calls_of(blueprint: Blueprint, buckets: Buckets, name: str) -> list[SiteCall]:
+    """Those of the program with this name."""
+    return _calls(blueprint, buckets, lambda program: program.name == name)
+
+
+def _calls(
+    blueprint: Blueprint, buckets: Buckets, is_wanted: Callable[[Program], bool]
+) -> list[SiteCall]:
+    sizes = PoolSizes(pages=1, image_rows=1, requests=buckets.samples[-1], pages_per_request=1)
     resident = resident_shapes(blueprint, sizes)
     recorder = _Recorder("xla", Chip(0, 0, 0), gpu=True)
-    for program in program_list(blueprint, recorder, buckets, sizes):
-        if program.stage in ("vision", "text", "sample", "verify"):
-            trace = jax.make_jaxpr(program.function, axis_env=[(AXIS, blueprint.devices)])
-            trace(*program.arguments(resident))
-    return recorder.sites
+    for program in filter(is_wanted, program_list(blueprint, recorder, buckets, sizes)):
+        trace = jax.make_jaxpr(program.function, axis_env=[(AXIS, blueprint.devices)])
+        trace(*program.arguments(resident))
+    return list(dict.fromkeys(recorder.calls))

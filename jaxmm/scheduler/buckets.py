@@ -102,6 +102,9 @@ class Buckets(NamedTuple):
             decodes = 0  # the first call takes them all
         return [*calls, _smallest_holding(self.mixed, tokens)]
 
+    def sample_for(self, rows: int) -> int:
+        return next(size for size in self.samples if size >= rows)
+
     def verify_for(self, decodes: int) -> TextBucket:
         return next(bucket for bucket in self.verifies if bucket.requests >= decodes)
 

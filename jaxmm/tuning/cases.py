@@ -9,6 +9,7 @@ from jaxmm.ops import samples
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import Sample
 from jaxmm.ops.scaled import FEW_ROWS
+from jaxmm.runtime.sites import SiteCall
 from jaxmm.units import MIB
 
 _PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
@@ -92,6 +93,40 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
         case _:
             rows = 8 if tiny else _PAST_THE_CACHE // 2 // row_bytes
             return [Case(site, samples.rowwise, (rows, rows - 3))]
+
+
+def case_like(call: SiteCall) -> Case:
+    """A case with the shapes of one call in a program, and no padding."""
+    site, rows, requests, has_into = call
+    share = rows // max(requests, 1)
+    recipe: tuple[Callable[..., Sample], tuple[Any, ...]]
+    match site.op:
+        case "vit_attention":
+            longest = min(site.span or 1024, rows)
+            lengths = tuple(min(longest, rows - start) for start in range(0, rows, longest))
+            recipe = samples.packed, (lengths, rows)
+        case "prefill_attention":
+            recipe = samples.paged, ((), ((share, share + 70),) * requests, requests, rows)
+        case "decode_attention":
+            recipe = samples.paged, ((70,) * requests, (), requests, rows, has_into)
+        case "scaled_product":
+            recipe = samples.scaled, (rows, rows)
+        case "grouped_product":
+            recipe = samples.routed, (rows, rows)
+        case "delta_prefill":
+            recipe = samples.recurrent, (0, (share,) * requests, requests, rows)
+        case "delta_decode":
+            recipe = samples.recurrent, (requests, (), requests, requests)
+        case "delta_verify":
+            recipe = samples.drafted, ((share,) * requests, requests, rows)
+        case "sample":
+            recipe = samples.sampling, (rows, rows, True)
+        case "rotary_kv_write":
+            recipe = samples.rotary, (rows, rows)
+        case _:
+            recipe = samples.rowwise, (rows, rows)
+    make, sizes = recipe
+    return Case(site, make, sizes, timed=False)
 
 
 def _routed(site: Site, pairs_per_expert: int, timed: bool = True) -> Case:

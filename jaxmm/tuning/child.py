@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
@@ -21,15 +21,18 @@ _SET_UP_SECONDS = 180
 class ChildError(Exception):
     """A call raised, crashed or hung. The child is gone, and the next call starts another."""
 
-    def __init__(self, cause: str, *, hung: bool = False) -> None:
+    def __init__(self, cause: str, *, hung: bool = False, died: bool = False) -> None:
         super().__init__(cause)
         self.hung = hung
+        self.died = died
 
 
 class Child:
     """A child process, which starts at the first call and again after each failure."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str] | None = None) -> None:
+        """`variables` are added to its environment."""
+        self._variables = variables or {}
         self.seconds = seconds_from("JAXMM_TRIAL_SECONDS", 90)  # for a call, with its compiling
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -47,6 +50,11 @@ class Child:
         """Like `call`, with a longer time limit that also covers the child's start."""
         return self._call(function, max(self.seconds, _SET_UP_SECONDS))
 
+    def kill(self) -> None:
+        """From another thread, makes a call that is under way fail at once."""
+        if process := self._process:
+            process.kill()
+
     def _call[T](self, function: Callable[[], T], seconds: float) -> T:
         process = self._process or self._start()
         try:
@@ -59,8 +67,9 @@ class Child:
             status = process.wait()
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            succeeded = False
-            result = f"it crashed with status {status} {last_line:.200}".strip()
+            self._stop()
+            cause = f"it crashed with status {status} {last_line:.200}".strip()
+            raise ChildError(cause, died=True) from None
         if not succeeded:
             self._stop()  # a CUDA fault ruins its context for good
             raise ChildError(result)
@@ -70,6 +79,7 @@ class Child:
         environment = {k: v for k, v in os.environ.items() if k not in POOL_VARIABLES}
         environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        environment.update(self._variables)
         self._pipe, child_end = Pipe()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with child_end:

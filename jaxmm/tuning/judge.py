@@ -2,11 +2,13 @@
 
 A wrong result or a crash is stored for good, and a time-out for a while. A failure of the child's
 start, of the reference, or of a card that is full says nothing of the candidate, and is not stored.
+Nor is the death or time-out of a child that ran beside others, since they may have caused it.
 """
 
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
@@ -45,51 +47,68 @@ class Unchecked(Exception):
     """A trial has no outcome, through no fault of its candidate."""
 
 
-class Judge:
-    """One start's trials. It starts a child, and shows progress, only if a trial has to run."""
+class Outcomes:
+    """What the judges of one start share. It shows progress only if a trial has to run."""
 
-    def __init__(self, store: Store, *, gpu: bool, steps: int) -> None:
-        self._store = store
-        self._needs_gpu = gpu
-        self._child = Child()
-        self._deadline = time.monotonic() + seconds_from("JAXMM_TUNE_SECONDS", _SEARCH_SECONDS)
-        self._outcomes: dict[str, Outcome] = {}  # of the trials that ran in this start
-        self._unprepared: dict[str, str] = {}  # why, by `Trial.inputs`
-        self._obstacle: str | None = None  # why no more trials can run in this start
-        self._cleanup = ExitStack()
+    def __init__(self, store: Store, steps: int) -> None:
+        self.store = store
+        self.of_this_start: dict[str, Outcome] = {}  # by `Trial.key`
+        self.deadline = time.monotonic() + seconds_from("JAXMM_TUNE_SECONDS", _SEARCH_SECONDS)
         self._steps = steps
-        self._steps_done = 0
+        self._steps_done: set[Hashable] = set()
         self._advance_bar: Callable[[int], None] | None = None
+        self._bar = ExitStack()
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
-        self._cleanup.enter_context(self._child)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
+        self._bar.close()
+
+    def show_progress(self) -> None:
+        with self._lock:
+            if self._advance_bar is None:
+                bar = progress("Trying kernels, once for this card", self._steps)
+                self._advance_bar = self._bar.enter_context(bar)
+                self._advance_bar(len(self._steps_done))
+
+    def step_done(self, step: Hashable) -> None:
+        with self._lock:
+            if self._advance_bar and step not in self._steps_done:
+                self._advance_bar(1)
+            self._steps_done.add(step)
+
+
+class Judge:
+    """Runs trials in one child, which starts only if one has to run."""
+
+    def __init__(self, outcomes: Outcomes, child: Child, *, gpu: bool, alone: bool = True) -> None:
+        self.obstacle: str | None = None  # why it can run no more trials
+        self._outcomes = outcomes
+        self._store = outcomes.store
+        self._child = child
+        self._needs_gpu = gpu
+        self._alone = alone
+        self._unprepared: dict[str, str] = {}  # why, by `Trial.inputs`
 
     def outcome(self, trial: Trial, *, optional: bool = False) -> Outcome:
         """The trial's outcome. Raises `Unchecked` if there can be none.
 
         An `optional` trial is skipped once the search is out of time, and later starts skip it too.
         """
-        if trial.key in self._outcomes:
-            return self._outcomes[trial.key]
+        if trial.key in self._outcomes.of_this_start:
+            return self._outcomes.of_this_start[trial.key]
         stored = self._store.read(trial.key)
         if stored and not self._should_retry(stored, optional):
             return stored
-        if optional and not stored and time.monotonic() >= self._deadline:
+        if optional and not stored and time.monotonic() >= self._outcomes.deadline:
             outcome = Outcome(skipped=True)
         else:
             outcome = self._run(trial, stored.time_out if stored else None)
-            self._outcomes[trial.key] = outcome
+            self._outcomes.of_this_start[trial.key] = outcome
         self._store.write(trial.key, outcome)
         return outcome
-
-    def step_done(self) -> None:
-        self._steps_done += 1
-        if self._advance_bar:
-            self._advance_bar(1)
 
     def _should_retry(self, stored: Outcome, optional: bool) -> bool:
         if stored.skipped:
@@ -109,7 +128,8 @@ class Judge:
         try:
             timing = self._child.call(trial.run)
         except ChildError as error:
-            if _OUT_OF_MEMORY.search(str(error)):
+            may_be_crowding = not self._alone and (error.hung or error.died)
+            if may_be_crowding or _OUT_OF_MEMORY.search(str(error)):
                 raise self._give_up(str(error)) from None
             if not error.hung:
                 return Outcome(failure=str(error))
@@ -119,14 +139,11 @@ class Judge:
         return Outcome(timing.seconds, timing.temp_bytes)
 
     def _prepare(self, trial: Trial) -> None:
-        if self._obstacle:
-            raise Unchecked(self._obstacle)
+        if self.obstacle:
+            raise Unchecked(self.obstacle)
         if trial.inputs in self._unprepared:
             raise Unchecked(self._unprepared[trial.inputs])
-        if self._advance_bar is None:
-            bar = progress("Trying kernels, once for this card", self._steps)
-            self._advance_bar = self._cleanup.enter_context(bar)
-            self._advance_bar(self._steps_done)
+        self._outcomes.show_progress()
         try:
             has_gpu = self._child.set_up(on_gpu)  # starts a new child if a failure ended the last
         except ChildError as error:
@@ -143,6 +160,6 @@ class Judge:
             raise Unchecked(cause) from None
 
     def _give_up(self, cause: str) -> Unchecked:
-        """Run no more trials in this start, since each would fail for the same cause."""
-        self._obstacle = cause
+        """Run no more trials, since each would fail for the same cause."""
+        self.obstacle = cause
         return Unchecked(cause)

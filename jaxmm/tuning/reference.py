@@ -13,6 +13,7 @@ from jaxmm import compat
 from jaxmm.ops.backends import REFERENCES
 from jaxmm.ops.samples import Sample
 from jaxmm.runtime.compiler_options import compiler_options
+from jaxmm.tuning.card_lock import using_the_card
 from jaxmm.tuning.cases import Case
 
 
@@ -28,9 +29,11 @@ class Reference:
     """
 
     def __init__(self, op: str, sample: Sample) -> None:
-        self.sample = sample._replace(args=jax.device_put(sample.args))
-        args = self.sample.args
-        self._expected, self._usable_rows = _compile(partial(_expect, op, sample), args)(args)
+        expect = _compile(partial(_expect, op, sample), sample.args)
+        with using_the_card():
+            args = jax.device_put(sample.args)
+            self._expected, self._usable_rows = jax.block_until_ready(expect(args))
+        self.sample = sample._replace(args=args)
         self._rows = sum(math.prod(part.shape[:-1]) for part in self._expected)
         # A candidate's results have the types of the reference's for the narrow arguments.
         results = jax.eval_shape(partial(REFERENCES[op], **sample.options), *args)

@@ -15,6 +15,7 @@ from jaxmm.ops import backends
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip
 from jaxmm.runtime.compiler_options import compiler_options
+from jaxmm.tuning.card_lock import alone_on_the_card, using_the_card
 from jaxmm.tuning.cases import Case
 from jaxmm.tuning.reference import Reference, reference_for
 from jaxmm.units import GIB
@@ -64,7 +65,8 @@ def check_and_time(case: Case, function: Callable[..., Any]) -> Timing:
     if case.site.op == "rotary_kv_write" and case.site.fp8_kv:
         tolerance = _FP8_TOLERANCE
     error = launch.check(tolerance)
-    seconds = seconds_for(launch) / launch.count
+    with alone_on_the_card():
+        seconds = seconds_for(launch) / launch.count
     if on_gpu():  # by now it runs as a CUDA graph, as it will in a server
         error = max(error, launch.check(tolerance))
     return Timing(seconds, error, launch.temp_bytes)
@@ -135,9 +137,10 @@ class _Launch:
     def check(self, tolerance: float) -> float:
         """Launches afresh, and returns the worst call's error, as a race may hit only one."""
         self._buffers.clear()
-        self._buffers = [self._reference.blank_results() for _ in range(self.count)]
-        self()
-        error = max(self._reference.error_of(results) for results in self._buffers)
+        with using_the_card():
+            self._buffers = [self._reference.blank_results() for _ in range(self.count)]
+            self()
+            error = max(self._reference.error_of(results) for results in self._buffers)
         if error >= tolerance:
             raise WrongResult(f"its result is wrong, with a relative error of {error:.2g}")
         return error

@@ -2,6 +2,8 @@
 
 import logging
 import statistics
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -9,8 +11,10 @@ from jaxmm.errors import KernelError
 from jaxmm.ops.backends import LOOPED_IN_XLA, XLA, Choice, has_kernels
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
-from jaxmm.tuning.cases import cases_for
-from jaxmm.tuning.judge import Judge, Trial, Unchecked
+from jaxmm.tuning.cases import Case, cases_for
+from jaxmm.tuning.child import Child
+from jaxmm.tuning.judge import Judge, Outcomes, Trial, Unchecked
+from jaxmm.tuning.side_by_side import run_side_by_side
 from jaxmm.tuning.store import Outcome, Store
 from jaxmm.tuning.trial import prepare, run_trial
 from jaxmm.units import MIB
@@ -29,28 +33,47 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    sites: list[Site], selection: Selection, card: str, graph_trial: Trial | None = None
+    sites: list[Site],
+    selection: Selection,
+    card: str,
+    graph_trial: Trial | None = None,
+    *,
+    suspected: Sequence[Case] = (),
+    child: Child | None = None,
+    children: int = 1,
 ) -> Tuned:
     """Chooses for each site that has kernels.
 
     If XLA is to sample, `graph_trial` decides whether its loops may go inside its CUDA graph.
+    A kernel must pass the `suspected` cases of its site, as well as the usual ones.
+    Several `children` first try the sites side by side. `child` alone then tries what they left.
     """
     sites = [site for site in sites if has_kernels(site)]
     store = Store(card)
-    with Judge(store, gpu=selection.gpu, steps=len(sites) + 1) as judge:
-        tuner = _Tuner(judge, selection, store)
+
+    def choose_twins(timed_at: Site, judge: Judge) -> None:
+        for site in sites:
+            if _timed_at(site, sites) == timed_at:
+                with suppress(KernelError):  # the second pass raises it, if it stands
+                    _Tuner(judge, selection, store, suspected).choose(site, timed_at)
+                outcomes.step_done(site)
+
+    with Outcomes(store, steps=len(sites) + 1) as outcomes, child or Child() as alone:
+        if children > 1:
+            timed = [site for site in sites if _timed_at(site, sites) == site]
+            timed.sort(key=lambda site: -len(selection.candidates(site)))
+            jobs = [partial(choose_twins, site) for site in timed]
+            run_side_by_side(jobs, outcomes, children, gpu=selection.gpu)
+        tuner = _Tuner(Judge(outcomes, alone, gpu=selection.gpu), selection, store, suspected)
         choices = {}
         for site in sites:
-            # A norm with no residual is mostly a first layer's, and is not worth its own search.
-            with_residual = site._replace(residual=True)
-            timed_at = with_residual if with_residual in sites else site
-            choices[site] = tuner.choose(site, timed_at)
-            judge.step_done()
+            choices[site] = tuner.choose(site, _timed_at(site, sites))
+            outcomes.step_done(site)
         xla_samples = all(choice == XLA for site, choice in choices.items() if site.op == "sample")
         graph_loops = True
         if graph_trial and xla_samples:
             graph_loops = tuner.allows_graph_loops(graph_trial)
-        judge.step_done()
+        outcomes.step_done("the sampler's graph")
 
     for problem in tuner.problems:
         logger.warning(problem)
@@ -58,6 +81,12 @@ def tune(
     if sites and tuner.checked_all_sites:
         notes.append("The kernels were checked and timed on this card.")
     return Tuned(choices, notes + tuner.problems, graph_loops)
+
+
+def _timed_at(site: Site, sites: list[Site]) -> Site:
+    """A norm with no residual is mostly a first layer's, and is not worth its own search."""
+    with_residual = site._replace(residual=True)
+    return with_residual if with_residual in sites else site
 
 
 def describe(site: Site, choice: Choice) -> str:
@@ -77,7 +106,10 @@ def _name(site: Site) -> str:
 class _Tuner:
     """Ranks a site's candidates on its timed cases, then takes the first that passes them all."""
 
-    def __init__(self, judge: Judge, selection: Selection, store: Store) -> None:
+    def __init__(
+        self, judge: Judge, selection: Selection, store: Store, suspected: Sequence[Case]
+    ) -> None:
+        self._suspected = suspected
         self._judge = judge
         self._selection = selection
         self._store = store
@@ -148,18 +180,21 @@ class _Tuner:
     ) -> list[Outcome]:
         """A candidate's outcome in each case, or an empty list unless it passed them all."""
         results = []
-        for number, case in enumerate(cases_for(site, tiny=not self._selection.gpu)):
+        suspected = [case for case in self._suspected if case.site == site]
+        for case in cases_for(site, tiny=not self._selection.gpu) + suspected:
             if timed_only and not case.timed:
                 continue
             trial = Trial(
                 str(choice),
-                f"case {number} of {site}",
+                f"{case.sizes} of {site}",
                 partial(prepare, case),
                 partial(run_trial, case, choice, self._selection.chip),
             )
             try:
                 outcome = self._judge.outcome(trial, optional=optional)
             except Unchecked as cause:
+                if case in suspected:  # suspicion alone is no reason to drop it
+                    continue
                 self._unchecked.setdefault(site, str(cause))
                 return []
             if outcome.failure:

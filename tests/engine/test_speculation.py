@@ -219,7 +219,7 @@ def test_the_draft_layer_guesses_as_pytorchs_does(tmp_path, family):
 
     with LLM(folder, **SMALL | {"max_num_seqs": 1}, speculative_config=MTP) as llm:
         runner = llm._engine._loop._stepper._runner
-        layout = runner._buckets.text_layout(runner._buckets.verifies[0])
+        layout = runner.buckets.text_layout(runner.buckets.verifies[0])
 
         @jax.jit
         def peek(resident, buffer):

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from jaxmm.memory.cards import CARDS
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
 from jaxmm.tuning import tuner
+from jaxmm.tuning.card_lock import LOCK_VARIABLE, alone_on_the_card, using_the_card
 from jaxmm.tuning.child import Child, ChildError
 from tests.support import TINY
 from tests.tuning import faults
@@ -26,12 +28,12 @@ def triton(fault):
     return Choice("triton", Tiles(rows=fault))
 
 
-def tune(*kinds, setting="auto", site=SITE, card="card", gpu=False):
+def tune(*kinds, setting="auto", site=SITE, card="card", gpu=False, children=1):
     candidates = [*map(triton, kinds), *([XLA] if setting == "auto" else [])]
     selection = SimpleNamespace(
         setting=setting, gpu=gpu, chip=CARDS["h100"].chip, candidates=lambda _: candidates
     )
-    return tuner.tune([site], selection, card)
+    return tuner.tune([site], selection, card, children=children)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,27 @@ def test_wrong_crashing_and_hanging_candidates_are_dropped_with_a_warning(tried,
 
     assert tune(*kinds).choices == tuned.choices
     assert tried == [*kinds, HANG]  # the second start tried only what had timed out
+
+
+def test_a_child_that_dies_beside_others_is_blamed_only_when_it_dies_alone(tried):
+    tuned = tune(SLOW, CRASH, QUICK, children=2)
+    assert tuned.choices == {SITE: triton(QUICK)} and "crashed" in tuned.notes[1]
+    assert tried == [SLOW, CRASH, CRASH, QUICK]
+
+
+def test_a_timing_waits_until_no_other_child_uses_the_card(monkeypatch, tmp_path):
+    monkeypatch.setenv(LOCK_VARIABLE, str(tmp_path / "lock"))
+
+    def timing():
+        with alone_on_the_card():
+            return "timed"
+
+    with ThreadPoolExecutor(1) as other:
+        with using_the_card(), using_the_card():
+            waiting = other.submit(timing)
+            with pytest.raises(TimeoutError):
+                waiting.result(0.2)
+        assert waiting.result() == "timed"
 
 
 def test_the_reference_and_the_childs_start_are_outside_a_candidates_time(monkeypatch):
@@ -116,19 +139,21 @@ from jaxmm.config import Settings
 from jaxmm.memory import cards, target
 from jaxmm.ops.backends import XLA, has_kernels
 from jaxmm.memory import setup
+from jaxmm.tuning import model_trials
 
 started = []
 
-def tune(sites, selection, card, graph_trial):
+def tune(sites, selection, card, graph_trial, **options):
     assert len({{site.op for site in sites if has_kernels(site)}}) == 9
     started.append(compat.jax_has_started())
     choices = {{s: selection.candidates(s)[0] if s.op == "gelu" else XLA for s in sites}}
     return setup.Tuned(choices, ["tuned"], graph_loops=False)
 
 chip = cards.CARDS["l4"].chip
-setup.attached_gpu = lambda: SimpleNamespace(chip=lambda: chip, name=str, cuda_version=str)
+driver = SimpleNamespace(chip=lambda: chip, name=str, cuda_version=str, total_bytes=int)
+setup.attached_gpu = lambda: driver
 setup.find_target = lambda settings, gpu: target.find_target(settings, "l4")
-setup.tune = tune
+model_trials.tune = tune
 plan = jaxmm.plan({str(TINY)!r}, max_num_seqs=1, max_num_batched_tokens=4)
 assert [op for op, backend in plan.kernels.items() if backend != "xla"] == ["gelu"]
 assert "tuned" in plan.notes and started == [False]

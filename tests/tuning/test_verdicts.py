@@ -1,5 +1,6 @@
 """What is tried, blamed and remembered. The child is scripted here; test_tuner.py has real ones."""
 
+import threading
 import time
 from types import SimpleNamespace
 
@@ -11,7 +12,9 @@ from jaxmm.memory import setup
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
-from jaxmm.tuning import tuner
+from jaxmm.runtime.sites import SiteCall
+from jaxmm.tuning import model_trials, tuner
+from jaxmm.tuning.cases import case_like
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.sampler_trial import check_sampler, sampler_trial
 from jaxmm.tuning.trial import Timing, on_gpu
@@ -72,12 +75,12 @@ def child(monkeypatch, tmp_path):
     return script
 
 
-def tune(*sites, setting="auto", graph_trial=None):
+def tune(*sites, setting="auto", graph_trial=None, **options):
     candidates = [SLOW, QUICK, XLA] if setting == "auto" else [SLOW, QUICK]
     selection = SimpleNamespace(
         setting=setting, gpu=True, chip=CHIP, candidates=lambda _: candidates
     )
-    return tuner.tune(list(sites), selection, "card", graph_trial)
+    return tuner.tune(list(sites), selection, "card", graph_trial, **options)
 
 
 def quick_hangs(case, choice):
@@ -187,12 +190,56 @@ def test_the_samplers_loops_leave_its_graph_unless_their_trial_passes(child, cap
     assert child.tried == ["sampler"] * 2  # once for each vocabulary
 
 
+def suspected(site):
+    return case_like(SiteCall(site, rows=96, requests=0, has_into=False))
+
+
+def test_a_suspected_case_drops_only_a_kernel_that_is_wrong_in_it(child):
+    cases = [suspected(GELU), suspected(NORM)]
+    child.candidate = lambda case, choice: (
+        ChildError("it is wrong") if (case, choice) == (cases[0], QUICK) else None
+    )
+    assert tune(GELU, NORM).choices == {GELU: QUICK, NORM: QUICK}
+    assert tune(GELU, NORM, suspected=cases).choices == {GELU: SLOW, NORM: QUICK}
+
+
+def test_a_suspected_case_that_cannot_be_run_drops_nothing(child):
+    child.reference = lambda case: None if case.timed else ChildError("Out of memory")
+    assert tune(GELU, suspected=[suspected(GELU)]).choices == {GELU: QUICK}
+
+
+def test_children_try_sites_at_the_same_time_and_nothing_twice(child):
+    both_under_way = threading.Barrier(2, timeout=30)
+
+    def meet(case, choice):
+        both_under_way.wait()
+
+    child.candidate = meet
+    assert tune(GELU, NORM, children=2).choices == {GELU: QUICK, NORM: QUICK}
+    assert len(child.tried) == len(set(child.tried)) == 6
+
+
+@pytest.mark.parametrize(
+    ("error", "choice"),
+    [
+        (ChildError("it did not finish", hung=True), QUICK),
+        (ChildError("it crashed with status -9", died=True), QUICK),
+        (ChildError("Out of memory"), QUICK),
+        (ChildError("it is wrong"), SLOW),  # a race may well pass a second time
+    ],
+)
+def test_a_failure_that_other_children_may_have_caused_is_tried_again_alone(child, error, choice):
+    errors = iter([error])
+    child.candidate = lambda case, tried: next(errors, None) if tried == QUICK else None
+    assert tune(GELU, children=2).choices == {GELU: choice}
+
+
 @pytest.fixture
 def run_trials(monkeypatch):
     """The planner's trials on an attached card. Tracing for sites fails."""
-    driver = SimpleNamespace(chip=lambda: CHIP, name=str, cuda_version=str)
+    driver = SimpleNamespace(chip=lambda: CHIP, name=str, cuda_version=str, total_bytes=int)
     monkeypatch.setattr(setup, "attached_gpu", lambda: driver)
-    monkeypatch.setattr(setup, "sites_of", lambda _: pytest.fail("it traced the model"))
+    monkeypatch.setattr(model_trials, "sites_of", lambda _: pytest.fail("it traced the model"))
 
     def run(**options):
         settings = Settings(**options)

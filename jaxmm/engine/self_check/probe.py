@@ -1,0 +1,170 @@
+"""Sends one fixed prompt through chosen programs, and reads its log-probabilities.
+
+Copies of the prompt and of its crop fill each bucket, and they use the far end of each pool. The
+reply is fixed too, by banning every other token, so a tie cannot send two routes different ways.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmm.media.processor import VISION, Crop, text_positions
+from jaxmm.runtime.runner import Runner, all_but
+from jaxmm.scheduler.buckets import Buckets, TextBucket
+from jaxmm.scheduler.prompt import Prompt, PromptImage
+from jaxmm.scheduler.request import Request, Sampling
+from jaxmm.scheduler.scheduler import Chunk, PlacedImage, Step
+from jaxmm.units import PAGE, cdiv
+
+TEXT = (
+    "Look at the picture, and say what it shows. It shows a dark shape with many small bumps on "
+    "its edge, against colours that change smoothly from the top to the bottom. "
+)
+_PROMPT_TOKENS = PAGE + 6  # so that attention crosses from one page to the next
+_SHORT_PROMPT_TOKENS = 40  # for a context of one page
+_REPLY_TOKENS = 3
+_FIRST_EMBEDDING = 8  # its place in the prompt
+_MOST_EMBEDDINGS = 24
+_LIKELIEST = 5
+
+
+class Route(NamedTuple):
+    """The programs that one run of the prompt goes through."""
+
+    encoder: str | None
+    patches: int  # its bucket
+    prefill: TextBucket
+    decode: TextBucket  # which may be a mixed one, or one for drafts
+    copies: int
+
+
+class Probe:
+    def __init__(
+        self, runner: Runner, crops: Mapping[str, Crop], text_ids: Sequence[int], max_model_len: int
+    ) -> None:
+        self._runner = runner
+        self._buckets = runner.buckets
+        self._crops = crops
+        self._length = _PROMPT_TOKENS if max_model_len > PAGE else _SHORT_PROMPT_TOKENS
+        ids = np.resize(text_ids, self._length + _REPLY_TOKENS) % runner.vocab
+        self._prompt_ids = ids[: self._length].tolist()
+        self._reply_ids = ids[self._length :].tolist()
+        self._pages_each = cdiv(self._length, PAGE)
+
+    def groups(self) -> list[list[Route]]:
+        """Every bucket is on a route. The routes of a group should agree with its first."""
+        buckets = self._buckets
+        plain = Route(None, 0, buckets.mixed[0], buckets.decodes[0], copies=1)
+        by_encoder = {
+            name: [
+                plain._replace(encoder=name, patches=patches)
+                for patches in buckets.encoders[name].patches
+                if patches >= len(crop.pixels)
+            ]
+            for name, crop in self._crops.items()
+        }
+        main = by_encoder.pop(VISION, [plain])
+        return [main + list(self._text_routes(main[0])), *filter(None, by_encoder.values())]
+
+    def programs(self, route: Route) -> list[str]:
+        names = [f"{route.encoder}_{route.patches}"] if route.encoder else []
+        names += [route.prefill.name, route.decode.name]
+        sampled = [len(batch) for batch in self._prefill_batches(route)]
+        if not route.decode.drafts:
+            sampled.append(route.copies)
+        names += [f"sample_{self._buckets.sample_for(rows)}" for rows in sampled]
+        return list(dict.fromkeys(names))
+
+    def run(self, route: Route) -> np.ndarray:
+        """float32[copies, reply tokens, values]: that of the reply's token, then the highest."""
+        runner = self._runner.with_buckets(self._only(route))
+        images = [self._image(route.encoder, route.patches)] if route.encoder else []
+        requests = [self._request(slot, images) for slot in range(route.copies)]
+        first = []
+        encodes = images
+        for batch in self._prefill_batches(route):
+            for start in range(0, self._length, route.prefill.tokens):
+                end = min(start + route.prefill.tokens, self._length)
+                chunks = [
+                    Chunk(requests[i], start, end, images, end == self._length) for i in batch
+                ]
+                step = Step(chunks=chunks, encodes=encodes, tokens=len(batch) * (end - start))
+                first += self._values(runner, step, self._reply_ids[0])
+                encodes = []
+
+        by_token = [first]
+        for count, token in enumerate(self._reply_ids[1:], 1):
+            # The draft is always wrong, as it is banned.
+            drafts = [(token + 1) % runner.vocab] if route.decode.drafts else []
+            step = Step(decodes=requests, tokens=len(requests) * (1 + len(drafts)))
+            for request in requests:
+                request.computed = self._length + count + len(drafts)
+                if drafts:
+                    step.drafts[request] = drafts
+            by_token.append(self._values(runner, step, token))
+        return np.stack(by_token, axis=1)
+
+    def _text_routes(self, first: Route) -> Iterator[Route]:
+        buckets = self._buckets
+        most = self._runner.limits.pages // self._pages_each
+        for bucket in buckets.mixed:
+            copies = min(self._prefilled_at_once(bucket), most)
+            yield first._replace(prefill=bucket, decode=bucket, copies=copies)
+        for bucket in buckets.decodes[1:] + buckets.verifies:
+            copies = min(bucket.requests, most)
+            yield first._replace(prefill=buckets.mixed[-1], decode=bucket, copies=copies)
+
+    def _prefilled_at_once(self, bucket: TextBucket) -> int:
+        return max(1, min(bucket.tokens // self._length, bucket.requests))
+
+    def _prefill_batches(self, route: Route) -> list[range]:
+        size = self._prefilled_at_once(route.prefill)
+        return [range(route.copies)[first : first + size] for first in range(0, route.copies, size)]
+
+    def _only(self, route: Route) -> Buckets:
+        encoders = {}
+        if route.encoder:
+            own = self._buckets.encoders[route.encoder]
+            encoders[route.encoder] = own._replace(patches=(route.patches,))
+        return self._buckets._replace(
+            mixed=(route.prefill,),
+            decodes=(route.decode,),
+            verifies=(route.decode,),
+            encoders=encoders,
+        )
+
+    def _image(self, encoder: str, patches: int) -> PlacedImage:
+        """The prompt's embeddings are taken from copies all along the bucket."""
+        crop = self._crops[encoder]
+        pool_rows = self._runner.limits.image_rows
+        rows_each = len(crop.pixels) // self._buckets.encoders[encoder].patches_per_row
+        copies = min(patches // len(crop.pixels), pool_rows // rows_each)
+        count = min(rows_each, _MOST_EMBEDDINGS)
+        copy = np.linspace(0, copies - 1, count, dtype=int)
+        order = copy * rows_each + np.arange(count) * rows_each // count
+        indices = _FIRST_EMBEDDING + np.arange(count)
+        rows = copies * rows_each
+        image = PromptImage(b"", [crop] * copies, indices, order, rows, encoder=encoder)
+        return PlacedImage(image, np.arange(pool_rows - rows, pool_rows))
+
+    def _request(self, slot: int, images: list[PlacedImage]) -> Request:
+        positions = text_positions(self._length)
+        prompt = Prompt(self._prompt_ids, positions, [placed.image for placed in images])
+        request = Request(prompt, self._length + _REPLY_TOKENS, Sampling(top_logprobs=_LIKELIEST))
+        request.slot = slot
+        last_page = self._runner.limits.pages - 1 - slot * self._pages_each
+        request.pages = [last_page - i for i in range(self._pages_each)]
+        return request
+
+    def _values(self, runner: Runner, step: Step, token: int) -> list[np.ndarray]:
+        """Runs a step in which every request that samples takes `token`."""
+        forward = runner.forward(step)
+        bans = dict.fromkeys(range(len(forward.requests)), all_but(token, runner.vocab))
+        launched = runner.sample(forward, bans)
+        launched.wait()
+        results = launched.read()
+        values: dict[Request, np.ndarray] = {}
+        for request, row in zip(results.requests, results.sampled["logprobs"], strict=True):
+            values.setdefault(request, row[: 1 + _LIKELIEST])
+        return list(values.values())
