@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 from jaxmm import LLM, SamplingParams
-from jaxmm.memory import setup
 from tests.support import HOUSE, TINY, noise, user
 
 pytest.importorskip("triton")
@@ -14,12 +13,6 @@ PARAMS = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True
 SCORED = SamplingParams(max_tokens=1, temperature=0, logprobs=0, prompt_logprobs=1)
 # Chunks split the second image, and its prefill shares steps with the first request's decodes.
 ASKS = [user({"url": HOUSE, "detail": "low"}, "What?"), user("See", noise(128, 50), "and say.")]
-
-
-@pytest.fixture(autouse=True)
-def small_chip(monkeypatch):
-    """Mosaic's interpreter takes long over each block, even one with no task."""
-    monkeypatch.setattr(setup, "_INTERPRETED_CHIP", setup._INTERPRETED_CHIP._replace(sms=6))
 
 
 def run(kernels, dtype):
@@ -45,7 +38,7 @@ def test_triton_matches_xla():
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_pallas_matches_xla():
     kernels, replies = run("pallas", "float16")
     assert {kernels[f"{kind}_attention"] for kind in ("vit", "prefill", "decode")} == {"pallas"}

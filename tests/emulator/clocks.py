@@ -77,5 +77,6 @@ class Clocks:
         return self.known[: self._warps, ORDERED].max(axis=0)
 
     def _tick(self, warps):
-        self.now[warps] += 1
-        self.known[warps, ORDERED, warps] += 1
+        for warp in warps:
+            self.now[warp] += 1
+            self.known[warp, ORDERED, warp] += 1

@@ -47,7 +47,8 @@ class Emulation:
         except Fault as fault:
             self.fault = self.fault or fault
             raise
-        self.launches[Ran(compiler, kernel.name, kernel.target)] += 1
+        name = kernel.name.removesuffix("_mosaic_gpu_kernel")
+        self.launches[Ran(compiler, name, kernel.target)] += 1
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import hashlib
 import os
 import tempfile
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from unittest.mock import patch
 
 import jax
@@ -17,23 +18,23 @@ from tests.emulator.mosaic_host import run_host_code
 TARGET = "mosaic_gpu_v2"
 # MOSAIC_GPU_DUMP_TO would write files, but takes twice as long, as it dumps every pass.
 _PRINT_CODE = {"MOSAIC_GPU_DUMP_PTX": "1", "MOSAIC_GPU_DUMP_HOST_LLVM": "1"}
-_COMPILING = threading.Lock()
-_LAUNCHES = {}  # by the kernel's hash
+# One thread compiles, so that kernels do not print at once, and the caller's mesh does not apply.
+_COMPILER = ThreadPoolExecutor(1)
 
 
 def read_launch(attributes):
-    with _COMPILING:
-        kernel_hash = attributes["kernel_hash"]
-        if kernel_hash not in _LAUNCHES:
-            # Mosaic prints nothing for a hash that this process has compiled, so it gets another.
-            fresh_hash = hashlib.sha256(b"emulated" + kernel_hash).digest()
-            printed = _compile(attributes | {"kernel_hash": fresh_hash})
-            ptx, host_code = printed.split("; ModuleID")
-            _LAUNCHES[kernel_hash] = run_host_code(host_code, ptx)
-        return _LAUNCHES[kernel_hash]
+    return _COMPILER.submit(_read_launch, **attributes).result()
 
 
-def _compile(attributes):
+@cache
+def _read_launch(*, kernel_hash, **attributes):
+    # Mosaic prints nothing for a hash that this process has compiled, so it gets another.
+    fresh_hash = hashlib.sha256(b"emulated" + kernel_hash).digest()
+    ptx, host_code = _compile(kernel_hash=fresh_hash, **attributes).split("; ModuleID")
+    return run_host_code(host_code, ptx)
+
+
+def _compile(**attributes):
     """Returns what Mosaic prints. The kernel is all in the attributes, so any operand will do."""
     mesh = compile_only_mesh(CARDS["h100"])
     array = jax.ShapeDtypeStruct((1,), np.int32, sharding=NamedSharding(mesh, PartitionSpec()))

@@ -1,10 +1,12 @@
 """A block's numbered barriers, the proxy fence, and the wait for registers."""
 
+from collections import defaultdict
+
 import numpy as np
 
-from tests.emulator.faults import Deadlock
+from tests.emulator.faults import OutOfBounds
 from tests.emulator.instructions.memory import SHARED
-from tests.emulator.warpgroup import WARP
+from tests.emulator.warpgroup import WARP, WARPGROUP
 
 _BARRIERS = 16
 _REGISTERS_OF_AN_SM = 65_536
@@ -12,14 +14,29 @@ _REGISTERS_OF_AN_SM = 65_536
 
 class Barrier:
     def __init__(self):
-        self.arrived = {}  # what each warp knew when it arrived
-        self.released = {}  # what each warp will know when it leaves
+        self.arrived = set()
+        self.gathered = 0  # what those warps knew
+        self.freed = set()  # the warps of the last round that have yet to leave
+        self.completed = None  # what that round knew
 
-    def try_to_complete(self, threads):
+    def try_to_pass(self, clocks, warps, threads):
+        """Returns the warps that must wait. They try again, and do not arrive twice."""
+        leaving = self._leave(clocks, warps)
+        warps = warps - leaving
+        if arriving := warps - self.arrived:
+            self.gathered = np.maximum(self.gathered, clocks.release(list(arriving)))
+            self.arrived |= arriving
         if WARP * len(self.arrived) >= threads:
-            knowledge = np.maximum.reduce(list(self.arrived.values()))
-            self.released |= dict.fromkeys(self.arrived, knowledge)
-            self.arrived = {}
+            self.freed |= self.arrived
+            self.completed = self.gathered
+            self.arrived, self.gathered = set(), 0
+        return warps - self._leave(clocks, warps)
+
+    def _leave(self, clocks, warps):
+        if leaving := warps & self.freed:
+            clocks.acquire(list(leaving), self.completed)
+            self.freed -= leaving
+        return leaving
 
 
 def _synchronise(op):
@@ -31,25 +48,18 @@ def _synchronise(op):
 
     def execute(warpgroup):
         block = warpgroup.block
-        threads = counts(warpgroup)[::WARP] if counts else [block.live_threads()] * 4
-        chosen = numbers(warpgroup)[::WARP].tolist()
-        warps = warpgroup.active_warps().tolist()
-        for warp in warps:
-            if chosen[warp % 4] >= _BARRIERS:
-                raise Deadlock(f"a block has no barrier {chosen[warp % 4]}")
-            barrier = block.barriers[chosen[warp % 4]]
-            if warp not in barrier.arrived and warp not in barrier.released:
-                barrier.arrived[warp] = block.clocks.release([warp])
-            if warp in barrier.arrived:
-                barrier.try_to_complete(threads[warp % 4])
-        waiting = np.zeros(warpgroup.size // WARP, bool)
-        for warp in warps:
-            released = block.barriers[chosen[warp % 4]].released
-            if warp in released:
-                block.clocks.acquire(warp, released.pop(warp))
-            else:
-                waiting[warp % 4] = True
-        return waiting.repeat(WARP)
+        groups = defaultdict(set)  # the warps that name each barrier and count
+        for warp in warpgroup.active_warps().tolist():
+            thread = warp * WARP % WARPGROUP
+            threads = int(counts(warpgroup)[thread]) if counts else None
+            groups[int(numbers(warpgroup)[thread]), threads].add(warp)
+        waiting = []
+        for (number, threads), warps in groups.items():
+            if number >= _BARRIERS:
+                raise OutOfBounds(f"a block has no barrier {number}")
+            threads = threads or block.live_threads()
+            waiting += block.barriers[number].try_to_pass(block.clocks, warps, threads)
+        return (warpgroup.warp_ids[:, None] == waiting).any(axis=1) if waiting else None
 
     return execute
 

@@ -9,7 +9,11 @@ from tests.emulator.shared_memory import START
 
 
 class MBarrier:
-    """A phase ends when it has had all its arrivals, and all the bytes that they announced."""
+    """A phase ends when it has had all its arrivals, and all the bytes that they announced.
+
+    A wait sees only the phase's parity. So it is a race if the wait could come two phases early,
+    when it would pass too soon, or a phase late, when it could last for ever.
+    """
 
     def __init__(self, clocks, address, count):
         self.clocks = clocks
@@ -35,13 +39,15 @@ class MBarrier:
         self._try_to_end_phase()
 
     def see_last_phase(self, warps):
+        phase_before = self.clocks.now[self.agent] - 2
+        if self.phase > 1 and self.clocks.known[warps, ORDERED, self.agent].min() < phase_before:
+            raise Race(f"this wait could pass on an earlier phase of {self.name}")
         self.clocks.acquire(warps, self.completed)
         self.waits |= zip(warps.tolist(), self.clocks.now[warps].tolist(), strict=True)
 
     def _try_to_end_phase(self):
         if self.missing_arrivals or self.missing_bytes:
             return
-        # A wait sees only the phase's parity. If two could end first, it could last for ever.
         for warp, time in self.waits.items():
             if self.gathered[ORDERED, warp] < time:
                 raise Race(f"{self.name} may end another phase before warp {warp} sees the last")
