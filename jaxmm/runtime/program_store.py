@@ -27,7 +27,22 @@ from jaxmm.runtime.devices import Devices
 from jaxmm.runtime.program_memory import ProgramMemory
 from jaxmm.runtime.programs import Program
 
-_SOFTWARE = software("**/*.py")  # now, since the files may be upgraded under a running process
+# The code that is traced, and that which gives it constants. Media reach a program as shapes alone.
+TRACED_SOURCES = (
+    "compat/*.py",
+    "models/**/*.py",
+    "ops/*.py",
+    "pallas/**/*.py",
+    "runtime/*.py",
+    "loading/folder.py",
+    "memory/cards.py",
+    "scheduler/buckets.py",
+    "scheduler/wire.py",
+    "params.py",
+    "speculation.py",
+    "units.py",
+)
+_SOFTWARE = software(*TRACED_SOURCES)  # now, as the files may be upgraded under a running process
 _VARIABLES = "XLA_FLAGS", "TRITON_", "MOSAIC_", "CUDA_ROOT"  # prefixes of those that compilers read
 # Mosaic sets these for itself when it is imported, which may be before or after a key is made.
 _MOSAICS_OWN = "MOSAIC_GPU_CUDA_ROOT", "MOSAIC_GPU_RUNTIME_LIB_PATH", "MOSAIC_GPU_NVSHMEM_"

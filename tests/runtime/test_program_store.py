@@ -1,14 +1,20 @@
 """What a second start finds on disk."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from jaxmm import LLM, SamplingParams, cache, plan
+from jaxmm.config import Settings
+from jaxmm.memory.setup import open_model
+from jaxmm.runtime import sites
 from jaxmm.runtime.compiler import compilations
-from tests.support import SMALL, TINY, tiny_copy, user
+from jaxmm.runtime.program_store import TRACED_SOURCES
+from tests.support import DATA, ROOT, SMALL, TINY, tiny_copy, user
 
 pytestmark = pytest.mark.slow
 
@@ -79,3 +85,34 @@ def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, used, kept
     store.read(used)
     store.trim()
     assert "".join(key for key in "abc" if store.read(key)) == kept
+
+
+def test_only_a_change_to_traced_code_makes_a_start_cold(tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "jaxmm", tmp_path / "jaxmm")
+    monkeypatch.setattr(cache, "__file__", str(package / "cache.py"))
+
+    def changes_the_key(file):
+        before = cache.software.__wrapped__(*TRACED_SOURCES)
+        (package / file).write_text((package / file).read_text() + "# changed")
+        return cache.software.__wrapped__(*TRACED_SOURCES) != before
+
+    assert not any(map(changes_the_key, ["cli/serve.py", "media/video.py", "engine/step.py"]))
+    assert all(map(changes_the_key, ["ops/rowwise.py", "pallas/mosaic/lists/parts.py"]))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-omni-audio"])
+def test_all_the_code_that_tracing_runs_is_in_the_key(family):
+    settings = Settings(speculative_config={"method": "ngram", "num_speculative_tokens": 1})
+    blueprint = open_model(DATA / f"tiny-{family}", settings)
+    ran = set()
+    sys.setprofile(lambda frame, *_: ran.add(frame.f_code))
+    try:
+        sites._trace(blueprint)
+    finally:
+        sys.setprofile(None)
+    package = ROOT.resolve() / "jaxmm"
+    files = {Path(code.co_filename) for code in ran if str(package) in code.co_filename}
+    in_key = {file for pattern in TRACED_SOURCES for file in package.glob(pattern)}
+    assert package / "models/families.py" in files
+    # The processors are asked only for the sizes of crops, which become shapes.
+    assert {file.parent.name for file in files - in_key} <= {"media"}
