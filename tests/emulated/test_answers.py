@@ -1,5 +1,6 @@
 """The whole engine in bfloat16, with every kernel executed from its PTX for an H100."""
 
+import json
 import sys
 
 import pytest
@@ -11,7 +12,6 @@ from tests.support import DATA, HOUSE, QUANTISED, ROOT, TINY, needs_gpu_compiler
 
 sys.path.insert(0, str(ROOT / "scripts"))
 
-from gpu_parts.answers import expected_cases
 from gpu_parts.compare import TOLERANCE, compare
 
 pytestmark = [needs_gpu_compiler, pytest.mark.slow]
@@ -56,15 +56,17 @@ def answer(model, kernels, messages, params, *, limits, **options):
 
 def check_tiny(checkpoint, kernels, dtype, tokens):
     """Returns the reply and transformers' tokens, which may part only at a tie."""
-    case = expected_cases(checkpoint)["one_image"]
-    assert case["messages"][0]["content"][0]["image"] == HOUSE
+    case = json.loads((checkpoint / "expected.json").read_text())["one_image"]
+    image, text = case["messages"][0]["content"]
+    assert ROOT / image["image"] == HOUSE
+    question = user(HOUSE, text["text"])
     params = SamplingParams(max_tokens=tokens, temperature=0, logprobs=20, ignore_eos=True)
     # The prompt takes two chunks.
     limits = {"dtype": dtype, "max_num_seqs": 1, "max_num_batched_tokens": 64, "max_model_len": 192}
     options = dict(case.get("mm_processor_kwargs", {}))
     options.pop("return_mm_token_type_ids", None)  # it shapes only transformers' own result
     reply = answer(
-        checkpoint, kernels, case["messages"], params, limits=limits, mm_processor_kwargs=options
+        checkpoint, kernels, question, params, limits=limits, mm_processor_kwargs=options
     )
     assert compare(reply, case, TOLERANCE[dtype]).fault is None
     return reply, case["token_ids"]

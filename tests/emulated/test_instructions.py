@@ -39,11 +39,11 @@ KERNEL = """
 THREADS = np.arange(256, dtype=np.int32)
 
 
-def execute(body, inputs=THREADS, dtype=np.int32):
+def execute(body, inputs=THREADS, dtype=np.int32, blocks=1):
     """Each thread has its input in `x` and a word of shared memory at `own`, and sets `result`."""
     buffers = [Buffer("input", inputs, writable=False), Buffer.blank("output", len(inputs), dtype)]
     addresses = GlobalMemory.address_of(0), GlobalMemory.address_of(1)
-    run(Launch(KERNEL.replace("BODY", body), (1, 1, 1), len(inputs), 2048, addresses), buffers)
+    run(Launch(KERNEL.replace("BODY", body), (blocks, 1, 1), len(inputs), 2048, addresses), buffers)
     return buffers[1].array
 
 
@@ -94,6 +94,7 @@ others:
 """
 STORE = "@p st.shared.b32 [own], x;"
 ARRIVE = "@p mbarrier.arrive.shared.b64 _, [shared+1024];"
+NEIGHBOUR = "xor.b64 input, output, 128; ld.global.b32 result, [input];"  # in the next warp
 ALL_WAIT = f"""
     setp.eq.b32 p, thread, 0;
     @p mbarrier.init.shared.b64 [shared+1024], 1;
@@ -117,6 +118,7 @@ def test_one_warp_waits_on_an_mbarrier_for_another():
         (ALL_WAIT + ARRIVE, Race, "may end another phase before warp 1"),
         (HAND_OVER + "st.shared.b32 [own+1024], x;", Race, "holds an mbarrier"),
         ("st.shared.b32 [shared], x;", Race, "different values"),
+        (f"st.global.b32 [output], x; {NEIGHBOUR}", Race, "output .* warp . may still be writing"),
         ("st.shared.b32 [own+2], x;", OutOfBounds, "misaligned"),
         ("st.shared.b32 [own+-4], x;", OutOfBounds, "at -4 lie outside shared memory"),
         ("ld.global.b32 x, [input+4];", OutOfBounds, "at 1,024 lie outside input"),
@@ -131,6 +133,17 @@ def test_one_warp_waits_on_an_mbarrier_for_another():
 def test_a_fault_is_reported(body, fault, words):
     with pytest.raises(fault, match=words):
         execute(body)
+
+
+def test_a_barrier_orders_a_blocks_accesses_to_global_memory():
+    result = execute(f"st.global.b32 [output], x; bar.sync 0; {NEIGHBOUR} bar.sync 0;")
+    assert result.tolist() == [n ^ 32 for n in range(256)]
+
+
+def test_blocks_race_unless_they_store_the_same_values():
+    assert execute("mov.b32 result, x;", blocks=2).tolist() == list(range(256))
+    with pytest.raises(Race, match="another block may still be writing"):
+        execute("mov.u32 result, %ctaid.x;", blocks=2)
 
 
 def test_a_loop_that_never_ends_is_a_deadlock(monkeypatch):

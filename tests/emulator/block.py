@@ -67,6 +67,7 @@ class Block:
         self.parameters = parameters
         self.global_memory = memory
         self.index = index
+        self.number = 1 + int(np.ravel_multi_index(index, launch.grid))
         size = min(launch.threads, WARPGROUP)
         self.warpgroups = [Warpgroup(self, i, size) for i in range(launch.threads // size)]
         self.barriers = defaultdict(barriers.Barrier)  # by number

@@ -1,4 +1,4 @@
-"""Vector clocks, which say whether one access to shared memory is ordered before another.
+"""Vector clocks, which say whether one access to memory is ordered before another.
 
 An *agent* is whatever accesses memory: a warp, or a stream of asynchronous operations. Each has a
 time, and each knows a time of every other, up to which that agent's accesses have happened for it.

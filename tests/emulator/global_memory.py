@@ -1,4 +1,4 @@
-"""A launch's buffers in global memory, with checks of bounds and of what has been written.
+"""A launch's global memory, with checks of bounds, of races and of what has been written.
 
 A result starts as a marker. Between launches it is an ordinary array, so the next launch knows its
 unwritten elements by that marker. For floats it is a signalling NaN, which no arithmetic gives.
@@ -6,7 +6,8 @@ unwritten elements by that marker. For floats it is a signalling NaN, which no a
 
 import numpy as np
 
-from tests.emulator.faults import OutOfBounds, UnwrittenRead
+from tests.emulator.clocks import ORDERED
+from tests.emulator.faults import OutOfBounds, Race, UnwrittenRead
 from tests.emulator.scalars import bits_of
 
 _SPACING = 2**48  # between buffers, so that no stray access lands in another
@@ -52,40 +53,87 @@ class Buffer:
         return buffer
 
 
+class _LastAccesses:
+    """The last read, or the last write, of each byte of a buffer that the kernel may change."""
+
+    def __init__(self, buffer, activity):
+        self.buffer = buffer
+        self.activity = activity
+        size = len(buffer.bytes)
+        self.block = np.zeros(size, np.int32)  # its number, or 0 for none
+        self.agent = np.zeros(size, np.uint8)
+        self.time = np.zeros(size, np.int32)
+
+    def record(self, block, agents, rows, width):
+        in_rows(self.block, width)[rows] = block.number
+        in_rows(self.agent, width)[rows] = agents[:, None]
+        in_rows(self.time, width)[rows] = block.clocks.now[agents][:, None]
+
+    def check_ordered(self, block, agents, rows, width, matters=True):
+        """Nothing orders one block after another."""
+        blocks = in_rows(self.block, width).take(rows, axis=0)
+        if not blocks.any():
+            return
+        others = in_rows(self.agent, width).take(rows, axis=0)
+        times = in_rows(self.time, width).take(rows, axis=0)
+        known = block.clocks.known[agents[:, None], ORDERED, others]
+        unordered = np.where(blocks == block.number, times > known, blocks != 0) & matters
+        if unordered.any():
+            row, column = np.argwhere(unordered)[0]
+            own = blocks[row, column] == block.number
+            other = block.clocks.names[others[row, column]] if own else "another block"
+            raise Race(
+                f"{block.clocks.names[agents[row]]} touches {self.buffer.name} at "
+                f"{rows[row] * width + column:,}, which {other} may still be {self.activity}"
+            )
+
+
 class GlobalMemory:
-    """An access gives an address for each thread, and its data has a row of bytes for each."""
+    """An access gives an agent of its block and an address for each row of its data."""
 
     def __init__(self, buffers):
         self.buffers = buffers
+        writable = [buffer for buffer in buffers if buffer.writable]
+        self.reads = {buffer: _LastAccesses(buffer, "reading") for buffer in writable}
+        self.writes = {buffer: _LastAccesses(buffer, "writing") for buffer in writable}
 
     @staticmethod
     def address_of(index):
         return (index + 1) * _SPACING
 
-    def load(self, addresses, width, used=slice(None)):
-        data, written = self.copy_out(addresses, width)
+    def load(self, block, agents, addresses, width, used=slice(None)):
+        data, written = self.copy_out(block, agents, addresses, width)
         if written is not None and not written[:, used].all():
             address = int(addresses[np.argmin(written[:, used].all(axis=1))])
             index, offset = divmod(address - _SPACING, _SPACING)
-            raise UnwrittenRead(
-                f"nothing wrote the bytes at {offset:,} of {self.buffers[index].name}"
-            )
+            name = self.buffers[index].name
+            raise UnwrittenRead(f"nothing wrote the bytes at {offset:,} of {name}")
         return data
 
-    def copy_out(self, addresses, width):
+    def copy_out(self, block, agents, addresses, width):
         """The data, and which bytes of it were written. That is None if all of the buffer was."""
         buffer, rows = self._locate(addresses, width)
+        if buffer.writable:
+            self.writes[buffer].check_ordered(block, agents, rows, width)
+            self.reads[buffer].record(block, agents, rows, width)
         data = in_rows(buffer.bytes, width).take(rows, axis=0)
         if buffer.written is None:
             return data, None
         return data, in_rows(buffer.written, width).take(rows, axis=0)
 
-    def store(self, addresses, data):
+    def store(self, block, agents, addresses, data):
         width = data.shape[1]
         buffer, rows = self._locate(addresses, width)
         if not buffer.writable:
             raise OutOfBounds(f"the kernel writes to {buffer.name}, which is only an input")
-        in_rows(buffer.bytes, width)[rows] = data
+        memory = in_rows(buffer.bytes, width)
+        changes = memory.take(rows, axis=0) != data  # the order of equal stores cannot matter
+        self.writes[buffer].check_ordered(block, agents, rows, width, matters=changes)
+        self.reads[buffer].check_ordered(block, agents, rows, width, matters=changes)
+        self.writes[buffer].record(block, agents, rows, width)
+        memory[rows] = data
+        if not np.array_equal(memory.take(rows, axis=0), data):
+            raise Race(f"threads store different values to one address of {buffer.name}")
         if buffer.written is not None:
             in_rows(buffer.written, width)[rows] = True
 

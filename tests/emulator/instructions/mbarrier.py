@@ -101,8 +101,8 @@ def _arrive(op):
     op.take("release")
     op.take("cta")
     state, address, *count = op.operands(2, 3)
-    if state != "_" and op.register_size(state) != 8:
-        raise UnknownInstruction(f"{state} cannot hold an mbarrier's state")
+    if state != "_":
+        raise UnknownInstruction("an arrival that returns the barrier's state is not modelled")
     addresses, counts = _addresses(op, address), op.source(count[0] if count else "1", "u32")
 
     def execute(warpgroup):

@@ -45,11 +45,11 @@ def _load(op):
 
     def execute(warpgroup):
         block = warpgroup.block
+        warps = warpgroup.of_active(warpgroup.warp_ids)
         if shared:
-            warps = warpgroup.of_active(warpgroup.warp_ids)
             data = block.shared_memory.load(warps, addresses(warpgroup), width, used=used)
         else:
-            data = block.global_memory.load(addresses(warpgroup), width, used)
+            data = block.global_memory.load(block, warps, addresses(warpgroup), width, used)
         columns = warpgroup.spread(data).view(dtype).T.astype(register, order="C")
         for target, column in zip(targets, columns, strict=True):
             warpgroup.set(target, column)
@@ -80,11 +80,12 @@ def _store(op):
     def execute(warpgroup):
         columns = np.array([source(warpgroup) for source in sources])
         data = np.ascontiguousarray(warpgroup.of_active(columns.T)).view(np.uint8)
+        block = warpgroup.block
+        warps = warpgroup.of_active(warpgroup.warp_ids)
         if shared:
-            warps = warpgroup.of_active(warpgroup.warp_ids)
-            warpgroup.block.shared_memory.store(warps, addresses(warpgroup), data)
+            block.shared_memory.store(warps, addresses(warpgroup), data)
         else:
-            warpgroup.block.global_memory.store(addresses(warpgroup), data)
+            block.global_memory.store(block, warps, addresses(warpgroup), data)
 
     return execute
 
@@ -112,6 +113,7 @@ def _copy_async(op):
 
     def execute(warpgroup):
         block = warpgroup.block
+        warps = warpgroup.of_active(warpgroup.warp_ids)
         sizes = warpgroup.of_active(source_sizes(warpgroup))
         reading = sizes == width
         if sizes[~reading].any():
@@ -119,15 +121,16 @@ def _copy_async(op):
         data = np.zeros((len(sizes), width), np.uint8)
         written = np.ones(data.shape, bool)
         if reading.any():
-            data[reading], found = block.global_memory.copy_out(sources(warpgroup)[reading], width)
+            data[reading], found = block.global_memory.copy_out(
+                block, warps[reading], sources(warpgroup)[reading], width
+            )
             if found is not None:
                 written[reading] = found
         agent_of_warp = np.zeros(block.clocks.capacity, np.int64)
         for warp in warpgroup.active_warps():
             agent_of_warp[warp] = _copier(block.clocks, warp)
             block.clocks.issue(agent_of_warp[warp], [warp])
-        agents = agent_of_warp[warpgroup.of_active(warpgroup.warp_ids)]
-        block.shared_memory.store(agents, targets(warpgroup), data, written=written)
+        block.shared_memory.store(agent_of_warp[warps], targets(warpgroup), data, written=written)
 
     return execute
 

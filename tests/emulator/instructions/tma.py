@@ -113,16 +113,16 @@ def _load(op, rank):
     def execute(warpgroup):
         block = warpgroup.block
         for (warp, box), address in zip(boxes(warpgroup), barriers(warpgroup), strict=True):
+            barrier = mbarrier.find(block, int(address))
+            agents = _issue(block, barrier.agent, warp, box)
             data = np.zeros((len(box.inside), box.width), np.uint8)
             written = np.ones(data.shape, bool)
             if box.inside.any():
                 data[box.inside], found = block.global_memory.copy_out(
-                    box.global_addresses, box.width
+                    block, agents[box.inside], box.global_addresses, box.width
                 )
                 if found is not None:
                     written[box.inside] = found
-            barrier = mbarrier.find(block, int(address))
-            agents = _issue(block, barrier.agent, warp, box)
             block.shared_memory.store(
                 agents, box.shared_addresses, data, plane=FENCED, written=written
             )
@@ -147,7 +147,7 @@ def _store(op, rank):
                 agents = _issue(block, _storer(block.clocks, warp), warp, box)[box.inside]
                 addresses = box.shared_addresses[box.inside]
                 data = block.shared_memory.load(agents, addresses, box.width, plane=FENCED)
-                block.global_memory.store(box.global_addresses, data)
+                block.global_memory.store(block, agents, box.global_addresses, data)
 
     return execute
 
@@ -160,7 +160,7 @@ def _issue(block, agent, warp, box):
 
 
 def _wait_for_stores(op):
-    op.take("read")  # only their reads of shared memory can race
+    op.take("read")  # with it, their writes to global memory are taken to have ended too
     return wait_group(_storer, op)
 
 
