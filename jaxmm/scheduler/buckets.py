@@ -11,7 +11,8 @@ from jaxmm.media.processor import VISION, CropSizes
 from jaxmm.scheduler.wire import Layout, text_layout, vision_layout
 
 # On a GPU, small decodes are bound by reading the weights, so their padding is nearly free.
-_GPU_DECODES = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512, 768)
+# XLA would pad 2 to 7 rows to 8 around every product, with two more launches each time.
+_GPU_DECODES = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512, 768)
 # With the cuts of `Buckets.calls_for`, these pad no prompt of 1,024 tokens or more by over a tenth.
 _GPU_MIXED = (96, 192, 320, 448, 640, 832, 1120, 1664, 2240, 4096, 6144, 8192, 12288, 16384)
 _CPU_DECODES = (1, 4, 8, 16, 32, 64)

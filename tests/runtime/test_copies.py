@@ -198,7 +198,7 @@ def test_a_planted_copy_is_found(function, copied):
 def test_qwen3_5_with_drafts_copies_nothing(tmp_path):
     """Its layers multiply one input by several weights, which XLA would join at every step."""
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_5_9B))
-    assert not copies_in(tmp_path, MTP, only=["decode_4"])
+    assert not copies_in(tmp_path, MTP, only=["decode_8"])
 
 
 def test_the_cpu_writes_a_lone_kv_head_in_place_though_nothing_reads_it():
@@ -252,4 +252,4 @@ class TestEveryFamily:
 
     @pytest.mark.parametrize("folder", TINY_FOLDERS, ids=lambda folder: folder.name)
     def test_as_tiny_checkpoints(self, folder):
-        assert not copies_in(folder, {"language_model_only": True}, only=["decode_4", "sample_8"])
+        assert not copies_in(folder, {"language_model_only": True}, only=["decode_8", "sample_8"])
