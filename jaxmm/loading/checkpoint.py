@@ -19,7 +19,7 @@ from jaxmm.loading import quantised
 from jaxmm.loading.adapter import merge_adapter
 from jaxmm.loading.coded import Coded, device_parts, joined, widened
 from jaxmm.loading.converted import read_converted
-from jaxmm.loading.dummy import dummy_part, dummy_tensor
+from jaxmm.loading.dummy import dummy_matrix, dummy_part, dummy_tensor, is_large_matrix
 from jaxmm.loading.folder import ADAPTER_CONFIG, MANIFEST
 from jaxmm.loading.rounding import quantise
 from jaxmm.loading.stored import FLOAT_TYPES, QUANTISED, Stored, stored_tensors, unify_experts
@@ -207,6 +207,8 @@ def _quantised(weights: list[Weight], plain: np.ndarray) -> list[np.ndarray]:
 def _dummy(weights: list[Weight], dtype: Any) -> list[np.ndarray]:
     if weights[0].source.matrix:
         return [dummy_part(weight) for weight in weights]
+    if is_large_matrix(weights[0]):  # arranging it would only copy it
+        return [dummy_matrix(weights[0])]
     return _arranged(weights, partial(dummy_tensor, dtype))
 
 

@@ -24,6 +24,16 @@ def dummy_tensor(dtype: Any, tensor: Tensor) -> np.ndarray:
     return np.resize(pool.astype(dtype), tensor.shape)
 
 
+def is_large_matrix(weight: Weight) -> bool:
+    return len(weight.shape) > 1 and weight.size > 100 * _POOL
+
+
+def dummy_matrix(weight: Weight) -> np.ndarray:
+    """A plain parameter whose last axis is its inputs."""
+    pool = _generator(weight.source.tensors[0]).standard_normal(_POOL) * weight.shape[-1] ** -0.5
+    return np.resize(pool.astype(weight.dtype), weight.shape)
+
+
 def dummy_part(weight: Weight) -> np.ndarray:
     """One of the parameters of a quantised matrix."""
     matrix = weight.source.matrix
