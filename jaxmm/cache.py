@@ -108,7 +108,8 @@ class DiskCache:
         draft = self.folder / f"draft-{uuid4().hex}"
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)  # entries hold code
-            draft.write_bytes(_seal(key, content) + content)
+            with draft.open("wb") as file:
+                file.writelines([_seal(key, content), content])
             draft.replace(self._path(key))
         except OSError as error:
             with contextlib.suppress(OSError):
@@ -135,4 +136,6 @@ class DiskCache:
 
 
 def _seal(key: str, content: bytes) -> bytes:
-    return _HEADER + hashlib.sha256(key.encode() + content).digest()
+    digest = hashlib.sha256(key.encode())
+    digest.update(content)
+    return _HEADER + digest.digest()

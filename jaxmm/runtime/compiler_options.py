@@ -23,6 +23,8 @@ def compiler_options(
         "xla_gpu_enable_cub_radix_sort": False,
         # To join two products that share an input, XLA would concatenate their weights every step.
         "xla_gpu_dot_merger_threshold_mb": 0,
+        # It would estimate each fusion's time to order the step, whose layers leave it no choice.
+        "xla_gpu_enable_analytical_sol_latency_estimator": False,
         # A full pool is the plan. XLA must not take it for a reason to recompute values.
         "xla_gpu_memory_limit_slop_factor": 1000,
     }

@@ -63,7 +63,11 @@ def forward(
 ) -> tuple[list[Cache], Array, Array, Array, Array]:
     """Runs the decoder, and leaves the sampler its input."""
     tokens, table, page_table = unpack(
-        layout.split(buffer), images, last_tokens, rejected, page_table
+        layout.split(buffer),
+        images,
+        last_tokens,
+        rejected if blueprint.speculation else None,
+        page_table,
     )
     ops = Ops(selection, tokens.batch.query_starts[-1:], blueprint.devices, decode_only)
     hidden, updated = blueprint.with_weights(weights).decoder(ops, tokens, caches)

@@ -10,10 +10,19 @@ from jaxmm.units import PAGE
 
 
 def unpack(
-    step: dict[str, Array], images: Array, last_tokens: Array, rejected: Array, page_table: Array
+    step: dict[str, Array],
+    images: Array,
+    last_tokens: Array,
+    rejected: Array | None,
+    page_table: Array,
 ) -> tuple[Tokens, Array, Array]:
-    """The step's tokens, its sampler rows, and the page table with its pages."""
-    step = _less_rejected(step, rejected)
+    """The step's tokens, its sampler rows, and the page table with its pages.
+
+    `rejected` is None for a model that checks no drafts.
+    """
+    step = step | {"positions": lax.bitcast_convert_type(step["positions"], jnp.float32)}
+    if rejected is not None:
+        step = _less_rejected(step, rejected)
     ids = step["token_ids"]
     image_rows = step["image_rows"]
     starts = step["query_starts"]
@@ -49,7 +58,7 @@ def _less_rejected(step: dict[str, Array], rejected: Array) -> dict[str, Array]:
     return step | {
         "sampling": table.at[:, COLUMNS["position"]].subtract(by_row),
         "kv_lengths": step["kv_lengths"] - by_request,
-        "positions": lax.bitcast_convert_type(step["positions"], jnp.float32) - by_token,
+        "positions": step["positions"] - by_token,
         "kv_slots": jnp.where(kv_slots < 0, -1, kv_slots - by_token),
     }
 

@@ -100,7 +100,9 @@ def test_only_a_change_to_traced_code_makes_a_start_cold(tmp_path, monkeypatch):
     assert all(map(changes_the_key, ["ops/rowwise.py", "pallas/mosaic/lists/parts.py"]))
 
 
-@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-omni-audio"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3.5-moe", marks=pytest.mark.matrix), "qwen3-omni-audio"]
+)
 def test_all_the_code_that_tracing_runs_is_in_the_key(family):
     settings = Settings(speculative_config={"method": "ngram", "num_speculative_tokens": 1})
     blueprint = open_model(DATA / f"tiny-{family}", settings)
