@@ -22,9 +22,10 @@ from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
-from jaxmm.runtime.sites import sites_of
+from jaxmm.runtime.sites import calls_of, sites_of
 from jaxmm.scheduler.buckets import choose_buckets
-from jaxmm.tuning.cases import cases_for
+from jaxmm.tuning.cases import case_like, cases_for
+from jaxmm.tuning.reference import reference_for
 from tests.support import DATA, SHARED, needs_gpu_compiler, needs_shared
 
 pytestmark = needs_gpu_compiler
@@ -166,3 +167,26 @@ def test_every_tiling_of_the_experts_is_tried_at_each_of_its_heights(few_rows):
         served = variants(site, choice, calls)
         assert len(served) == (1 if choice.tiles.rows in (16, 64) else 2)
         assert served == variants(site, choice, trial_calls(site))
+
+
+@pytest.mark.parametrize(
+    ("folder", "settings"),
+    [
+        (DATA / IN_CI, {"speculative_config": {"method": "ngram"}}),
+        (DATA / "tiny-qwen2.5-vl", {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
+    ],
+)
+@pytest.mark.matrix
+def test_a_suspects_cases_have_the_rows_of_its_calls_and_a_sound_reference(folder, settings):
+    blueprint = open_model(folder, Settings(dtype="bfloat16", **settings))
+    crops = blueprint.crop_sizes(ImageSizing(64, {}))
+    drafts = blueprint.speculation.drafts if blueprint.speculation else 0
+    buckets = choose_buckets(gpu=True, requests=8, step_tokens=100, crops=crops, drafts=drafts)
+    vision = f"vision_{buckets.encoders['vision'].patches[0]}"
+    names = vision, "mixed_100", "decode_8", "sample_8", "verify_4"
+    calls = {call for name in names for call in calls_of(blueprint, buckets, name)}
+    assert {call.site.op for call in calls} == {site.op for site in sites_of(blueprint)}
+    for call in filter(lambda call: backends.has_kernels(call.site), calls):
+        reference = reference_for(case_like(call))
+        reference.require_sound()
+        assert len(reference.sample.args[0]) == call.rows
