@@ -38,6 +38,11 @@ def clip_file(source: Any, kind: str) -> SharedFile:
     return SharedFile(source, kind, _decoders)
 
 
+def has_video(source: Any) -> bool:
+    """Whether a file has a video stream. A cover picture is none. Raises `RequestError`."""
+    return clip_file(source, "video").run(clip_decoder.has_video, take=next)
+
+
 class Sound:
     """A recording, or a video's sound track."""
 

@@ -72,6 +72,11 @@ def set_up() -> Any:
         return None
 
 
+def has_video(av: Any, length: int) -> bool:
+    with _opened(av, length, "file") as container:
+        return bool(_video_streams(av, container))
+
+
 def read_video_header(av: Any, length: int) -> VideoHeader:
     """It reads every packet, since the count of frames in a header may be absent or wrong."""
     with _opened(av, length, "video") as container:
@@ -190,10 +195,14 @@ def _check_seconds(noun: str, seconds: float) -> None:
         raise RequestError(f"the {noun} lasts {seconds:,.0f} s; the limit is {MAX_SECONDS:,} s")
 
 
+def _video_streams(av: Any, container: Any) -> list[Any]:
+    cover = av.stream.Disposition.attached_pic
+    return [stream for stream in container.streams.video if not stream.disposition & cover]
+
+
 def _video_stream(av: Any, container: Any) -> Any:
     """The first that is not a cover picture, with its decoder open."""
-    cover = av.stream.Disposition.attached_pic
-    streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+    streams = _video_streams(av, container)
     if not streams:
         raise RequestError("the file has no video")
     codec = streams[0].codec_context

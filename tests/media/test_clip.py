@@ -11,7 +11,7 @@ from PIL import Image
 
 from jaxmm import RequestError
 from jaxmm.media import clip_decoder
-from jaxmm.media.clip import Resizing, Sound, Video, clip_file
+from jaxmm.media.clip import Resizing, Sound, Video, clip_file, has_video
 from tests import clips
 from tests.clips import chirps, number_of, numbered_frames, wav
 from tests.support import SHARED, needs_shared
@@ -160,6 +160,11 @@ def test_a_file_without_the_stream_that_is_asked_for_says_so():
         opened(wav(chirps(1)))
     with pytest.raises(RequestError, match="the video has no sound"):
         opened(clips.video(numbered_frames(2))).sound()
+
+
+def test_it_tells_whether_a_file_has_video():
+    assert has_video(clips.video(numbered_frames(2), format="mpegts"))
+    assert not has_video(wav(chirps(1)))
 
 
 def test_a_playlist_opens_no_other_file(tmp_path):
