@@ -163,7 +163,7 @@ def test_a_file_without_the_stream_that_is_asked_for_says_so():
 
 
 def test_it_tells_whether_a_file_has_video():
-    assert has_video(clips.video(numbered_frames(2), format="mpegts"))
+    assert has_video(clips.video(numbered_frames(12), format="mpegts"))
     assert not has_video(wav(chirps(1)))
 
 
