@@ -2,6 +2,11 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t jaxmm .
 FROM python:3.12-slim
 
+# PDFs that do not embed their fonts are drawn in these.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends fonts-noto-cjk fonts-noto-core \
+    && rm -rf /var/lib/apt/lists/*
+
 # JAX's wheels bring CUDA with them, so the host needs only a driver. Use cuda12 below driver 580.
 ARG EXTRAS=cuda13
 COPY pyproject.toml constraints.txt README.md LICENSE /src/

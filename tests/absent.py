@@ -10,7 +10,10 @@ NOT_ON_THE_GPU_MACHINE = (
     "llguidance",
     "pillow_heif",
     "av",
+    "pypdf",
     "pypdfium2",
+    "simplejpeg",
+    "xlsxwriter",
 )
 
 _SITECUSTOMIZE = """

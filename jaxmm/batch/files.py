@@ -26,6 +26,7 @@ from jaxmm.batch.inputs import (
 from jaxmm.batch.listing import files_under, kind_of
 from jaxmm.errors import OverloadedError, RequestError, SettingsError
 from jaxmm.intake.images import ImageSizer
+from jaxmm.media.clip import has_video
 from jaxmm.media.document import Pdf, Tiff
 from jaxmm.media.fetch import IMAGE_BYTES
 from jaxmm.units import MIB, format_bytes
@@ -86,11 +87,11 @@ class Files:
             return Call(item.source, problem=item.file.problem)
         try:
             url = self._url(item.file, item.page, sizer)
+            kind = self._part_kind(item.file)
         except (RequestError, OverloadedError) as error:
             return Call(item.source, problem=str(error).removesuffix("."))
         except OSError as error:
             return Call(item.source, problem=error.strerror or str(error))
-        kind = item.file.kind if item.file.kind in ("video", "audio") else "image"
         parts = [
             {"type": f"{kind}_url", f"{kind}_url": {"url": url}},
             {"type": "text", "text": self.prompt},
@@ -139,6 +140,11 @@ class Files:
             source = f"{name}#page={number}"
             yield Item(source, self._identity(source, kind), file=file, page=number)
 
+    def _part_kind(self, file: SeenFile) -> str:
+        if file.kind == "video":  # such a container may hold only sound
+            return "video" if has_video(self._root / file.name) else "audio"
+        return "audio" if file.kind == "audio" else "image"
+
     def _url(self, file: SeenFile, page: int | None, sizer: ImageSizer | None) -> str:
         path = self._root / file.name
         if page is not None:
@@ -156,7 +162,7 @@ class Files:
 
     def _draw(self, document: Pdf | Tiff, index: int, sizer: ImageSizer | None) -> Image.Image:
         if isinstance(document, Tiff):
-            return document.decode(index)
+            return document.page(index).decode()
         page = document.page(index)
         if self.dpi:
             return page.at_dpi(self.dpi)

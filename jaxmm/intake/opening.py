@@ -6,13 +6,14 @@ from typing import Any
 from jaxmm.chat.messages import Conversation
 from jaxmm.errors import RequestError
 from jaxmm.media.clip import FrameList, Sound, Video, clip_file
-from jaxmm.media.document import Page, Pdf
+from jaxmm.media.document import Page, Pdf, Tiff, TiffPage
 from jaxmm.media.parts import FILE, IMAGE, VIDEO, ImagePart, MediaPart, has_frames, naming
 from jaxmm.media.picture import Picture, SizeOnly
 
 _MAX_PIXELS = 2 * 10**9  # of the images of one request
-OPENED = (Picture, Video, FrameList, Sound, Pdf, Page)  # each holds its source until discarded
-MAX_PAGES = 1000  # of a PDF in a conversation
+# Each holds its source until it is discarded.
+OPENED = (Picture, Video, FrameList, Sound, Pdf, Page, Tiff, TiffPage)
+MAX_PAGES = 1000  # of a PDF or a TIFF in a conversation
 
 
 def open_media(parts: list[MediaPart]) -> list[MediaPart]:
@@ -25,47 +26,58 @@ def open_media(parts: list[MediaPart]) -> list[MediaPart]:
 
 
 def with_pages(conversation: Conversation) -> Conversation:
-    """The conversation with its media opened, and each PDF's pages as images in its place."""
+    """The conversation with its media opened, and each document's pages in its place."""
     opened = open_media(conversation.media)
-    if not any(part.kind == FILE for part in opened):
+    documents = [part for part in opened if isinstance(part.source, Pdf | Tiff)]
+    if not documents:
         return conversation._replace(media=opened)
+    if conversation.raw:
+        raise RequestError(
+            f"{documents[0].where}: it has {len(documents[0].source)} pages, and a raw prompt has "
+            "a place for one image. Send it in a chat, or send each page as an image."
+        )
     media: list[MediaPart] = []
     counts = []
     for part in opened:
-        if part.kind == FILE:
-            media += _pages(part)
-            counts.append(len(part.source))
-        else:
-            media.append(part)
+        pages = _pages(part) if isinstance(part.source, Pdf | Tiff) else [part]
+        media += pages
+        if part.kind in (IMAGE, FILE):
+            counts.append(len(pages))
     turns = []
     for turn in conversation.turns:
         content = []
         for piece in turn["content"]:
-            content += [{"type": IMAGE}] * counts.pop(0) if piece["type"] == FILE else [piece]
+            count = counts.pop(0) if piece["type"] in (IMAGE, FILE) else 1
+            content += [{"type": IMAGE} if piece["type"] == FILE else piece] * count
         turns.append({**turn, "content": content})
     return conversation._replace(turns=turns, media=media)
 
 
-def _pages(part: Any) -> list[ImagePart]:
-    pdf: Pdf = part.source
-    if len(pdf) > MAX_PAGES:
+def _pages(part: Any) -> list[MediaPart]:
+    document: Pdf | Tiff = part.source
+    if len(document) > MAX_PAGES:
         raise RequestError(
-            f"{part.where}: the PDF has {len(pdf):,} pages; the limit is {MAX_PAGES:,}. "
-            "jaxmm batch takes longer ones."
+            f"{part.where}: the {document.noun} has {len(document):,} pages; the limit is "
+            f"{MAX_PAGES:,}. jaxmm batch takes longer ones."
         )
-    pages = []
-    for index in range(len(pdf)):
-        page = ImagePart(f"{part.where}, page {index + 1}", None, **part.settings)
+    whole = part if part.kind == IMAGE else ImagePart(part.where, None, **part.settings)
+    pages: list[MediaPart] = []
+    for index in range(len(document)):
+        page = whole._replace(where=f"{part.where}, page {index + 1}")
         with naming(page):
-            pages.append(page._replace(source=pdf.page(index)))
+            pages.append(page._replace(source=document.page(index)))
     return pages
 
 
 def pixels_to_decode(opened: list[MediaPart]) -> int:
     """The pixels of a request's images in all. It refuses a request with too many."""
-    images = [part.source for part in opened if part.kind == IMAGE]
+    images = []
     for part in opened:
-        if isinstance(part.source, FrameList):
+        if isinstance(part.source, Tiff):
+            images += [page.source for page in _pages(part)]
+        elif part.kind == IMAGE:
+            images.append(part.source)
+        elif isinstance(part.source, FrameList):
             images += part.source.pictures
     pixels = sum(math.prod(image.size) for image in images)
     if pixels > _MAX_PIXELS:
@@ -78,10 +90,17 @@ def _open(part: MediaPart) -> Any:
     if isinstance(source, OPENED) or (part.kind == IMAGE and isinstance(source, SizeOnly)):
         return source
     if part.kind == IMAGE:
-        return Picture(source)
+        return _open_image(source)
     if part.kind == FILE:
         return Pdf(source)
     if has_frames(part):
         return FrameList(source)
     file = clip_file(source, part.kind)
     return Video(file) if part.kind == VIDEO else Sound(file)
+
+
+def _open_image(source: Any) -> Picture | Tiff:
+    picture = Picture(source)
+    if picture.paged_file and len(tiff := Tiff(picture.paged_file)) > 1:  # or the rest are previews
+        return tiff
+    return picture

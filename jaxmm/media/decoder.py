@@ -21,6 +21,11 @@ _PILLOW_DECODERS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG200
 # Bytes 4 to 12 of a HEIF file. An AVIF file may have one of the last two brands as well.
 _HEIF_BRAND = re.compile(rb"ftyp(hei[cxms]|hev[cxms]|mif1|msf1)")
 _ORIENTATION_KEYS = ("exif", "Raw profile type exif", "XML:com.adobe.xmp", "xmp")  # in `info`
+SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+# Outside these bounds, unequal resolutions are rounding or a writer's mistake.
+_LEAST_DPI = 50
+_LEAST_STRETCH = 1.02
+_MOST_STRETCH = 4.5
 _STRIP_PIXELS = 40_000  # a strip fits in a socket's buffer, and neither side holds a second copy
 
 type Formats = tuple[str, ...]
@@ -47,6 +52,8 @@ class File(NamedTuple):
 class Header(NamedTuple):
     size: tuple[int, int]  # as stored
     orientation: int  # as in EXIF, where 1 is upright
+    square_size: tuple[int, int]  # its size once its pixels are square
+    has_more_pages: bool = False  # as a TIFF may
 
 
 def set_up() -> Formats:
@@ -63,7 +70,8 @@ def set_up() -> Formats:
 def read_header(formats: Formats, file: File) -> Header:
     with decoding():
         image = _open(formats, file)
-        return Header(image.size, orientation_of(image))
+        has_more_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
+        return Header(image.size, orientation_of(image), square_size(image), has_more_pages)
 
 
 def read_late_metadata(formats: Formats, file: File) -> dict[Any, Any]:
@@ -101,6 +109,20 @@ def decode_lazy(formats: Formats, file: File, lazy: LazyImage) -> Pixels:
 def check_size(image: Image.Image, header_size: tuple[int, int]) -> None:
     if sorted(image.size) != sorted(header_size):
         raise RequestError("the image is damaged: its pixels and its header differ in size")
+
+
+def square_size(image: Image.Image) -> tuple[int, int]:
+    """A fax has fewer dots an inch down its page than across it, and is stretched to match."""
+    width, height = image.size
+    # An image that is not straight from its file keeps the file's `dpi`, even if it was resized.
+    across, down = map(float, image.info.get("dpi", (0, 0)) if image.format else (0, 0))
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation) in SIDEWAYS:
+        across, down = down, across  # Pillow has turned the TIFF, but not these
+    if not _LEAST_DPI <= min(across, down) < max(across, down) / _LEAST_STRETCH:
+        return width, height
+    if max(across, down) > _MOST_STRETCH * min(across, down):
+        return width, height
+    return round(width * max(1, down / across)), round(height * max(1, across / down))
 
 
 def orientation_of(image: Image.Image) -> int:

@@ -7,9 +7,9 @@ from uuid import uuid4
 from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.media import document_decoder
+from jaxmm.media import document_decoder, tiff_decoder
 from jaxmm.media.decoders import Decoders
-from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS
+from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, padded_size, padded_to
 from jaxmm.media.shared_file import SharedFile
 
 USUAL_DPI = 200  # at which a page is offered to a model, which may then take less or more
@@ -19,22 +19,27 @@ _decoders = Decoders(document_decoder.set_up)
 
 
 class Pdf:
+    noun = "PDF"
+
     def __init__(self, source: Any) -> None:
         self._file = SharedFile(source, "PDF", _decoders)
         self._key = uuid4().hex
-        self._points = self._file.run(document_decoder.read_page_sizes, self._key, take=next)
-        if not self._points:
+        self._sizes = self._file.run(document_decoder.read_page_sizes, self._key, take=next)
+        if not self._sizes:
             raise RequestError("the PDF has no pages")
 
     def __len__(self) -> int:
-        return len(self._points)
+        return len(self._sizes)
 
     def page(self, index: int) -> "Page":
-        return Page(self, index, self._points[index])
+        width, height, unit = self._sizes[index]
+        return Page(self, index, (width * unit, height * unit))
 
     def render(self, index: int, scale: float) -> Image.Image:
         """`scale` is in pixels a point."""
-        pixels = int(math.prod(self._points[index]) * scale**2)
+        width, height, unit = self._sizes[index]
+        scale *= unit
+        pixels = int(width * height * scale**2)
         if pixels > MAX_PIXELS:
             raise RequestError(f"the page would be {pixels:,} pixels; the limit is {MAX_PIXELS:,}")
         render = document_decoder.render_page
@@ -75,14 +80,39 @@ class Page:
 
 
 class Tiff:
+    noun = "TIFF"
+
     def __init__(self, source: Any) -> None:
         self._file = SharedFile(source, "image", _decoders)
-        self._frames: list[int] = self._file.run(document_decoder.read_tiff_pages, take=next)
+        self._directories = self._file.run(tiff_decoder.read_pages, take=next)
 
     def __len__(self) -> int:
-        return len(self._frames)
+        return len(self._directories)
 
-    def decode(self, index: int) -> Image.Image:
-        decode = document_decoder.decode_tiff_frame
-        size, data = self._file.run(decode, self._frames[index], take=next, pixels=MAX_PIXELS)
-        return Image.frombytes("RGB", size, data)
+    def page(self, index: int) -> "TiffPage":
+        return TiffPage(self._file, self._directories[index])
+
+    def discard(self) -> None:
+        self._file.discard()
+
+
+class TiffPage:
+    """It serves where a `Picture` does."""
+
+    def __init__(self, file: SharedFile, directory: tiff_decoder.Directory) -> None:
+        self._file = file
+        self._directory = directory
+        self.size = padded_size(*directory.size)
+        if not 0 < math.prod(self.size) <= MAX_PIXELS:
+            width, height = directory.size
+            raise RequestError(f"the page is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
+
+    def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
+        """Always at `size`."""
+        decode = tiff_decoder.decode_page
+        size, data = self._file.run(decode, self._directory, take=next, pixels=MAX_PIXELS)
+        image = Image.frombytes("RGB", size, data)
+        return image if size == self.size else padded_to(self.size, image)
+
+    def discard(self) -> None:
+        self._file.discard()

@@ -1,33 +1,43 @@
-"""What runs in a document decoder's process: all that reads a PDF, or the pages of a TIFF."""
+"""What runs in a document decoder's process to read a PDF. tiff_decoder.py shares its processes."""
 
 import io
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.media.decoder import MAX_PIXELS, decoding
-from jaxmm.media.rgb import to_rgb
+from jaxmm.media.decoder import MAX_PIXELS
+from jaxmm.media.page_faults import check_page, fails_to_inflate
 from jaxmm.media.shared_file import ParentsFile
 
 MAX_PAGES = 100_000
-_READ_BYTES = 2**16
+READ_BYTES = 2**16
 _PAGES_PER_OPENING = 50  # PDFium keeps all that it has parsed, images too, until the file is closed
-_SUBFILE_TYPE = 254  # a TIFF's tag
-_THUMBNAIL_OR_MASK = 0b101
+_MOST_POINTS_A_UNIT = 75_000  # as in Acrobat
 
 type Pixels = tuple[tuple[int, int], bytes]  # a size, and RGB
+
+
+class PageSize(NamedTuple):
+    """Upright. A page that cannot be found has a size of 0."""
+
+    width: float
+    height: float
+    points_a_unit: float = 1
 
 
 @dataclass
 class State:
     """Opening a PDF takes time that grows with its pages, so the last one stays open."""
 
-    pdfium: Any
+    pdfium: Any = None
+    pypdf: Any = None  # for the little that PDFium does not tell
+    missing_package: str | None = None
     key: str = ""
     pdf: Any = None
     uses: int = 0
@@ -37,79 +47,96 @@ def set_up() -> State:
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     try:
-        return State(import_module("pypdfium2"))
-    except ModuleNotFoundError:
-        return State(None)
+        import_module("simplejpeg")
+        logging.getLogger("pypdf").setLevel(logging.CRITICAL)
+        return State(import_module("pypdfium2"), import_module("pypdf"))
+    except ModuleNotFoundError as error:
+        return State(missing_package=error.name)
 
 
-def read_page_sizes(state: State, length: int, key: str) -> list[tuple[float, float]]:
-    """In points, upright. (0, 0) stands for a page that cannot be found."""
+def read_page_sizes(state: State, length: int, key: str) -> list[PageSize]:
     with _opened(state, length, key) as pdf:
-        _check_count(len(pdf))
-        return [_size_of(state, pdf, index) for index in range(len(pdf))]
+        check_count(len(pdf))
+        if pdf.get_formtype() == state.pdfium.raw.FORMTYPE_XFA_FULL:
+            raise RequestError(
+                "the PDF is a dynamic XFA form, whose pages only Adobe's readers can draw. Print "
+                "it to a PDF from one of them"
+            )
+        sizes = [_size_of(state, pdf, index) for index in range(len(pdf))]
+    units = _user_units(state, length)
+    if len(units) != len(sizes):
+        return sizes
+    return [size._replace(points_a_unit=unit) for size, unit in zip(sizes, units, strict=True)]
 
 
 def render_page(state: State, length: int, key: str, index: int, scale: float) -> Pixels:
+    """`scale` is in pixels a unit."""
     with _opened(state, length, key) as pdf:
         page = pdf[index]
         try:
+            check_page(state.pdfium, page)
+            is_blank = next(page.get_objects(), None) is None
+            if is_blank and _has_damaged_contents(state, length, index):
+                raise RequestError("the page's contents are damaged, so it cannot be drawn")
             image = page.render(scale, rev_byteorder=True).to_pil().convert("RGB")
         finally:
             page.close()
     return image.size, image.tobytes()
 
 
-def read_tiff_pages(_: State, length: int) -> list[int]:
-    """The numbers of the frames that are pages."""
-    with decoding():
-        tiff = _open_tiff(length)
-        _check_count(tiff.n_frames)
-        pages = []
-        for number in range(tiff.n_frames):
-            tiff.seek(number)
-            if number == 0 or not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
-                pages.append(number)
-        return pages
-
-
-def decode_tiff_frame(_: State, length: int, number: int) -> Pixels:
-    with decoding():
-        tiff = _open_tiff(length)
-        tiff.seek(number)
-        if tiff.width * tiff.height > MAX_PIXELS:
-            raise RequestError(f"the page is over the limit of {MAX_PIXELS:,} pixels")
-        image = to_rgb(tiff)
-        return image.size, image.tobytes()
-
-
-def _open_tiff(length: int) -> Any:
-    return Image.open(io.BufferedReader(ParentsFile(length), _READ_BYTES), formats=["TIFF"])
-
-
-def _check_count(pages: int) -> None:
+def check_count(pages: int) -> None:
     if pages > MAX_PAGES:
         raise RequestError(f"it has {pages:,} pages; the limit is {MAX_PAGES:,}")
 
 
-def _size_of(state: State, pdf: Any, index: int) -> tuple[float, float]:
+def _size_of(state: State, pdf: Any, index: int) -> PageSize:
     try:
-        return pdf.get_page_size(index)
+        return PageSize(*pdf.get_page_size(index))
     except state.pdfium.PdfiumError:
-        return 0, 0
+        return PageSize(0, 0)
+
+
+def _user_units(state: State, length: int) -> list[float]:
+    """Each page's, which PDFium ignores. Empty for a file that only PDFium can make sense of."""
+    with suppress(Exception):  # damaged files make it raise nearly anything
+        units = [float(page.user_unit) for page in _parsed(state, length).pages]
+        return [unit if 0 < unit <= _MOST_POINTS_A_UNIT else 1 for unit in units]
+    return []
+
+
+def _has_damaged_contents(state: State, length: int, index: int) -> bool:
+    with suppress(Exception):
+        contents = _parsed(state, length).pages[index]["/Contents"]
+        streams = (
+            [each.get_object() for each in contents] if isinstance(contents, list) else [contents]
+        )
+        # pypdf would mend the damage, and has no public name for a stream's stored bytes.
+        return any(
+            fails_to_inflate(stream._data)
+            for stream in streams
+            if stream.get("/Filter") in ("/FlateDecode", ["/FlateDecode"])
+        )
+    return False
+
+
+def _parsed(state: State, length: int) -> Any:
+    return state.pypdf.PdfReader(io.BufferedReader(ParentsFile(length), READ_BYTES))
 
 
 @contextmanager
 def _opened(state: State, length: int, key: str) -> Iterator[Any]:
     """`key` names the file. Whatever PDFium raises becomes the request's error."""
     pdfium = state.pdfium
-    if pdfium is None:
-        raise RequestError("a PDF needs the package pypdfium2, which is not installed")
+    if state.missing_package:
+        raise RequestError(
+            f"a PDF needs the package {state.missing_package}, which is not installed"
+        )
     try:
         if state.key != key or state.uses == _PAGES_PER_OPENING:
             state.key = ""
             if state.pdf is not None:
                 state.pdf.close()
-            state.pdf = pdfium.PdfDocument(io.BufferedReader(ParentsFile(length), _READ_BYTES))
+            state.pdf = pdfium.PdfDocument(io.BufferedReader(ParentsFile(length), READ_BYTES))
             state.pdf.init_forms()  # or the values in a form's fields would not be drawn
             state.key = key
             state.uses = 0

@@ -278,7 +278,7 @@ def _file_under(folder: Path, url: str) -> Path | None:
     """The file that a URL names, if it lies in the folder once links are followed."""
     parts = urlsplit(url)
     try:
-        path = Path(unquote(parts.path)).resolve()
+        path = Path(unquote(parts.path, errors="surrogateescape")).resolve()
     except RuntimeError:  # a loop of links
         return None
     if parts.netloc in ("", "localhost") and path.is_relative_to(folder) and path.is_file():

@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageFile
 from jaxmm.isolation.children import is_shortage
 
 _MAX_FILE_BYTES = 256 * 2**20  # a larger file, such as a long TIFF, is not copied for one frame
+_COLOUR_KEYS = "transparency", "icc_profile"
 
 
 class LazyImage(NamedTuple):
@@ -18,17 +19,15 @@ class LazyImage(NamedTuple):
     frame: int
     mode: str
     draft_scale: int | None  # of a JPEG
-    transparency: Any
+    info: dict[Any, Any]  # those of its entries that change its colours
     signature: str
 
     @classmethod
     def of(cls, image: Any) -> "LazyImage":
         is_drafted = image.format in ("JPEG", "MPO") and image.decoderconfig
         draft_scale = image.decoderconfig[0] if is_drafted else None
-        transparency = image.info.get("transparency")
-        return cls(
-            image.format, image.tell(), image.mode, draft_scale, transparency, _signature(image)
-        )
+        info = {key: image.info[key] for key in _COLOUR_KEYS if key in image.info}
+        return cls(image.format, image.tell(), image.mode, draft_scale, info, _signature(image))
 
     def reopen(self, data: bytes) -> Image.Image | None:
         """An image in the same state, or None if the file does not give one."""
@@ -45,9 +44,9 @@ class LazyImage(NamedTuple):
             if is_shortage(error):
                 raise
             return None
-        image.info.pop("transparency", None)
-        if self.transparency is not None:
-            image.info["transparency"] = self.transparency
+        for key in _COLOUR_KEYS:
+            image.info.pop(key, None)
+        image.info |= self.info
         return image if _signature(image) == self.signature else None
 
 

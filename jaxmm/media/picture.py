@@ -10,7 +10,7 @@ from PIL import Image
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import Child, shortage_as_overload
 from jaxmm.media import decoder
-from jaxmm.media.decoder import MAX_PIXELS, File, Header, decoding
+from jaxmm.media.decoder import MAX_PIXELS, SIDEWAYS, File, Header, decoding, square_size
 from jaxmm.media.decoders import ABANDONED, Decoders
 from jaxmm.media.lazy import LazyImage, file_bytes, is_lazy
 from jaxmm.media.rgb import to_rgb
@@ -31,7 +31,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 # A caller may share one lazily loaded PIL image among requests, and loading is not thread-safe.
 _shared_image_lock = threading.Lock()
 _decoders = Decoders(decoder.set_up)
@@ -56,16 +55,23 @@ class Picture:
         with decoding():
             self._source: Image.Image | bytes | None = _read(source)
         self._header = self._read_header()
-        width, height = self._header.size
+        width, height = self._header.square_size
         if not 0 < width * height <= MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
         self._orientation = self._header.orientation
-        if self._orientation in _SIDEWAYS:
+        self._is_stretched = self._header.square_size != self._header.size
+        if self._orientation in SIDEWAYS:
             width, height = height, width
         self.size = padded_size(width, height)
         self._thin = self.size != (width, height)
         if self.size[0] * self.size[1] > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
+
+    @property
+    def paged_file(self) -> bytes | None:
+        """Its bytes, if it is a TIFF that goes on after its first page."""
+        source = self._held_source()
+        return source if self._header.has_more_pages and isinstance(source, bytes) else None
 
     def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
         """The first frame, at `size`: upright, on white, and padded if it is very thin.
@@ -76,9 +82,9 @@ class Picture:
         with shortage_as_overload():
             if isinstance(source, Image.Image):
                 return self._upright(self._decode_image(source))
-            if self._thin:
+            if self._thin or self._is_stretched:
                 least = None
-            elif least and self._orientation in _SIDEWAYS:
+            elif least and self._orientation in SIDEWAYS:
                 least = least[::-1]
             image = self._decode_file(decoder.decode, File.of(source), least)
             assert image is not None
@@ -104,15 +110,15 @@ class Picture:
         with decoding(), _shared_image_lock:
             if not is_lazy(source):
                 source.load()
-                return Header(source.size, decoder.orientation_of(source))
+                return Header(source.size, decoder.orientation_of(source), square_size(source))
             if source.format != "PNG" or getattr(source, "_exif", None) is not None:
-                return Header(source.size, decoder.orientation_of(source))
+                return Header(source.size, decoder.orientation_of(source), square_size(source))
             data = file_bytes(source)
         # A PNG's orientation may follow its pixels.
         metadata = Image.Image()
         metadata.info = {**source.info, **_ask(decoder.read_late_metadata, data)}
         with decoding():
-            return Header(source.size, decoder.orientation_of(metadata))
+            return Header(source.size, decoder.orientation_of(metadata), square_size(source))
 
     def _decode_image(self, source: Image.Image) -> Image.Image:
         """A lazy image is decoded from its file, so that the caller's object stays small."""
@@ -147,16 +153,20 @@ class Picture:
         return _decoders.run("image", job, reuse=pixels < _LARGE_PIXELS)
 
     def _upright(self, image: Image.Image) -> Image.Image:
-        """Also padded, if it is very thin."""
+        """Also in square pixels, and padded if it is very thin."""
+        if self._is_stretched:
+            image = image.resize(self._header.square_size)
         if self._orientation in _UPRIGHT:
             image = image.transpose(_UPRIGHT[self._orientation])
-        if not self._thin:
-            return image
-        padded = Image.new("RGB", self.size, "white")
-        left = (padded.width - image.width) // 2
-        top = (padded.height - image.height) // 2
-        padded.paste(image, (left, top))
-        return padded
+        return padded_to(self.size, image) if self._thin else image
+
+
+def padded_to(size: tuple[int, int], image: Image.Image) -> Image.Image:
+    padded = Image.new("RGB", size, "white")
+    left = (padded.width - image.width) // 2
+    top = (padded.height - image.height) // 2
+    padded.paste(image, (left, top))
+    return padded
 
 
 def padded_size(width: int, height: int) -> tuple[int, int]:

@@ -23,9 +23,9 @@ _FRAME_BYTES = 12  # all but its content
 
 
 def trimmed(data: bytes) -> bytes:
-    """The same picture. Metadata that may hold its orientation stays, and precedes the pixels."""
+    """The same picture. Its profile and orientation stay, and precede the pixels."""
     kept: list[memoryview] = []
-    orientation: dict[bytes, memoryview] = {}  # the first chunk of each kind or keyword
+    needed: dict[bytes, memoryview] = {}  # the first chunk of each kind or keyword
     for chunk in _chunks(data):
         kind = bytes(chunk[_KIND])
         if kind not in _METADATA:
@@ -35,12 +35,12 @@ def trimmed(data: bytes) -> bytes:
         if zlib.crc32(content, zlib.crc32(kind)) != int.from_bytes(chunk[_CHECKSUM]):
             continue
         keyword, _, text = content.partition(b"\0")
-        if kind == b"eXIf":
-            orientation.setdefault(kind, chunk)
+        if kind == b"eXIf" or (kind == b"iCCP" and _is_short(kind, text)):
+            needed.setdefault(kind, chunk)
         elif keyword in _ORIENTATION_KEYWORDS and _is_short(kind, text):
-            orientation.setdefault(keyword, chunk)
+            needed.setdefault(keyword, chunk)
     header = kept[:1]
-    return b"".join([SIGNATURE, *header, *orientation.values(), *kept[1:]])
+    return b"".join([SIGNATURE, *header, *needed.values(), *kept[1:]])
 
 
 def _chunks(data: bytes) -> Iterator[memoryview]:
@@ -55,9 +55,11 @@ def _chunks(data: bytes) -> Iterator[memoryview]:
 
 
 def _is_short(kind: bytes, text: bytes) -> bool:
-    """Whether a text chunk is readable and within the limit. `text` follows its keyword."""
+    """Whether a text or a profile is readable and within the limit. `text` follows its keyword."""
     try:
-        if kind == b"zTXt":  # a byte for the method comes first
+        if kind in (b"zTXt", b"iCCP"):  # a byte for the method, which is 0, comes first
+            if text[0]:
+                return False
             text = _inflate(text[1:])
         elif kind == b"iTXt" and text[0]:  # a flag for compression and the method come first
             _language, _translated_keyword, compressed = text[2:].split(b"\0", 2)

@@ -1,7 +1,9 @@
-"""From any of Pillow's modes to 8-bit RGB on white."""
+"""From any of Pillow's modes to 8-bit sRGB on white."""
 
 import numpy as np
 from PIL import ExifTags, Image
+
+from jaxmm.media.colour import in_srgb
 
 _LEVEL_STEPS = {"L;2": 85, "L;4": 17}  # by which Pillow widens a PNG's levels
 
@@ -9,13 +11,15 @@ _LEVEL_STEPS = {"L;2": 85, "L;4": 17}  # by which Pillow widens a PNG's levels
 def to_rgb(image: Image.Image) -> Image.Image:
     _match_colour_key(image)
     image.load()
+    profile = image.info.get("icc_profile")
+    stored_mode = image.mode
     if image.mode.startswith(("I", "F")):  # which convert() would clip at 255
         image = _to_8_bits(image)
     if image.has_transparency_data:
         straight = image.convert("LA") if image.mode == "La" else image
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, straight.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+    return in_srgb(image, profile, stored_mode)
 
 
 def _match_colour_key(image: Image.Image) -> None:
