@@ -1,5 +1,6 @@
 """Merges a LoRA adapter in PEFT's format into a checkpoint's tensors, as each is read."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ import numpy as np
 from jaxmm.errors import ModelError
 from jaxmm.loading.folder import ADAPTER_CONFIG, ModelFolder
 from jaxmm.loading.stored import FLOAT_TYPES, Stored, stored_tensors
+
+logger = logging.getLogger("jaxmm")
 
 _FACTOR = re.compile(r"(?P<module>.*)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
 # Each of these changes what the adapter computes. So may any other "use_*" or "*_config".
@@ -46,6 +49,11 @@ def check_adapter(folder: ModelFolder) -> None:
         raise ModelError(
             f"jaxmm merges only plain LoRA, and the adapter {folder.adapter.name} has {options}. "
             "Merge it with PEFT's merge_and_unload, and give jaxmm the result."
+        )
+    if folder.has_weights_beside_its_adapter:
+        logger.warning(
+            f"{folder.name} holds both weights and an adapter, which is merged into them. If they "
+            f"have it merged already, remove {ADAPTER_CONFIG}, or it is applied twice."
         )
 
 

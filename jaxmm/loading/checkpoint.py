@@ -127,11 +127,20 @@ def _find_tensors(blueprint: Blueprint, files: list[Path]) -> dict[str, Stored]:
     if is_tied and either:
         found = {head: either, embedding: either, **found}
     if folder.adapter:
-        merge_adapter(found, folder, model.canonical_name)
+        merge_adapter(found, folder, partial(_adapted_name, blueprint, found))
         if is_tied and either and folder.read(ADAPTER_CONFIG).get("ensure_weight_tying"):
             trained = found[head] if found[embedding] is either else found[embedding]
             found |= {head: trained, embedding: trained}
     return found
+
+
+def _adapted_name(blueprint: Blueprint, found: Collection[str], name: str) -> str:
+    """An adapter may have been trained on the whole model, or on its decoder alone."""
+    canonical = blueprint.model.canonical_name(name)
+    decoder = blueprint.model.decoder
+    inside = decoder.end_tensors[1].removesuffix("embed_tokens.weight")
+    in_decoder = inside + name.removeprefix("model.")
+    return in_decoder if canonical not in found and in_decoder in found else canonical
 
 
 def _has_own_head(blueprint: Blueprint, found: dict[str, Stored]) -> bool:

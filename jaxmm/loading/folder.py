@@ -69,7 +69,9 @@ class ModelFolder:
         if adapter is not None:
             self.adapter = self._given_adapter(adapter)
         self._config = self._base.read("config.json")
-        if self.adapter is self._base and not self._config:
+        # As in transformers, the hub's weights beside an adapter are taken to have it merged.
+        is_merged = self.adapter is self._base and self._base.on_hub and self._base.has_weights()
+        if is_merged or (self.adapter is self._base and not self._config):
             self._base = _base_of(self._base)
             self._config = self._base.read("config.json")
         elif self.adapter is self._base and not self._base.has_weights():
@@ -180,6 +182,19 @@ class ModelFolder:
 
     def weights_at_hand(self) -> list[Path]:
         return self._base.weight_files()
+
+    def all_weights_at_hand(self) -> list[Path]:
+        """A converted checkpoint's too, and any adapter's files. Empty if the base has none."""
+        converted = sorted(file for file in self.path.glob("weights/**/*") if file.is_file())
+        files = converted if self._base.has(MANIFEST) else self.weights_at_hand()
+        if files and self.adapter:
+            names = ADAPTER_CONFIG, _ADAPTER_WEIGHTS
+            files += [self.adapter.path / name for name in names if self.adapter.has(name)]
+        return files
+
+    @property
+    def has_weights_beside_its_adapter(self) -> bool:
+        return self.adapter is self._base and self._base.has_weights()
 
     def fetch_weights(self) -> list[Path]:
         self._base.fetch_weights()

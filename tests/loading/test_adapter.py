@@ -9,8 +9,10 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, ModelError, SettingsError
 from jaxmm.config import Settings
-from jaxmm.loading.checkpoint import open_weights
+from jaxmm.loading import files
+from jaxmm.loading.checkpoint import open_checkpoint, open_weights
 from jaxmm.memory.setup import open_model
+from jaxmm.models.weights import Tensor
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import DATA, QUANTISED, SMALL, TINY, expected_cases, jaxmm, tiny_copy
@@ -71,6 +73,41 @@ def test_beside_its_base_alone_and_converted_are_all_alike(tmp_path):
     assert folder.fetch_weights() == [TINY / "model.safetensors"]
     assert folder.tokenizer_files.path == TINY
     assert folder.generation_config == open_model(TINY, Settings()).folder.generation_config
+
+
+def test_the_hubs_merged_weights_give_way_to_the_base_and_a_folders_are_named(
+    tmp_path, monkeypatch, caplog
+):
+    merged = edited(tiny_copy(tmp_path / "merged"), FOR_TINY, base_model_name_or_path=str(TINY))
+    tensors = load_file(merged / "model.safetensors")
+    save_file({name: 2 * x for name, x in tensors.items()}, merged / "model.safetensors")
+    monkeypatch.setattr(files, "snapshot_download", lambda *_, **__: merged)
+    monkeypatch.setattr(files, "list_repo_files", lambda *_, **__: [])
+    alone = edited(tmp_path / "alone", FOR_TINY, base_model_name_or_path=str(TINY))
+    assert_same_weights("org/merged", alone)
+    assert "applied twice" not in caplog.text
+    open_model(merged, Settings())
+    assert "holds both weights and an adapter" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "inside"),
+    [("qwen3.5", "model.language_model."), ("idefics3", "model.text_model.")],
+)
+def test_an_adapter_that_was_trained_on_the_decoder_alone_is_merged(tmp_path, family, inside):
+    model = DATA / f"tiny-{family}"
+    name = f"{inside}layers.0.mlp.up_proj.weight"
+    weight = load_file(model / "model.safetensors")[name].astype(np.float32)
+    rng = np.random.default_rng(0)
+    down, up = (
+        rng.standard_normal(shape, np.float32) for shape in [(2, weight.shape[1]), (len(weight), 2)]
+    )
+    module = "base_model.model.model.layers.0.mlp.up_proj"
+    factors = {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+    save_file(factors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "lora_alpha": 4}')
+    read = open_checkpoint(open_model(model, Settings(adapter=tmp_path)))
+    np.testing.assert_allclose(read(Tensor(name, weight.shape)), weight + 2 * up @ down, atol=1e-5)
 
 
 def test_an_adapters_own_template_and_image_settings_come_first(tmp_path):
