@@ -28,6 +28,7 @@ def start_runner(
     planner: Planner, open_weights: Callable[[], Iterable[np.ndarray]], check: SelfCheck | None
 ) -> tuple[Plan, Runner]:
     """A runner on which every program has run, and the plan that it holds to."""
+    planner.check_kv_setting()
     target = planner.target
     loader = WeightLoader(planner.blueprint, open_weights, target.mesh)
     before = target.allocator_stats()

@@ -43,6 +43,13 @@ def suggestions(solver: Solver, fit: Fit) -> list[str]:
     return found
 
 
+def kv_setting_cures(solver: Solver) -> Iterator[dict[str, Any]]:
+    """For a --kv-cache-memory-bytes that cannot hold one request."""
+    yield {"kv_cache_memory_bytes": solver.least_kv_bytes}
+    if pages := (solver.settings.kv_cache_memory_bytes or 0) // solver.model.page_bytes:
+        yield {"max_model_len": pages * PAGE}
+
+
 def _lowered_limits(solver: Solver, fit: Fit) -> Iterator[str]:
     model = solver.model
     wanted = solver.wanted
@@ -82,6 +89,9 @@ def _remedies(solver: Solver, fit: Fit) -> Iterator[dict[str, Any]]:
     page_bytes = solver.model.page_bytes
     lowest_image_cap = solver.model.lowest_image_cap
 
+    if solver.kv_setting_is_too_small:
+        yield from kv_setting_cures(solver)
+        return
     pages = (solver.spare - int(fit.footprint.total_bytes * _MARGIN) - MIB) // page_bytes
     if settings.kv_cache_memory_bytes:
         if pages > 0:

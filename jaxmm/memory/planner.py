@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxmm.config import Settings, flag
-from jaxmm.errors import ModelError, SettingsError
+from jaxmm.errors import ModelError, PlanError, SettingsError
 from jaxmm.media.clip import Footage
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.media.picture import padded_size
@@ -19,7 +19,7 @@ from jaxmm.memory.target import Target
 from jaxmm.memory.workload import Occupancy, RequestShape, occupancy
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.units import PAGE
+from jaxmm.units import PAGE, format_bytes
 
 MOST_DEVICES = 8  # that one machine usually has
 _VIDEO_FPS = 30  # of a workload's videos
@@ -41,6 +41,17 @@ class Planner:
         self.programs = ModelPrograms(blueprint, settings, target, selection)
         self.settings = settings
         self._trial_notes = trial_notes
+
+    def check_kv_setting(self) -> None:
+        """Refuses, before anything is compiled, a KV cache that is set too small for a request."""
+        solver = self._solver()
+        if solver.kv_setting_is_too_small:
+            cures = [item for cure in advice.kv_setting_cures(solver) for item in cure.items()]
+            raise PlanError(
+                f"A context of {solver.least_context:,} tokens does not fit: its KV cache needs "
+                f"{format_bytes(solver.least_kv_bytes)}, which is more than "
+                f"--kv-cache-memory-bytes. Pass {' or '.join(f'{flag(k)} {v}' for k, v in cures)}."
+            )
 
     def should_fit(self) -> bool:
         """From the probes alone. `plan` goes on to compile every program, and then knows."""
@@ -135,6 +146,9 @@ class Planner:
     def kv_by_image_cap(self) -> dict[int, int]:
         return kv_by_image_cap(self.programs, self.settings, self.target)
 
+    def _solver(self) -> Solver:
+        return Solver(self.programs, self.settings, self.target)
+
     def _audio_tokens(self, shape: RequestShape) -> int:
         processor = self.blueprint.processors.audio
         if processor is None:
@@ -179,6 +193,8 @@ class Planner:
 
     def _suggest_other_models(self) -> list[str]:
         """Flags that change the model's arrays, with which it has been forecast to fit."""
+        if self._solver().kv_setting_is_too_small:
+            return []
         blueprint = self.blueprint
         precision = blueprint.precision
         counts = [n for n in blueprint.device_counts if blueprint.devices < n <= MOST_DEVICES]

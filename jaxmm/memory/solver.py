@@ -94,6 +94,19 @@ class Solver:
         """How many requests' recurrent states fit in a third of what the weights leave."""
         return max(1, self.spare // 3 // max(1, self.model.request_bytes))
 
+    @property
+    def least_context(self) -> int:
+        return self.settings.max_model_len or min(self.wanted.max_model_len, _LEAST_CONTEXT)
+
+    @property
+    def least_kv_bytes(self) -> int:
+        return cdiv(self.least_context, PAGE) * self.model.page_bytes
+
+    @property
+    def kv_setting_is_too_small(self) -> bool:
+        """Whether --kv-cache-memory-bytes cannot hold one request. That needs no probe."""
+        return 0 < (self.settings.kv_cache_memory_bytes or 0) < self.least_kv_bytes
+
     def forecast(self) -> Fit:
         """Lowers the limits that the user left unset. docs/memory.md gives the rule."""
         limits = self.wanted
@@ -159,10 +172,9 @@ class Solver:
             pages = min(room, limits.max_num_seqs * cdiv(limits.max_model_len, PAGE))
         else:
             pages = room
-        least_context = self.settings.max_model_len or min(limits.max_model_len, _LEAST_CONTEXT)
-        least_pages = cdiv(least_context, PAGE)
+        least_pages = cdiv(self.least_context, PAGE)
         if not least_pages <= pages <= room:
-            limits = limits._replace(max_model_len=least_context)
+            limits = limits._replace(max_model_len=self.least_context)
             return Fit(False, limits, max(pages, least_pages), footprint)
         context = min(limits.max_model_len, pages * PAGE)
         snapshots = self._snapshots(limits, footprint)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -84,6 +85,9 @@ class Qwen2VL(Model):
         for block in self.blocks:
             segments = patches.windows if block.attention.spec.span else patches.crops
             x, residual = repeat(block, x, residual, segments, cos_sin)
+        if residual is not None and x.dtype == jnp.float16:  # the real 3B's last block overflows
+            largest = jnp.finfo(x.dtype).max
+            x, residual = jnp.clip(x + residual, -largest, largest), None
         x, _ = self.norm(ops, x, residual)
         return self.merger(ops.over(ops.live // self.merged), x.reshape(len(x) // self.merged, -1))
 
