@@ -11,6 +11,12 @@ console = Console(stderr=True, highlight=False, markup=False)
 _LOG_EVERY_SECONDS = 10
 
 
+def warn(text: str) -> None:
+    """File names and errors may hold control characters, which a terminal would obey."""
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    console.print(shown, style="yellow", soft_wrap=True)
+
+
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances a bar on a terminal, and a line now and then in a log."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxmm.batch.inputs import Call, Inputs, Item
 from jaxmm.batch.results import OnResult, Record
+from jaxmm.batch.weights import weights_of
 from jaxmm.errors import EngineError, SettingsError, first_line
 
 _MAX_SHARE = 512  # the most requests that a worker takes at once, and that its loss repeats
@@ -45,7 +46,8 @@ class _Actor:
         from jaxmm.llm import AsyncLLM
 
         self._reader = reader
-        self._worker = Worker(AsyncLLM(engine.model, **engine.settings), engine.model_name)
+        llm = AsyncLLM(engine.model, **engine.settings)
+        self._worker = Worker(llm, engine.model_name, weights_of(engine.model, engine.settings))
 
     def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, list[str]]]:
         import ray

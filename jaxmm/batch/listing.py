@@ -28,7 +28,9 @@ _OTHER_MARKS = (
     (8, (b"AVI ",), "video"),
     (0, (b"\x1a\x45\xdf\xa3",), "video"),
 )
-_HEAD_BYTES = 16
+# An MPEG transport stream is told only by its packets' marks, as `.ts` is TypeScript too.
+_PACKET_BYTES = 188
+_HEAD_BYTES = 4 * _PACKET_BYTES
 
 
 def kind_of(path: Path) -> str | None:
@@ -44,6 +46,8 @@ def kind_of(path: Path) -> str | None:
     )
     if sure == "tiff" and path.suffix.lower() in (".cr2", ".nef", ".arw", ".dng"):
         return None  # a camera's raw file is a TIFF whose first page is only a preview
+    if head[::_PACKET_BYTES] == b"GGGG" and not head.isascii():
+        other = "video"
     return sure or _KINDS.get(path.suffix.lower()) or other
 
 

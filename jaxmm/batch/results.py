@@ -1,7 +1,8 @@
 """The results file: OpenAI's batch output, a line for each request, in the order that they end.
 
 It is also the record of what is done, so a run that was killed carries on from it. Each line has a
-`format_version` and the `source` that it answers. Lines without `engine` or `file` are trusted.
+`format_version` and the `source` that it answers. A line that lacks `engine`, `file` or `weights`
+is trusted.
 """
 
 import fcntl
@@ -9,12 +10,14 @@ import json
 import os
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from jaxmm.batch.inputs import Call, Item
+from jaxmm.batch.replacing import replacing
 from jaxmm.errors import SettingsError
 
 FORMAT_VERSION = 1
@@ -78,6 +81,7 @@ class Results:
         self._path = path
         self._engine = json.loads(json.dumps(engine or {}))
         self._image_cap: int | None = None  # of the plan that gave the answers so far
+        self.weights: str | None = None  # the fingerprint of those that gave them
         self._done: dict[str, _Done] = {}  # by source
         self._synced = time.monotonic()
         self._open_files = ExitStack()  # a replaced file stays locked, as others may have it open
@@ -112,6 +116,9 @@ class Results:
         A failure is removed, and so tried again, if its request or its file has changed.
         """
         items = list(items)
+        for source, count in Counter(item.source for item in items).items():
+            if count > 1:
+                raise SettingsError(f"{source} names both a file and a page. Rename that file.")
         digests = {item.file.name: item.file.digest for item in items if item.file}
         ids = {item.file.name: item.file.id for item in items if item.file}
         ids |= {item.source: item.id for item in items}
@@ -138,7 +145,7 @@ class Results:
         if record["source"] in self._done:
             return False
         record = {**record, "engine": self._engine}
-        self._check_image_cap(record)
+        self._check_engine(record)
         line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
         with self._writing():
             offset = os.fstat(self._file.fileno()).st_size
@@ -150,6 +157,14 @@ class Results:
                 self._synced = time.monotonic()
         self._note(record, offset)
         return True
+
+    def check_weights(self, weights: str | None) -> None:
+        if weights and self.weights not in (None, weights):
+            raise SettingsError(
+                f"{self._path} holds answers from other weights than MODEL or its adapter has now. "
+                "Name a new file, or bring the old weights back."
+            )
+        self.weights = weights or self.weights
 
     def records(self, key: Callable[[str], Any]) -> Iterator[Record]:
         """One at a time, in the order that `key` gives their sources."""
@@ -172,10 +187,13 @@ class Results:
             f"{self._path} holds a result {named}{more}. Name a new file, or delete those results."
         )
 
-    def _check_image_cap(self, record: Record) -> None:
-        """The planner may lower an unset cap, so the same command can give another."""
+    def _check_engine(self, record: Record) -> None:
+        """The same command can find other weights, and its planner can lower an unset cap."""
+        if record["error"]:
+            return
+        self.check_weights(record.get("weights"))
         cap = record.get("max_image_tokens")
-        if cap is None or record["error"]:
+        if cap is None:
             return
         if self._image_cap not in (None, cap):
             raise SettingsError(
@@ -193,7 +211,7 @@ class Results:
                 f"{self._path} holds answers whose {key} was {engine.get(key, 'unset')}, and now "
                 f"it is {self._engine.get(key, 'unset')}. Name a new file."
             )
-        self._check_image_cap(record)
+        self._check_engine(record)
         file = (record["file"]["name"], record["file"]["digest"]) if "file" in record else None
         self._done[record["source"]] = _Done(
             record["id"], offset, failed, is_cut_off(record), file, engine == self._engine
@@ -236,10 +254,8 @@ class Results:
             self._keep_only(set(self._done))
 
     def _keep_only(self, sources: set[str]) -> None:
-        """Replaces the file at once, so that a kill leaves the old one or the new."""
-        draft = self._path.with_name(f".{self._path.name}.new")
         kept = {}
-        with self._writing(), self._path.open("rb") as old:
+        with replacing(self._path) as draft, self._path.open("rb") as old:
             new = self._locked(draft)
             new.truncate(0)
             for source, done in self._done.items():
@@ -250,7 +266,6 @@ class Results:
             new.flush()
             os.fsync(new.fileno())
             shutil.copymode(self._path, draft)
-            draft.replace(self._path)
         self._file = new
         self._done = kept
 

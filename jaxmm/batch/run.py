@@ -3,13 +3,15 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmm.batch.cluster import EngineArguments, run_on_ray
 from jaxmm.batch.inputs import Inputs, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
-from jaxmm.progress import console, progress
+from jaxmm.batch.weights import weights_of
+from jaxmm.progress import progress, warn
 
 _PATH_SETTINGS = ("adapter", "chat_template")
 _MOST_PASSES = 3  # over input that keeps changing
@@ -27,51 +29,57 @@ def run(
     listed: list[Item | Skipped],
     inputs: Inputs,
     results: Results,
-    answer: Answer,
+    start: Callable[[], Answer],
     *,
     retry_failed: bool,
 ) -> Outcome:
-    """`listed` is what the inputs held at the start. Whatever changes meanwhile is listed again."""
+    """`listed` is what the inputs held at the start. Whatever changes meanwhile is listed again.
+
+    `start` is called only if something is left to answer.
+    """
     skipped = [each for each in listed if isinstance(each, Skipped)]
     for name, reason in skipped:
-        _warn(f"Skipped {name}: {reason}.")
+        warn(f"Skipped {name}: {reason}.")
     pending = results.pending(_items(listed), retry_failed=retry_failed)
     from_before = len(results)
     for _ in range(_MOST_PASSES):
         before = len(results)
-        with _recording(inputs, results, pending) as on_result:
-            if pending:
+        if pending:
+            answer = start()
+            with _recording(inputs, results, pending) as on_result:
                 answer(pending, on_result)
         if len(results) - before == len(pending):
             return Outcome(from_before, len(skipped), 0)
-        _warn("The input has changed during the run, and is being read again.")
+        warn("The input has changed during the run, and is being read again.")
         pending = results.pending(_items(list(inputs.items())))
     return Outcome(from_before, len(skipped), len(pending))
 
 
 @contextmanager
-def answering_here(model: str, settings: dict[str, Any], inputs: Inputs) -> Iterator[Answer]:
+def answering_here(
+    model: str, settings: dict[str, Any], inputs: Inputs
+) -> Iterator[Callable[[], Answer]]:
     """The engine starts when it is first needed, so a finished batch does not even import JAX."""
-    workers: list[Any] = []  # the one, once it has started
     with ExitStack() as stack:
 
-        def answer(items: list[Item], on_result: OnResult) -> None:
+        @cache
+        def start() -> Answer:
             from jaxmm.batch.worker import Worker
             from jaxmm.llm import AsyncLLM
 
-            if not workers:
-                workers.append(Worker(stack.enter_context(AsyncLLM(model, **settings)), model))
-            workers[0].run(items, inputs.call, on_result)
+            llm = stack.enter_context(AsyncLLM(model, **settings))
+            worker = Worker(llm, model, weights_of(model, settings))
+            return lambda items, on_result: worker.run(items, inputs.call, on_result)
 
-        yield answer
+        yield start
 
 
 def answering_on_ray(
     address: str, workers: int | None, model: str, settings: dict[str, Any], inputs: Inputs
-) -> Answer:
+) -> Callable[[], Answer]:
     paths = {name: located(settings[name]) for name in _PATH_SETTINGS if settings.get(name)}
     engine = EngineArguments(located(model), model, settings | paths)
-    return lambda items, on_result: run_on_ray(address, workers, engine, inputs, items, on_result)
+    return lambda: partial(run_on_ray, address, workers, engine, inputs)
 
 
 def located(name: str) -> str:
@@ -84,27 +92,17 @@ def _items(listed: list[Item | Skipped]) -> list[Item]:
     return [each for each in listed if isinstance(each, Item)]
 
 
-def _warn(text: str) -> None:
-    """File names and errors may hold control characters, which a terminal would obey."""
-    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    console.print(shown, style="yellow", soft_wrap=True)
-
-
 @contextmanager
 def _recording(inputs: Inputs, results: Results, pending: list[Item]) -> Iterator[OnResult]:
     """Yields a function that stores a result, advances the progress bar and shows any error."""
     by_source = {item.source: item for item in pending}
-    with ExitStack() as stack:
-        bars: list[Callable[[int], None]] = []
+    with progress(f"Answering {len(pending):,} requests", len(pending)) as advance:
 
         def on_result(record: Record) -> None:
-            if not bars:  # only now, since the engine shows bars of its own as it starts
-                title = f"Answering {len(pending):,} requests"
-                bars.append(stack.enter_context(progress(title, len(pending))))
             if inputs.has_changed(by_source[record["source"]]) or not results.add(record):
                 return
-            bars[0](1)
+            advance(1)
             if record["error"]:
-                _warn(record["error"]["message"])
+                warn(record["error"]["message"])
 
         yield on_result

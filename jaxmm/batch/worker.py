@@ -19,8 +19,10 @@ type Read = Callable[[Item, ImageSizer | None], Call]
 
 
 class Worker:
-    def __init__(self, llm: AsyncLLM, model_name: str) -> None:
+    def __init__(self, llm: AsyncLLM, model_name: str, weights: str | None = None) -> None:
+        """`weights` is their fingerprint."""
         self._llm = llm
+        self._about_engine = {"max_image_tokens": llm.plan.max_image_tokens, "weights": weights}
         self._transport = httpx.ASGITransport(create_app(llm, model_name))
 
     def run(self, items: Iterable[Item], read: Read, on_result: OnResult) -> None:
@@ -33,7 +35,7 @@ class Worker:
                 call = await asyncio.to_thread(read, item, sizer)  # which may draw a page
                 if not call.has_changed:
                     record = await self._answer(item, call)
-                    on_result({**record, "max_image_tokens": self._llm.plan.max_image_tokens})
+                    on_result(record | self._about_engine)
 
         async def clients() -> None:
             async with asyncio.TaskGroup() as group:

@@ -45,6 +45,7 @@ def batch(
     system: Annotated[str | None, typer.Option(help="Where a request has none.")] = None,
     schema: Annotated[Path | None, typer.Option(help="A JSON schema for the answers.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Also write the results as a table.")] = None,
+    xlsx: Annotated[Path | None, typer.Option(help="The same, for Excel or LibreOffice.")] = None,
     pages: Annotated[str | None, typer.Option(help="Of each document, like 1-3,7,10-.")] = None,
     dpi: Annotated[
         int | None, typer.Option(min=10, max=1200, help="For PDFs. Default: the model's size.")
@@ -67,19 +68,22 @@ def batch(
     settings: dict[str, Any],
 ) -> None:
     """Answer a batch. Run the same command again to carry on after a stop."""
+    from jaxmm.batch.as_csv import write_csv
+    from jaxmm.batch.as_xlsx import write_xlsx
     from jaxmm.batch.files import Files, Pages
     from jaxmm.batch.inputs import Inputs, Item
     from jaxmm.batch.lines import Lines
     from jaxmm.batch.results import Results
     from jaxmm.batch.run import answering_here, answering_on_ray, run
-    from jaxmm.batch.table import write_table
+    from jaxmm.batch.table import Table
 
     if len(words) not in (2, 3):
         raise typer.BadParameter("give an optional MODEL, then IN and OUT.")
     model = words[0] if len(words) == 3 else DEFAULT_MODEL
     source, out = (Path(word).expanduser().resolve() for word in words[-2:])
-    table = csv.expanduser().resolve() if csv else None
-    _check_paths(source, out, table)
+    asked = {"--csv": csv, "--xlsx": xlsx}
+    tables = {name: path.expanduser().resolve() for name, path in asked.items() if path}
+    _check_paths(source, out, tables)
     _check_kind(source, prompt, has_page_flags=pages is not None or dpi is not None)
     fields = _read_schema(schema) if schema else None
     defaults = _defaults(max_tokens, temperature, fields)
@@ -90,7 +94,7 @@ def batch(
         inputs = Lines(source, defaults, system)
     else:
         selected = Pages() if pages is None else Pages.parse(pages)
-        outputs = (out, table) if table else (out,)
+        outputs = out, *tables.values()
         inputs = Files(source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray)
         if not ray:  # every URL is then one of ours, and clips are read where they lie
             settings["allowed_local_media_path"] = source.anchor
@@ -105,29 +109,40 @@ def batch(
         if ray
         else answering_here(model, settings, inputs)
     )
-    with Results(out, _engine(model, settings)) as results, answering as answer:
-        outcome = run(listed, inputs, results, answer, retry_failed=retry_failed)
+    with Results(out, _engine(model, settings)) as results, answering as start:
+        _check_local_weights(results, model, settings)
+        outcome = run(listed, inputs, results, start, retry_failed=retry_failed)
         _summarise(out, results, outcome)
-        if table:
-            write_table(results, table, fields)
+        for name, path in tables.items():
+            write = write_csv if name == "--csv" else write_xlsx
+            write(Table(results, fields), path)
         counts = results.counts
     if not counts.answered or outcome.unsettled or (strict and counts.failed):
         raise typer.Exit(1)
 
 
-def _check_paths(source: Path, out: Path, table: Path | None) -> None:
+def _check_paths(source: Path, out: Path, tables: dict[str, Path]) -> None:
     from jaxmm.progress import console
 
     if not source.exists():
         raise SettingsError(f"{source} is neither a file nor a folder.")
-    if table in (source, out):
-        raise SettingsError("--csv must name a file of its own, and neither IN nor OUT.")
-    if table and (table.is_dir() or not (table.parent.is_dir() or table.parent == out.parent)):
-        raise SettingsError(f"--csv {table} is not a file in a folder that exists.")
+    for name, table in tables.items():
+        if [source, out, *tables.values()].count(table) > 1:
+            raise SettingsError(f"{name} must name a file of its own, and neither IN nor OUT.")
+        if table.is_dir() or not (table.parent.is_dir() or table.parent == out.parent):
+            raise SettingsError(f"{name} {table} is not a file in a folder that exists.")
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx"):
         console.print(
-            f"{out.name} will hold JSON Lines. --csv FILE writes a table.", style="yellow"
+            f"{out.name} will hold JSON Lines. --xlsx or --csv FILE writes a table.", style="yellow"
         )
+
+
+def _check_local_weights(results: "Results", model: str, settings: dict[str, Any]) -> None:
+    """This spares the wait for an engine. The hub's weights are checked at their first answer."""
+    from jaxmm.batch.weights import weights_of
+
+    if results.weights and Path(model).expanduser().is_dir():
+        results.check_weights(weights_of(model, settings))
 
 
 def _check_kind(source: Path, prompt: str | None, *, has_page_flags: bool) -> None:

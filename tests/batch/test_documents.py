@@ -9,25 +9,29 @@ import random
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from jaxmm import AsyncLLM, SamplingParams, SettingsError
+from jaxmm import AsyncLLM, SamplingParams, SettingsError, progress
 from jaxmm.batch.files import Files, Pages
 from jaxmm.batch.inputs import Call, Item, Skipped
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
 from jaxmm.batch.run import run
-from jaxmm.batch.table import write_table
 from jaxmm.batch.worker import Worker
+from jaxmm.chat.messages import parse_prompt
+from jaxmm.intake.opening import open_media
 from jaxmm.media import decoder, document_decoder
 from jaxmm.media.document import Pdf
 from tests import clips
 from tests.batch.test_batch import FLAGS, line, records, text_of
 from tests.documents import pdf_of
 from tests.isolation import faults
+from tests.media.test_fetch import get
 from tests.support import (
     ROOT,
     SHARED,
@@ -71,7 +75,7 @@ def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
                 )
 
     with Results(out, engine) as results:
-        return run(list(inputs.items()), inputs, results, answer, retry_failed=retry_failed)
+        return run(list(inputs.items()), inputs, results, lambda: answer, retry_failed=retry_failed)
 
 
 def picture_in(record):
@@ -111,6 +115,50 @@ def test_every_page_and_file_is_listed_or_named_as_skipped(tmp_path):
     assert picture_in(found["a.pdf#page=2"]).size == (100, 100)
     assert "video_url" in text_of(found["clip.MOV"]) and "audio_url" in text_of(found["voice.wav"])
     assert json.loads(text_of(found["c.jp2"]))["messages"][0]["content"] == "Be exact."
+
+
+def test_clips_are_told_by_what_they_hold(tmp_path):
+    frames = list(clips.moving_frames(4))
+    files = {
+        os.fsdecode(b"caf\xe9.mp4"): clips.video(frames),
+        "camera.ts": clips.video(frames, format="mpegts"),
+        "voice.webm": sound_in("webm", "libopus"),
+        "voice.mp4": sound_in("mp4", "aac"),
+        "program.ts": b"G" * 1000,
+    }
+    folder = fill(tmp_path / "in", files)
+    assert echo(Files(folder, "?", {}, is_local=True), tmp_path / "out").skipped == 1
+    kinds = {}
+    for record in records(tmp_path / "out"):
+        [part] = parse_prompt(json.loads(text_of(record))["messages"]).media
+        [path] = get(part.source, folder=folder)
+        [part] = open_media([part._replace(source=path)])
+        kinds[record["source"]] = type(part.source).__name__
+    assert [kinds[name] for name in list(files)[:4]] == ["Video", "Video", "Sound", "Sound"]
+
+
+def sound_in(format, codec):
+    data = io.BytesIO()
+    with av.open(data, "w", format) as container:
+        track = container.add_stream(codec, clips.RATE, layout="mono")
+        frame = av.AudioFrame.from_ndarray(clips.chirps(1)[None], "s16", "mono")
+        frame.sample_rate = clips.RATE
+        container.mux([*track.encode(frame), *track.encode(None)])
+    return data.getvalue()
+
+
+def test_a_file_that_is_named_like_a_page_is_refused(tmp_path):
+    files = {"doc.pdf": pdf_of("1"), "doc.pdf#page=1": encoded(noise(9, 9))}
+    with pytest.raises(SettingsError, match=r"doc\.pdf#page=1 names both a file and a page"):
+        echo(Files(fill(tmp_path / "in", files), "?", {}), tmp_path / "out")
+
+
+def test_the_time_counts_from_before_the_first_answer(tmp_path, monkeypatch, capsys):
+    (tmp_path / "in").write_text(line(0))
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(progress, "time", clock)
+    echo(Lines(tmp_path / "in", {}), tmp_path / "out", meanwhile=lambda: setattr(clock, "now", 7))
+    assert "done in 7.0 s" in capsys.readouterr().err
 
 
 def test_pages_are_selected(tmp_path):
@@ -220,45 +268,6 @@ def test_zeros_from_a_power_cut_are_removed(tmp_path, where):
     )
     assert echo(Lines(tmp_path / "in", {}), out).from_before == 2
     assert sorted(out.read_bytes().splitlines(keepends=True)) == sorted([a, b, c])
-
-
-def test_the_table(tmp_path):
-    schema = {
-        "properties": {"name": {}, "to": {"properties": {"city": {}}}, "total": {}, "error": {}}
-    }
-    answers = {
-        "a.pdf#page=10": '{"name": "=1+1", "total": -12.50, "to": {"city": "Zürich;@x"}}',
-        "a.pdf#page=2": '{"name": " +x", "error": false, "=new": [1.5, "é"], "total": "-3"}',
-    }
-    with Results(tmp_path / "out") as results:
-        for source, text in answers.items():
-            results.add(answered(Item(source, "1"), text))
-        results.add(answered(Item("b.png", "1"), '{"name": "A', "length"))
-        results.add(result(Item("-c.png", "1"), Call("-c.png", problem="it is empty")))
-        write_table(results, tmp_path / "t.csv", schema)
-        assert results.counts == (3, 1, 1)
-    assert (tmp_path / "t.csv").read_bytes().startswith(b"\xef\xbb\xbf")
-    with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
-        assert list(csv.reader(file)) == [
-            ["custom_id", "name", "to.city", "total", "answer.error", "'=new", "answer", "error"],
-            ["'-c.png", "", "", "", "", "", "", "'-c.png: it is empty."],
-            ["a.pdf#page=2", "' +x", "", "-3", "false", '[1.5, "é"]', "", ""],
-            ["a.pdf#page=10", "'=1+1", "Zürich;'@x", "-12.50", "", "", "", ""],
-            ["b.png", "", "", "", "", "", '{"name": "A', "The answer was cut off."],
-        ]
-
-
-def test_odd_answers_reach_the_table_as_text(tmp_path):
-    answers = '{"a": "x\\n=1"}', '{"a": 1e9999999999999999999}', "[" * 100_000
-    with Results(tmp_path / "out") as results:
-        for number, text in enumerate(answers):
-            results.add(answered(Item(str(number), "1"), text))
-        write_table(results, tmp_path / "t.csv", {})
-    with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
-        lines, huge, deep = csv.DictReader(file)
-    assert lines["a"] == "x\n'=1"
-    assert (huge["answer"], deep["answer"]) == answers[1:]
-    assert "too large a number" in huge["error"]
 
 
 def test_a_link_that_cannot_be_followed_is_skipped(tmp_path):

@@ -1,0 +1,15 @@
+"""Tells which weights answer a batch, so that a resumed one never mixes two models' answers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxmm.loading.fingerprint import fingerprint
+from jaxmm.loading.folder import ModelFolder
+
+
+def weights_of(model: str, settings: Mapping[str, Any]) -> str | None:
+    """None for dummy weights, and for those that have not been fetched."""
+    if settings.get("load_format") == "dummy":
+        return None
+    folder = ModelFolder(model, revision=settings.get("revision"), adapter=settings.get("adapter"))
+    return fingerprint(folder)
