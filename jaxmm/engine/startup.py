@@ -21,9 +21,11 @@ from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
 from jaxmm.media.fetch import Fetcher
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
-from jaxmm.memory.setup import open_model, planner_for, set_up_planner, trials_for
+from jaxmm.memory.setup import open_model, planner_for, run_trials, trials_for
+from jaxmm.memory.target import find_target
 from jaxmm.models.families import Blueprint
 from jaxmm.runtime.runner import Runner
+from jaxmm.tuning.model_trials import ModelTrials
 
 logger = logging.getLogger("jaxmm")
 
@@ -40,15 +42,19 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     default_params(generation_config)
     weights = _weights_opener(blueprint, settings)
 
-    planner = set_up_planner(blueprint, settings)
+    trials = trials_for(blueprint, settings)
+    tuned = run_trials(trials, settings)  # before this process takes the card's memory
+    planner = planner_for(blueprint, settings, find_target(settings), tuned)
     usual_limit = _GPU_STEP_SECONDS if planner.target.chip else _CPU_STEP_SECONDS
     step_limit = seconds_from("JAXMM_STEP_SECONDS", usual_limit)
     try:
-        plan, runner = _checked_runner(planner, weights, tokenizer)
+        plan, runner = _checked_runner(planner, weights, tokenizer, trials)
     except OwnHeadError:  # which only the download has shown
         blueprint = untied(blueprint)
         planner = Planner(blueprint, settings, planner.target, planner.programs.selection)
-        plan, runner = _checked_runner(planner, _weights_opener(blueprint, settings), tokenizer)
+        plan, runner = _checked_runner(
+            planner, _weights_opener(blueprint, settings), tokenizer, trials
+        )
 
     prompts = PromptBuilder(
         tokenizer,
@@ -71,22 +77,25 @@ def start_engine(model: Any, settings: Settings) -> Engine:
 
 
 def _checked_runner(
-    planner: Planner, weights: Callable[[], Iterable[np.ndarray]], tokenizer: Tokenizer
+    planner: Planner,
+    weights: Callable[[], Iterable[np.ndarray]],
+    tokenizer: Tokenizer,
+    trials: ModelTrials | None,
 ) -> tuple[Plan, Runner]:
     """If warm-up casts doubt on some kernels, this tries them and starts over."""
     blueprint = planner.blueprint
     settings = planner.settings
-    trials = trials_for(blueprint, settings)
     if trials is None:
         return start_runner(planner, weights, check=None)
-    check = SelfCheck(blueprint, tokenizer, trials.suspects)
+    check = SelfCheck(blueprint, tokenizer, trials)
     while True:
         try:
             return start_runner(planner, weights, check)
         except NewSuspects as problem:
             logger.warning(f"{problem} Their kernels will be tried at those sizes.")
+            cases = problem.cases
         planner.programs.compiler.release()
-        planner = planner_for(blueprint, settings, planner.target, trials.run_in_process())
+        planner = planner_for(blueprint, settings, planner.target, trials.run_in_process(cases))
         weights = _weights_opener(blueprint, settings)
 
 

@@ -1,4 +1,4 @@
-"""How much of this machine's memory a process can have."""
+"""How much of this machine's memory and cores a process can have."""
 
 import contextlib
 import os
@@ -13,3 +13,11 @@ def host_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):  # it is absent, or says "max"
             sizes.append(int(Path(path).read_text()))
     return min(sizes)
+
+
+def host_cores() -> int:
+    cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # it is absent, or says "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, max(1, quota // period))
+    return cores

@@ -7,7 +7,7 @@ from jaxmm.loading.adapter import check_adapter
 from jaxmm.loading.checkpoint import with_own_head
 from jaxmm.loading.folder import ModelFolder
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.host import host_bytes
+from jaxmm.memory.host import host_bytes, host_cores
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.target import Target, attached_gpu, check_gpu_setup, find_target
 from jaxmm.models.families import Blueprint
@@ -34,7 +34,7 @@ def set_up_planner(blueprint: Blueprint, settings: Settings, gpu: str | None = N
     With a GPU attached, this runs trials in a child process, and then takes the card's memory.
     They come in that order because the child needs the memory too.
     """
-    tuned = _run_trials(blueprint, settings) if gpu is None else Tuned({}, [])
+    tuned = Tuned({}, []) if gpu else run_trials(trials_for(blueprint, settings), settings)
     return planner_for(blueprint, settings, find_target(settings, gpu), tuned)
 
 
@@ -49,15 +49,15 @@ def trials_for(blueprint: Blueprint, settings: Settings) -> ModelTrials | None:
         return None
     selection = Selection(settings.kernels, driver.chip(), gpu=True)
     card = f"{driver.name()}, {driver.cuda_version()}"
-    children = most_children(driver.total_bytes(), host_bytes())
+    children = most_children(driver.total_bytes(), host_bytes(), host_cores())
     return ModelTrials(blueprint, selection, card, children)
 
 
-def _run_trials(blueprint: Blueprint, settings: Settings) -> Tuned:
+def run_trials(trials: ModelTrials | None, settings: Settings) -> Tuned:
     is_attached = attached_gpu() is not None
     if is_attached:
         check_gpu_setup(settings)
-    if trials := trials_for(blueprint, settings):
+    if trials:
         return trials.run()
     return Tuned({}, [_TRIALS_OFF] if is_attached else [])
 

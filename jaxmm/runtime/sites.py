@@ -45,7 +45,7 @@ class _Recorder(Selection):
         def recorded(*args: Any, **options: Any) -> Any:
             batches = [each for each in args if isinstance(each, PagedBatch | StateBatch)]
             requests = len(batches[0].query_starts) - 1 if batches else 0
-            has_into = site.op == "decode_attention" and args[-1] is not batches[0]
+            has_into = site.op == "decode_attention" and len(args) == 4  # q, pages, batch, into
             self.calls.append(SiteCall(site, len(args[0]), requests, has_into))
             return function(*args, **options)
 

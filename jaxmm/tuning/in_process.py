@@ -1,22 +1,32 @@
 """Runs trials in this process, in a child's place."""
 
+import math
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import numpy as np
 
 from jaxmm.errors import DeviceFaultError, first_line
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import ChildError
 from jaxmm.tuning.reference import reference_for
 
 
-class InProcess(Child):
+class InProcess:
     """It has no time limit, and cannot outlive a fault of the GPU."""
+
+    seconds = math.inf
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         reference_for.cache_clear()  # which frees their device memory
 
-    def _call[T](self, function: Callable[[], T], seconds: float) -> T:
+    def set_up[T](self, function: Callable[[], T]) -> T:
+        return self.call(function)
+
+    def call[T](self, function: Callable[[], T]) -> T:
         try:
             return function()
         except Exception as error:

@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 from jaxmm.config import seconds_from
 from jaxmm.progress import progress
 from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.store import Outcome, Store, TimeOut
 from jaxmm.tuning.trial import Timing, on_gpu
 
@@ -52,7 +53,6 @@ class Outcomes:
 
     def __init__(self, store: Store, steps: int) -> None:
         self.store = store
-        self.of_this_start: dict[str, Outcome] = {}  # by `Trial.key`
         self.deadline = time.monotonic() + seconds_from("JAXMM_TUNE_SECONDS", _SEARCH_SECONDS)
         self._steps = steps
         self._steps_done: set[Hashable] = set()
@@ -83,7 +83,9 @@ class Outcomes:
 class Judge:
     """Runs trials in one child, which starts only if one has to run."""
 
-    def __init__(self, outcomes: Outcomes, child: Child, *, gpu: bool, alone: bool = True) -> None:
+    def __init__(
+        self, outcomes: Outcomes, child: Child | InProcess, *, gpu: bool, alone: bool = True
+    ) -> None:
         self.obstacle: str | None = None  # why it can run no more trials
         self._outcomes = outcomes
         self._store = outcomes.store
@@ -97,31 +99,28 @@ class Judge:
 
         An `optional` trial is skipped once the search is out of time, and later starts skip it too.
         """
-        if trial.key in self._outcomes.of_this_start:
-            return self._outcomes.of_this_start[trial.key]
         stored = self._store.read(trial.key)
-        if stored and not self._should_retry(stored, optional):
+        if stored and not self._should_retry(trial, stored, optional):
             return stored
         if optional and not stored and time.monotonic() >= self._outcomes.deadline:
             outcome = Outcome(skipped=True)
         else:
             outcome = self._run(trial, stored.time_out if stored else None)
-            self._outcomes.of_this_start[trial.key] = outcome
         self._store.write(trial.key, outcome)
         return outcome
 
-    def _should_retry(self, stored: Outcome, optional: bool) -> bool:
+    def _should_retry(self, trial: Trial, stored: Outcome, optional: bool) -> bool:
         if stored.skipped:
             return not optional
         last = stored.time_out
-        if last is None:
+        has_time_limit = isinstance(self._child, Child)
+        if last is None or self._store.is_fresh(trial.key) or not has_time_limit:
             return False
         if self._child.seconds > last.limit_seconds:
             return True
         backoff_hours = _BACKOFF_HOURS[min(last.in_a_row, len(_BACKOFF_HOURS)) - 1]
-        return (
-            abs(time.time() - last.at) >= backoff_hours * 3600
-        )  # the clock may have been set back
+        rested_seconds = abs(time.time() - last.at)  # the clock may have been set back
+        return rested_seconds >= backoff_hours * 3600
 
     def _run(self, trial: Trial, earlier: TimeOut | None) -> Outcome:
         self._prepare(trial)

@@ -1,6 +1,5 @@
 """Runs trials in several children at once. Nearly all of a trial's time goes on compiling."""
 
-import os
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +13,8 @@ _DEVICE_BYTES = 6 * GIB  # for a child's context, its samples and their referenc
 _HOST_BYTES = 4 * GIB
 
 
-def most_children(device_bytes: int, host_bytes: int) -> int:
+def most_children(device_bytes: int, host_bytes: int, cores: int) -> int:
     """One core is left for the child that is being timed to launch from."""
-    cores = len(os.sched_getaffinity(0))
     return max(1, min(cores - 1, device_bytes // _DEVICE_BYTES, host_bytes // _HOST_BYTES))
 
 

@@ -37,9 +37,12 @@ class Store:
     def __init__(self, card: str) -> None:
         self._cache = DiskCache("kernels")
         self._key_prefix = f"{card} {software(*_SOURCES)}"
+        self._written: dict[str, Outcome] = {}  # which stand even if the cache is read-only
         self.folder = self._cache.folder
 
     def read(self, key: str) -> Outcome | None:
+        if key in self._written:
+            return self._written[key]
         content = self._cache.read(f"{self._key_prefix} {key}")
         if content is None:
             return None
@@ -48,5 +51,10 @@ class Store:
             fields["time_out"] = TimeOut(*fields["time_out"])
         return Outcome(**fields)
 
+    def is_fresh(self, key: str) -> bool:
+        """Whether its outcome is from this start."""
+        return key in self._written
+
     def write(self, key: str, outcome: Outcome) -> None:
+        self._written[key] = outcome
         self._cache.write(f"{self._key_prefix} {key}", json.dumps(outcome._asdict()).encode())

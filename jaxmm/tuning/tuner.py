@@ -13,6 +13,7 @@ from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child
+from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.judge import Judge, Outcomes, Trial, Unchecked
 from jaxmm.tuning.side_by_side import run_side_by_side
 from jaxmm.tuning.store import Outcome, Store
@@ -35,34 +36,37 @@ class Tuned(NamedTuple):
 def tune(
     sites: list[Site],
     selection: Selection,
-    card: str,
+    store: Store,
     graph_trial: Trial | None = None,
     *,
     suspected: Sequence[Case] = (),
-    child: Child | None = None,
     children: int = 1,
 ) -> Tuned:
     """Chooses for each site that has kernels.
 
     If XLA is to sample, `graph_trial` decides whether its loops may go inside its CUDA graph.
     A kernel must pass the `suspected` cases of its site, as well as the usual ones.
-    Several `children` first try the sites side by side. `child` alone then tries what they left.
+    Several `children` first try the sites side by side. One alone then tries what they left. With
+    none, trials run in this process.
     """
     sites = [site for site in sites if has_kernels(site)]
-    store = Store(card)
 
-    def choose_twins(timed_at: Site, judge: Judge) -> None:
+    def try_sites(timed_at: Site, judge: Judge) -> None:
+        """Those that share one ranking."""
         for site in sites:
             if _timed_at(site, sites) == timed_at:
                 with suppress(KernelError):  # the second pass raises it, if it stands
                     _Tuner(judge, selection, store, suspected).choose(site, timed_at)
                 outcomes.step_done(site)
 
-    with Outcomes(store, steps=len(sites) + 1) as outcomes, child or Child() as alone:
+    with (
+        Outcomes(store, steps=len(sites) + 1) as outcomes,
+        Child() if children else InProcess() as alone,
+    ):
         if children > 1:
             timed = [site for site in sites if _timed_at(site, sites) == site]
             timed.sort(key=lambda site: -len(selection.candidates(site)))
-            jobs = [partial(choose_twins, site) for site in timed]
+            jobs = [partial(try_sites, site) for site in timed]
             run_side_by_side(jobs, outcomes, children, gpu=selection.gpu)
         tuner = _Tuner(Judge(outcomes, alone, gpu=selection.gpu), selection, store, suspected)
         choices = {}
@@ -81,6 +85,15 @@ def tune(
     if sites and tuner.checked_all_sites:
         notes.append("The kernels were checked and timed on this card.")
     return Tuned(choices, notes + tuner.problems, graph_loops)
+
+
+def trial_of(case: Case, choice: Choice, selection: Selection) -> Trial:
+    return Trial(
+        str(choice),
+        f"{case.sizes} of {case.site}",
+        partial(prepare, case),
+        partial(run_trial, case, choice, selection.chip),
+    )
 
 
 def _timed_at(site: Site, sites: list[Site]) -> Site:
@@ -132,7 +145,7 @@ class _Tuner:
 
     def choose(self, site: Site, timed_at: Site) -> Choice:
         for choice in self._ranking(timed_at):
-            if self._results(site, choice, timed_only=False):
+            if self._results(site, choice, timed_only=False) and self._is_cleared(site, choice):
                 return choice
         self.checked_all_sites = False
         problem = f"No kernel for {_name(site)} has passed its trials."
@@ -180,21 +193,13 @@ class _Tuner:
     ) -> list[Outcome]:
         """A candidate's outcome in each case, or an empty list unless it passed them all."""
         results = []
-        suspected = [case for case in self._suspected if case.site == site]
-        for case in cases_for(site, tiny=not self._selection.gpu) + suspected:
+        for case in cases_for(site, tiny=not self._selection.gpu):
             if timed_only and not case.timed:
                 continue
-            trial = Trial(
-                str(choice),
-                f"{case.sizes} of {site}",
-                partial(prepare, case),
-                partial(run_trial, case, choice, self._selection.chip),
-            )
+            trial = trial_of(case, choice, self._selection)
             try:
                 outcome = self._judge.outcome(trial, optional=optional)
             except Unchecked as cause:
-                if case in suspected:  # suspicion alone is no reason to drop it
-                    continue
                 self._unchecked.setdefault(site, str(cause))
                 return []
             if outcome.failure:
@@ -205,6 +210,20 @@ class _Tuner:
                 return []
             results.append(outcome)
         return results
+
+    def _is_cleared(self, site: Site, choice: Choice) -> bool:
+        """A candidate that fails a suspected case stays dropped, even once it is not suspected."""
+        key = f"{choice} at a program's sizes of {site}"
+        for case in self._suspected:
+            if case.site != site or choice == XLA or self._store.read(key):
+                continue
+            with suppress(Unchecked):  # suspicion alone is no reason to drop it
+                outcome = self._judge.outcome(trial_of(case, choice, self._selection))
+                if outcome.failure:
+                    self._store.write(key, Outcome(failure=outcome.failure))
+        if failed := self._store.read(key):
+            self._dropped.append(f"{describe(site, choice)} was dropped: {self._failure(failed)}")
+        return not failed
 
     def _failure(self, outcome: Outcome) -> str:
         if outcome.time_out is None:

@@ -11,7 +11,7 @@ from jaxmm import LLM, KernelError, SamplingParams
 from jaxmm.engine import startup
 from jaxmm.engine.self_check.probe import Probe
 from jaxmm.errors import DeviceFaultError
-from jaxmm.memory import model_programs, setup
+from jaxmm.memory import model_programs
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends
 from jaxmm.ops.backends import REFERENCES, XLA, Choice
@@ -51,14 +51,13 @@ def kernels(monkeypatch, tmp_path):
     def run_trial(case, choice, chip):
         return trial.run_trial(case, choice, chip)._replace(seconds=times[choice])
 
-    monkeypatch.setattr(setup, "trials_for", trials_for)
     monkeypatch.setattr(startup, "trials_for", trials_for)
     monkeypatch.setattr(backends, "bind", bind)
     monkeypatch.setattr(Selection, "candidates", candidates)
     monkeypatch.setattr(model_programs, "kernels_of", lambda backend: {})
     monkeypatch.setattr(model_trials, "sites_of", planted_sites)
     monkeypatch.setattr(model_trials, "sampler_trial", lambda vocab: None)
-    monkeypatch.setattr(model_trials, "Child", in_process.InProcess)  # which sees these patches
+    monkeypatch.setattr(tuner, "Child", in_process.InProcess)  # which sees these patches
     monkeypatch.setattr(tuner, "run_trial", run_trial)
     return planted
 
@@ -159,6 +158,19 @@ def test_a_disagreement_that_no_kernel_causes_drops_none(kernels, monkeypatch, s
         assert any("differ by 0.5" in note for note in llm.plan.notes)
 
 
+@pytest.mark.matrix
+def test_a_kernel_that_could_not_be_tried_is_not_said_to_have_passed(kernels, monkeypatch):
+    kernels["prefill_attention"] = spoilt("prefill_attention", 80, lambda x: 1.1 * x)
+
+    def prepare(case):
+        if case.sizes[-1] == 80:
+            raise MemoryError("Out of memory")
+
+    monkeypatch.setattr(tuner, "prepare", prepare)
+    with start() as llm:
+        assert any("prefill_attention could not be tried" in note for note in llm.plan.notes)
+
+
 CHECKPOINTS = [*sorted(DATA.glob("tiny-*")), *sorted(QUANTISED.iterdir())]
 
 
@@ -172,6 +184,15 @@ CHECKPOINTS = [*sorted(DATA.glob("tiny-*")), *sorted(QUANTISED.iterdir())]
             id="drafts",
         ),
         pytest.param(TINY, {"max_model_len": 64, "max_image_tokens": 16}, id="one page"),
+        pytest.param(
+            DATA / "tiny-qwen3.5",
+            {
+                "speculative_config": {"method": "mtp"},
+                "load_format": "dummy",
+                "language_model_only": True,
+            },
+            id="a draft layer",
+        ),
         pytest.param(TINY, {"kv_cache_dtype": "fp8"}, id="FP8 KV"),
         pytest.param(TINY, {"tensor_parallel_size": 2}, id="two devices"),
         *(pytest.param(each, {}, id=each.name) for each in CHECKPOINTS),

@@ -9,6 +9,7 @@ from jaxmm.ops import backends
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
+from jaxmm.tuning.store import Store
 from jaxmm.tuning.tuner import tune
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE
@@ -64,4 +65,4 @@ def test_a_plain_product_is_neither_tried_nor_listed(monkeypatch, tmp_path):
     selection = Selection("triton", CHIP, gpu=True)
     assert selection.candidates(site) == [backends.XLA]
     assert selection.by_operation([site]) == {}
-    assert tune([site], selection, "card") == ({}, [], True)
+    assert tune([site], selection, Store("card")) == ({}, [], True)

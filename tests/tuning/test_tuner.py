@@ -14,6 +14,7 @@ from jaxmm.ops.kernel import Site, Tiles
 from jaxmm.tuning import tuner
 from jaxmm.tuning.card_lock import LOCK_VARIABLE, alone_on_the_card, using_the_card
 from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.store import Store
 from tests.support import TINY
 from tests.tuning import faults
 from tests.tuning.faults import CRASH, FULL, HANG, NAN, QUICK, RAISE, SLOW, WRONG
@@ -33,7 +34,7 @@ def tune(*kinds, setting="auto", site=SITE, card="card", gpu=False, children=1):
     selection = SimpleNamespace(
         setting=setting, gpu=gpu, chip=CARDS["h100"].chip, candidates=lambda _: candidates
     )
-    return tuner.tune([site], selection, card, children=children)
+    return tuner.tune([site], selection, Store(card), children=children)
 
 
 @pytest.fixture(autouse=True)

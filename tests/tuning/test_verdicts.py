@@ -16,7 +16,10 @@ from jaxmm.runtime.sites import SiteCall
 from jaxmm.tuning import model_trials, tuner
 from jaxmm.tuning.cases import case_like
 from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.in_process import InProcess
+from jaxmm.tuning.marks import Mark, Marks
 from jaxmm.tuning.sampler_trial import check_sampler, sampler_trial
+from jaxmm.tuning.store import Store
 from jaxmm.tuning.trial import Timing, on_gpu
 from tests.support import TINY
 
@@ -80,7 +83,7 @@ def tune(*sites, setting="auto", graph_trial=None, **options):
     selection = SimpleNamespace(
         setting=setting, gpu=True, chip=CHIP, candidates=lambda _: candidates
     )
-    return tuner.tune(list(sites), selection, "card", graph_trial, **options)
+    return tuner.tune(list(sites), selection, Store("card"), graph_trial, **options)
 
 
 def quick_hangs(case, choice):
@@ -201,11 +204,34 @@ def test_a_suspected_case_drops_only_a_kernel_that_is_wrong_in_it(child):
     )
     assert tune(GELU, NORM).choices == {GELU: QUICK, NORM: QUICK}
     assert tune(GELU, NORM, suspected=cases).choices == {GELU: SLOW, NORM: QUICK}
+    assert tune(GELU, NORM).choices == {GELU: SLOW, NORM: QUICK}
 
 
 def test_a_suspected_case_that_cannot_be_run_drops_nothing(child):
     child.reference = lambda case: None if case.timed else ChildError("Out of memory")
     assert tune(GELU, suspected=[suspected(GELU)]).choices == {GELU: QUICK}
+
+
+def test_a_kernel_that_hung_a_child_never_runs_in_this_process(child, monkeypatch):
+    child.candidate = quick_hangs
+    tune(GELU)
+    monkeypatch.setattr(InProcess, "call", lambda *_: pytest.fail("it ran with no time limit"))
+    assert tune(GELU, children=0).choices == {GELU: SLOW}
+
+
+def test_only_the_mark_of_a_warm_up_that_never_ended_is_found_and_only_once(tmp_path):
+    marks = Marks(tmp_path / "kernels", "a model")
+
+    def found(among=marks):
+        with among.left_behind() as left:
+            return [mark.programs for mark in left]
+
+    with marks.running(Mark(["ended"], None)):
+        assert found() == []  # as another replica sees it
+    with pytest.raises(KeyboardInterrupt), marks.running(Mark(["hung"], None)):
+        raise KeyboardInterrupt
+    assert found(Marks(tmp_path / "kernels", "another")) == []
+    assert [found(), found()] == [[["hung"]], []]
 
 
 def test_children_try_sites_at_the_same_time_and_nothing_twice(child):
@@ -243,7 +269,9 @@ def run_trials(monkeypatch):
 
     def run(**options):
         settings = Settings(**options)
-        return setup._run_trials(setup.open_model(TINY, settings), settings)
+        return setup.run_trials(
+            setup.trials_for(setup.open_model(TINY, settings), settings), settings
+        )
 
     return run
 

@@ -64,8 +64,10 @@ class Probe:
             ]
             for name, crop in self._crops.items()
         }
-        main = by_encoder.pop(VISION, [plain])
-        return [main + list(self._text_routes(main[0])), *filter(None, by_encoder.values())]
+        # The text programs are compared on the prompt with an image, if the model takes any.
+        main = by_encoder.get(VISION) or [plain]
+        others = [routes for name, routes in by_encoder.items() if name != VISION and routes]
+        return [main + list(self._text_routes(main[0])), *others]
 
     def programs(self, route: Route) -> list[str]:
         names = [f"{route.encoder}_{route.patches}"] if route.encoder else []
@@ -140,10 +142,11 @@ class Probe:
         pool_rows = self._runner.limits.image_rows
         rows_each = len(crop.pixels) // self._buckets.encoders[encoder].patches_per_row
         copies = min(patches // len(crop.pixels), pool_rows // rows_each)
-        count = min(rows_each, _MOST_EMBEDDINGS)
-        copy = np.linspace(0, copies - 1, count, dtype=int)
-        order = copy * rows_each + np.arange(count) * rows_each // count
-        indices = _FIRST_EMBEDDING + np.arange(count)
+        embeddings = min(rows_each, _MOST_EMBEDDINGS)
+        from_copy = np.linspace(0, copies - 1, embeddings, dtype=int)
+        from_row = np.linspace(0, rows_each - 1, embeddings, dtype=int)
+        order = from_copy * rows_each + from_row
+        indices = _FIRST_EMBEDDING + np.arange(embeddings)
         rows = copies * rows_each
         image = PromptImage(b"", [crop] * copies, indices, order, rows, encoder=encoder)
         return PlacedImage(image, np.arange(pool_rows - rows, pool_rows))

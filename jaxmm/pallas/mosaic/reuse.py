@@ -5,7 +5,8 @@ for arrays whose first axis is vast, and is then launched on the real ones: it g
 addresses. Every bucket runs the binary that the trials checked, and nothing is padded or copied.
 
 TMA then checks no bounds along a first axis. A kernel must keep inside the real arrays itself, and
-must not depend on their lengths in any other way, not even for its grid.
+must not depend on their lengths in any other way, not even for its grid. This is for Hopper: on
+Blackwell, a descriptor that is larger than its allocation has been reported to fault.
 """
 
 from collections.abc import Callable

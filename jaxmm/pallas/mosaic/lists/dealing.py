@@ -66,6 +66,7 @@ def _deal_tasks(
         busy += tl.sum((steps > 0).to(tl.int32))
         longest = tl.maximum(longest, tl.max(steps))
 
+    # Places go band by band, within a band head by head, and then by rank. The last band is short.
     band = tl.maximum(longest // 4, _MIN_BAND)
     band_start = rank // band * band
     place = band_start * HEADS + head * tl.minimum(busy - band_start, band) + rank % band

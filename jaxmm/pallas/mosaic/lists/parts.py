@@ -32,7 +32,8 @@ class Parts(NamedTuple):
 
 def cut(chunks: ChunkTiles, group: int, lanes: int, launch: Launch) -> Parts:
     tiles = len(chunks.requests)
-    # Where one request follows another, each tile that holds both tokens gets one more run.
+    # Where one request follows another, each tile that holds both tokens gets one more run. A
+    # token's heads lie in `group` consecutive slabs, which can straddle tiles.
     slabs = launch.tiles.rows // ROW_ALIGNMENT
     tiles_of_a_token = 1 if slabs % group == 0 else cdiv(group - 1, slabs) + 1
     most_runs = tiles + (len(chunks.key_starts) - 1) * tiles_of_a_token
