@@ -24,12 +24,12 @@ attention_backends = pytest.mark.parametrize(
 )
 
 
-def run(backend, card, site, sample, *, sms=None):
+def run(backend, card, site, sample, *, sms=None, tiling=0):
     """A card of fewer SMs gives each persistent block several tasks."""
     chip = CARDS[card].chip
     chip = chip._replace(sms=sms or chip.sms)
     with emulate() as emulation:
-        kernel = backends.bind(site.op, backends.choices(backend, site, chip)[0], chip)
+        kernel = backends.bind(site.op, backends.choices(backend, site, chip)[tiling], chip)
         result = jax.tree.map(np.asarray, kernel(*sample.args, **sample.options))
     assert emulation.kernels(COMPILERS[backend])
     assert {ran.target for ran in emulation.launches} == {TARGETS[card]}
@@ -133,6 +133,29 @@ def test_a_mixed_step_on_all_of_a_cards_sms(backend, card):
     prefill, decode = site("prefill_attention"), site("decode_attention")
     check(backend, card, prefill, samples.paged(prefill, *load))
     check(backend, card, decode, samples.paged(decode, *load, into=True))
+
+
+@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize(
+    "site",
+    [
+        Site("vit_attention", "bfloat16", 64),
+        Site("vit_attention", "bfloat16", 80),
+        Site("prefill_attention", "bfloat16", 128, 1, 4),
+        Site("decode_attention", "bfloat16", 128, 1, 4),
+    ],
+    ids=lambda site: f"{site.op}-{site.width}",
+)
+def test_attentions_other_tilings(backend, site):
+    """The trials may choose them, and a race can pass a trial."""
+    if site.op == "vit_attention":
+        sample = samples.packed(site, [70, 600], rows=680)
+    else:
+        sample = samples.paged(site, [1100, 5], [(50, 700), (9, 9)], 5, tokens=64)
+    others = range(1, len(backends.choices(backend, site, CARDS["h100"].chip)))
+    assert others
+    for tiling in others:
+        check(backend, "h100", site, sample, sms=2, tiling=tiling)
 
 
 @every_card
