@@ -5,6 +5,7 @@ divides them splits the path. The path at the earliest instruction runs first, a
 are joined. So the lanes of a warp can diverge, and so can the warps of a warpgroup.
 """
 
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,7 @@ class Registers(dict):
     """Arrays by name. None is ever changed in place, so a move need not copy."""
 
     def __init__(self, warpgroup):
-        self.warpgroup = warpgroup
+        self.warpgroup = weakref.proxy(warpgroup)
 
     def __missing__(self, name):
         warpgroup = self.warpgroup
@@ -42,7 +43,7 @@ class Registers(dict):
 
 class Warpgroup:
     def __init__(self, block, index, size):
-        self.block = block
+        self.block = weakref.proxy(block)  # so that its memory is freed as soon as it has run
         self.index = index
         self.size = size
         self.thread_ids = index * WARPGROUP + np.arange(size)
