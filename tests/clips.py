@@ -84,6 +84,42 @@ def video(
     return data.getvalue()
 
 
+def beeps(seconds, starts, rate=RATE):
+    """float32 silence, with a tone of 0.1 s at each of `starts`."""
+    t = np.arange(round(seconds * rate)) / rate
+    is_on = np.any([(start <= t) & (t < start + 0.1) for start in starts], axis=0)
+    return (0.5 * np.sin(2 * np.pi * 1000 * t) * is_on).astype(np.float32)
+
+
+def beep_starts(samples):
+    loud = np.flatnonzero(np.abs(samples) > 0.25)
+    return (loud[np.diff(loud, prepend=-RATE) > RATE // 20] / RATE).tolist()
+
+
+def recording(samples, rate=RATE, *, format="mp3", codec="libmp3lame", muxing=None):
+    """Of float32 samples."""
+    data = io.BytesIO()
+    with av.open(data, "w", format, container_options=muxing or {}) as container:
+        stream = container.add_stream(codec, rate, layout="mono", bit_rate=64_000)
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.sample_rate = rate
+        frame.pts = 0
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return data.getvalue()
+
+
+def zeroed(data, numbers):
+    """The file with the bytes of these packets of its first stream set to 0."""
+    with av.open(io.BytesIO(data)) as container:
+        packets = [(each.pos, bytes(each)) for each in container.demux(container.streams[0])]
+    damaged = bytearray(data)
+    for number in numbers:
+        position, payload = packets[number]
+        start = data.index(payload, position)
+        damaged[start : start + len(payload)] = bytes(len(payload))
+    return bytes(damaged)
+
+
 def reference_files():
     """Lossless, so that every machine decodes the same numbers."""
     lossless = {"format": "mov", "codec": "png", "pixels": "rgb24"}

@@ -4,6 +4,7 @@ A crop attends only within itself, so each is encoded when the prompt's chunks r
 the length of a clip costs the device nothing but KV cache.
 """
 
+import logging
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,7 +17,8 @@ import numpy as np
 from jaxmm.errors import RequestError
 from jaxmm.intake.drafts import Decoded, MediaDraft, Run, digest_of, patch_bytes
 from jaxmm.media.audio import AudioProcessor
-from jaxmm.media.clip import Resizing, Sound
+from jaxmm.media.clip import NoSoundError, Sound
+from jaxmm.media.frame_shape import Resizing
 from jaxmm.media.parts import AUDIO, VIDEO, ClipPart
 from jaxmm.media.processor import Crop
 from jaxmm.media.processors import Processors
@@ -24,6 +26,10 @@ from jaxmm.media.video import VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import SHARED_KWARGS, VIDEO_KWARGS, VideoSettings
 from jaxmm.params import PromptOptions
 from jaxmm.scheduler.prompt import PromptImage
+
+_STATED_SECONDS_SLACK = 2  # by which a sound may be shorter than its packets say
+
+logger = logging.getLogger("jaxmm")
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,17 @@ class AudioDraft(MediaDraft):
     count: int  # of its embeddings
 
     @classmethod
-    def of(cls, part: ClipPart, sound: Sound, processor: AudioProcessor) -> Self:
+    def of(cls, part: ClipPart, sound: Sound, processor: AudioProcessor, context: int) -> Self:
+        """A sound that is surely over `context` tokens is refused before any of it is decoded."""
+        seconds = sound.stated_seconds
+        least_samples = int((seconds - _STATED_SECONDS_SLACK) * processor.rate)
+        if least_samples > processor.rate and processor.embeddings(least_samples) > context:
+            tokens = processor.embeddings(int(seconds * processor.rate))
+            raise RequestError(
+                f"the sound lasts {seconds:,.0f} s, which is about {tokens} tokens, but this "
+                f"model's maximum context length is {context} tokens. Shorten it, or raise "
+                "--max-model-len"
+            )
         return cls(part, sound, processor, processor.embeddings(sound.length(processor.rate)))
 
     @property
@@ -67,6 +83,8 @@ class VideoDraft(MediaDraft):
     settings: VideoSettings
     frame_tokens: int  # the most for a crop
     may_thin: bool
+    unthinned: VideoLayout
+    needs_sound: bool  # whether the request itself asks for it, and not the server's default
     sound: AudioDraft | None = None
 
     @property
@@ -83,10 +101,14 @@ class VideoDraft(MediaDraft):
         layout = self.processor.layout(footage, self.settings, self.frame_tokens, room)
         return replace(self, layout=layout)
 
-    def with_sound(self, processors: Processors) -> Self:
-        assert processors.audio
-        sound = AudioDraft.of(self.part, self.part.source.sound(), processors.audio)
-        return replace(self, sound=sound)
+    def with_sound(self, processor: AudioProcessor, context: int) -> Self:
+        try:
+            sound = self.part.source.sound()
+        except NoSoundError:
+            if self.needs_sound:
+                raise
+            return self
+        return replace(self, sound=AudioDraft.of(self.part, sound, processor, context))
 
     def markup(self) -> str:
         if self.sound is None:
@@ -95,6 +117,11 @@ class VideoDraft(MediaDraft):
         return self.processor.markup_with_sound(is_sound)
 
     def decode(self, indices: np.ndarray) -> Decoded:
+        if self.layout.embeddings < self.unthinned.embeddings:
+            logger.warning(
+                f"Thinned a request's video from {_described(self.unthinned)} to "
+                f"{_described(self.layout)}, to fit --max-model-len and --max-video-tokens."
+            )
         if self.sound is None:
             runs = []
             done = 0
@@ -153,19 +180,31 @@ class VideoSizer:
         # For a list of frames, fps only says how they were taken.
         is_fixed = asked.fixes_sampling if footage.fps else bool(asked.num_frames)
         limit = self.max_video_tokens or math.inf
-        room = math.inf if is_fixed else limit
-        layout = processor.layout(footage, settings, self.frame_tokens, room)
+        layout = unthinned = processor.layout(footage, settings, self.frame_tokens, math.inf)
+        if not is_fixed:
+            layout = processor.layout(footage, settings, self.frame_tokens, limit)
         if layout.embeddings > limit:
             raise RequestError(
                 f"its {len(layout.indices)} frames are {layout.embeddings} tokens, and the limit "
                 f"is {limit} (--max-video-tokens). Without fps and num_frames, a video is sampled "
                 "as thinly as need be"
             )
-        return VideoDraft(part, layout, processor, settings, self.frame_tokens, not is_fixed)
+        return VideoDraft(
+            part,
+            layout,
+            processor,
+            settings,
+            self.frame_tokens,
+            may_thin=not is_fixed,
+            unthinned=unthinned,
+            needs_sound=bool(asked.use_audio_in_video),
+        )
 
 
-def requested_settings(processors: Processors, options: PromptOptions) -> VideoSettings:
-    """What mm_processor_kwargs, which has been checked, and media_io_kwargs say of videos."""
+def requested_settings(
+    processors: Processors, options: PromptOptions, videos: int
+) -> list[VideoSettings]:
+    """What mm_processor_kwargs and media_io_kwargs say of each of a prompt's videos."""
     by_kind = options.media_io_kwargs or {}
     is_valid = isinstance(by_kind, Mapping) and by_kind.keys() <= {VIDEO}
     if not is_valid or not isinstance(by_kind.get(VIDEO, {}), Mapping):
@@ -173,10 +212,15 @@ def requested_settings(processors: Processors, options: PromptOptions) -> VideoS
     if processors.video is None:
         if by_kind.get(VIDEO):
             raise RequestError("This model takes no video, but media_io_kwargs is about one.")
-        return VideoSettings()
+        return []
     names = VIDEO_KWARGS + (SHARED_KWARGS if processors.video.images.part_areas() else ())
     kwargs = {k: v for k, v in (options.mm_processor_kwargs or {}).items() if k in names}
-    return VideoSettings.parse({**by_kind.get(VIDEO, {}), **kwargs})
+    return VideoSettings.parse_each({**by_kind.get(VIDEO, {}), **kwargs}, videos)
+
+
+def _described(layout: VideoLayout) -> str:
+    width, height = layout.frame.sizes[-1]
+    return f"{len(layout.indices)} frames of {width}x{height}"
 
 
 def _unbroken(window: PromptImage) -> list[PromptImage]:

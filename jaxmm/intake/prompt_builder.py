@@ -21,6 +21,7 @@ from jaxmm.intake.clips import AudioDraft, VideoDraft, VideoSizer, requested_set
 from jaxmm.intake.drafts import MediaDraft, positions_of
 from jaxmm.intake.images import ImageDraft, ImageSizer
 from jaxmm.intake.opening import with_pages
+from jaxmm.isolation.turns import pause
 from jaxmm.media.parts import AUDIO, FILE, IMAGE, NOUNS, VIDEO, ImagePart, MediaPart, naming
 from jaxmm.media.processors import Processors
 from jaxmm.params import PromptOptions
@@ -88,10 +89,11 @@ class PromptBuilder:
         self.check_count(conversation.media)
         conversation = with_pages(conversation)
         self.check_count(conversation.media)  # in which each page now counts as an image
-        media = self._measure(conversation.media, options)
+        context = self.max_model_len if output_tokens else _MAX_COUNTED
+        media = self._measure(conversation.media, options, context)
         if any(isinstance(each, VideoDraft) and each.may_thin for each in media):
             media = self._thinned(conversation, options, media, output_tokens or 0)
-        if _embeddings(media) > (self.max_model_len if output_tokens else _MAX_COUNTED):
+        if _embeddings(media) > context:
             # Spelling these out would take time and memory far beyond the request's own size.
             text_tokens = self._count_text(conversation, options, media)
             self._check_length(text_tokens + _embeddings(media), media, output_tokens or 1)
@@ -105,6 +107,7 @@ class PromptBuilder:
         images = []
         runs = []
         for each, indices in zip(draft.media, self._slots(draft), strict=True):
+            pause()
             with naming(each.part):
                 decoded = each.decode(indices)
             images += decoded.images
@@ -123,7 +126,9 @@ class PromptBuilder:
         if kind not in self.tokenizer.slot_ids:
             raise RequestError(f"{fault}, but the model's tokenizer has no token for that.")
 
-    def _measure(self, parts: list[MediaPart], options: PromptOptions) -> list[MediaDraft]:
+    def _measure(
+        self, parts: list[MediaPart], options: PromptOptions, context: int
+    ) -> list[MediaDraft]:
         processors = self.processors
         images = self.image_sizer
         if images is None:
@@ -134,8 +139,9 @@ class PromptBuilder:
                 )
             return []
         _, served_video = processors.read_kwargs(None, self.processor_kwargs)
-        asked, _ = processors.read_kwargs(options.max_image_tokens, options.mm_processor_kwargs)
-        asked_video = requested_settings(processors, options)
+        asked, _ = processors.split_kwargs(options.max_image_tokens, options.mm_processor_kwargs)
+        video_count = sum(part.kind == VIDEO for part in parts)
+        asked_of_videos = iter(requested_settings(processors, options, video_count))
         frame_tokens = min(self.max_image_tokens, asked.max_tokens or self.max_image_tokens)
         videos = VideoSizer(processors, frame_tokens, self.max_video_tokens, served_video)
 
@@ -146,14 +152,15 @@ class PromptBuilder:
                     layout = images.layout(part, asked)
                     media.append(ImageDraft(part, layout, images.processor, self.jpeg_draft))
                 elif part.kind == VIDEO:
-                    video = videos.draft(part, asked_video)
+                    video = videos.draft(part, next(asked_of_videos))
                     if video.settings.use_audio_in_video:
                         self._check_taken(AUDIO, "use_audio_in_video asks for its sound")
-                        video = video.with_sound(processors)
+                        assert processors.audio
+                        video = video.with_sound(processors.audio, context)
                     media.append(video)
                 else:
                     assert processors.audio
-                    media.append(AudioDraft.of(part, part.source, processors.audio))
+                    media.append(AudioDraft.of(part, part.source, processors.audio, context))
         return media
 
     def _thinned(

@@ -1,13 +1,14 @@
 """The threads that prepare requests.
 
 Two kinds can take seconds, and have threads of their own so that they delay only their like: those
-with a clip or a great many pixels, and those that may wait for a grammar to compile.
+with a great many pixels, and those that may wait for a grammar to compile. Those with a clip or a
+document can take minutes, so each has a thread, and they take turns in small pieces.
 """
 
 import contextlib
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,15 @@ from jaxmm.errors import EngineError, as_request_failure
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.opening import OPENED, open_media, pixels_to_decode
 from jaxmm.intake.turns import TurnTakingPool
+from jaxmm.isolation.turns import Turns, pause
 from jaxmm.media.fetch import Fetcher
 from jaxmm.media.parts import IMAGE, MediaPart
 
 # Pillow and the tokenizer release the GIL. Each thread holds one full-size picture at most.
 _THREADS = min(8, max(2, os.cpu_count() or 1))
+_TURNS = _THREADS // 2  # clips and documents that are worked on at one moment
+_TURN_TAKERS = 256  # and that have been begun
+_LONG_JOBS = _TURNS + 3  # each keeps its decoder's memory while it pauses
 _HEAVY_PIXELS = 64 * 10**6  # about a second's work
 _CLOSED = "The engine has been closed."
 
@@ -45,6 +50,8 @@ class Workers:
         self._usual = TurnTakingPool(_THREADS, "jaxmm-intake")
         self._heavy = TurnTakingPool(_THREADS // 2, "jaxmm-heavy-intake")
         self._constrained = TurnTakingPool(2 * _THREADS, "jaxmm-grammar-intake")
+        self._in_turns = TurnTakingPool(_TURN_TAKERS, "jaxmm-clip-intake", _TURNS)
+        self._turns = Turns(_TURNS, _LONG_JOBS)
         # The pools' queues hold only the futures, so a task is freed as soon as it is cancelled.
         self._tasks: dict[Future[Any], _Task] = {}
 
@@ -63,26 +70,31 @@ class Workers:
         self._tasks[result] = _Task(conversation, work, decodes, fetched, claim)
         result.add_done_callback(self._forget)
         pool = self._constrained if may_compile else self._usual
+        stage = self._measure
         if any(part.kind != IMAGE for part in conversation.media):
-            pool = self._heavy
-        fetched.add_done_callback(lambda _: self._queue(pool, result, self._measure))
+            pool, stage = self._in_turns, self._work_in_turns
+        fetched.add_done_callback(lambda _: self._queue(pool, result, stage))
         return result
 
     def close(self) -> None:
-        for pool in (self._usual, self._heavy, self._constrained):
+        for pool in (self._usual, self._heavy, self._constrained, self._in_turns):
             pool.shut_down()
         for result in list(self._tasks):
             _fail(result, EngineError(_CLOSED))
         self._fetcher.close()
 
     def _measure(self, result: Future[Any], task: _Task) -> None:
-        for part in task.fetched.result():
-            if result.done():  # it has been cancelled
-                return
-            task.opened += open_media([part])
+        _open(result, task)
         if task.decodes and pixels_to_decode(task.opened) > _HEAVY_PIXELS:
             self._queue(self._heavy, result, _work)
-        elif not result.done():
+        else:
+            _work(result, task)
+
+    def _work_in_turns(self, result: Future[Any], task: _Task) -> None:
+        with self._turns.taking(result.done):
+            _open(result, task)
+            if task.decodes:
+                pixels_to_decode(task.opened)  # which refuses too many
             _work(result, task)
 
     def _queue(self, pool: TurnTakingPool, result: Future[Any], stage: _Stage) -> None:
@@ -109,6 +121,15 @@ class Workers:
         for part in task.opened:
             if isinstance(part.source, OPENED):
                 part.source.discard()
+
+
+def _open(result: Future[Any], task: _Task) -> None:
+    for part in task.fetched.result():
+        pause()
+        if not result.done():
+            task.opened += open_media([part])
+    if result.done():
+        raise CancelledError
 
 
 def _work(result: Future[Any], task: _Task) -> None:

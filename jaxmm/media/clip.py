@@ -1,19 +1,30 @@
 """Videos and recordings that have been measured, and are decoded only once they are admitted."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.media import clip_decoder
-from jaxmm.media.clip_decoder import MAX_SECONDS, FrameRequest, SoundHeader, VideoHeader
+from jaxmm.isolation.turns import pause
+from jaxmm.media import clip_decoder, sound_decoder, video_decoder
+from jaxmm.media.clip_decoder import MAX_SECONDS, Damage
 from jaxmm.media.decoders import Decoders
+from jaxmm.media.frame_shape import Resizing
 from jaxmm.media.picture import MAX_ASPECT_RATIO, Picture
 from jaxmm.media.shared_file import Answers, SharedFile
+from jaxmm.media.sound_decoder import SoundHeader
+from jaxmm.media.video_header import VideoHeader, read_video_header
 
+# Each is about half a second's work. A longer job pauses for other requests.
+_LONG_BYTES = 2**26  # to read
+_LONG_PIXELS = 3 * 10**8  # to decode
+_LONG_SOUND_SECONDS = 180
+
+logger = logging.getLogger("jaxmm")
 _decoders = Decoders(clip_decoder.set_up)
 
 
@@ -22,13 +33,8 @@ class Footage(NamedTuple):
 
     width: int
     height: int
-    frames: int
+    frames: int  # an uneven video counts as if it were played at an even rate
     fps: float | None  # None for a list of frames, which the request has sampled already
-
-
-class Resizing(NamedTuple):
-    sizes: Sequence[tuple[int, int]]  # each (width, height) in turn
-    resample: Image.Resampling
 
 
 type TakeFrames[T] = Callable[[Iterator[np.ndarray]], T]  # each is uint8[height, width, 3]
@@ -43,72 +49,100 @@ def has_video(source: Any) -> bool:
     return clip_file(source, "video").run(clip_decoder.has_video, take=next)
 
 
+class NoSoundError(RequestError):
+    pass
+
+
 class Sound:
     """A recording, or a video's sound track."""
 
     def __init__(self, file: SharedFile, start_seconds: float | None = None) -> None:
         """`start_seconds` is where its video starts, on the file's clock."""
         self._file = file
-        header: SoundHeader = file.run(clip_decoder.read_sound_header, file.noun, take=next)
-        self._seconds = header.seconds
-        self._delay_seconds = 0 if start_seconds is None else header.start_seconds - start_seconds
-        if abs(self._delay_seconds) > MAX_SECONDS:
-            raise RequestError("the video is damaged: its sound starts hours from its frames")
+        self._start_seconds = start_seconds
+        seconds: float | None = file.run(
+            sound_decoder.stated_seconds, file.noun, take=next, is_long=file.length > _LONG_BYTES
+        )
+        if seconds is None:
+            raise NoSoundError(f"the {'file' if start_seconds is None else 'video'} has no sound")
+        self.stated_seconds = seconds  # by its packets, which is quick to find but not exact
+        self._is_long = seconds > _LONG_SOUND_SECONDS or file.length > _LONG_BYTES
 
     def length(self, rate: int) -> int:
-        """In samples."""
-        return max(0, round(self._delay_seconds * rate) + math.ceil(self._seconds * rate))
+        """In samples. The first call decodes the sound to count them."""
+        return max(0, round(self._delay_seconds * rate) + math.ceil(self._header.seconds * rate))
 
     def decode(self, rate: int) -> np.ndarray:
-        """float32[length], in one channel. Silence makes up for a track that starts late."""
+        """float32[length], in one channel. Silence makes up for a late start, and for gaps."""
+        samples = np.zeros(self.length(rate), np.float32)
+        delay = round(self._delay_seconds * rate)
 
-        def take(answers: Answers) -> np.ndarray:
-            samples = np.zeros(self.length(rate), np.float32)
-            start = round(self._delay_seconds * rate)
-            while (data := next(answers)) is not None:
-                stretch = np.frombuffer(data, np.float32)
-                place = samples[max(0, start) : max(0, start + len(stretch))]
-                place[:] = stretch[max(0, -start) :][: len(place)]
-                start += len(stretch)
-            return samples
+        def take(answers: Answers) -> None:
+            while (stretch := next(answers)) is not None:
+                start = delay + stretch.start
+                place = samples[max(0, start) : max(0, start + len(stretch.samples))]
+                place[:] = stretch.samples[max(0, -start) :][: len(place)]
 
-        samples = self._file.run(clip_decoder.decode_sound, self._file.noun, rate, take=take)
+        file = self._file
+        file.run(sound_decoder.decode_sound, file.noun, rate, take=take, is_long=self._is_long)
         if not np.isfinite(samples).all():
             raise RequestError("the sound is damaged: some of its samples are not numbers")
+        _log(self._header.damage, "sound", "Silence takes their place")
         return samples
 
     def discard(self) -> None:
         self._file.discard()
 
+    @cached_property
+    def _header(self) -> SoundHeader:
+        read = sound_decoder.read_sound_header
+        return self._file.run(read, self._file.noun, take=next, is_long=self._is_long)
+
+    @property
+    def _delay_seconds(self) -> float:
+        if self._start_seconds is None:
+            return 0
+        delay = self._header.start_seconds - self._start_seconds
+        if abs(delay) > MAX_SECONDS:
+            raise RequestError("the video is damaged: its sound starts hours from its frames")
+        return delay
+
 
 class Video:
     def __init__(self, file: SharedFile) -> None:
         self._file = file
-        self._header: VideoHeader = file.run(clip_decoder.read_video_header, take=next)
+        self._is_large = file.length > _LONG_BYTES
+        self._header: VideoHeader = file.run(read_video_header, take=next, is_long=self._is_large)
         self._sound: Sound | None = None
         width, height = self._header.size
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise RequestError(f"the video is {width}x{height}, which is too thin")
-        self.footage = Footage(width, height, self._header.timeline.frames, self._header.fps)
+        playback = self._header.playback
+        self.footage = Footage(width, height, len(playback.ticks), playback.fps)
 
     def decode[T](self, indices: np.ndarray, resizing: Resizing, take: TakeFrames[T]) -> T:
         """Gives `take` the frames as they come, so that only one is ever held at its full size."""
         header = self._header
-        ticks = header.timeline.ticks_of(indices)
-        packets = header.timeline.packets_for(ticks)
+        ticks = header.playback.ticks[indices]
         width, height = resizing.sizes[-1]
-        pixels = int(packets.sum()) * math.prod(header.size)
+        # At worst, every packet must be decoded.
+        pixels = len(header.timeline.ticks) * math.prod(header.size)
         pixels += len(ticks) * sum(map(math.prod, resizing.sizes))
 
         def take_frames(answers: Answers) -> T:
-            return take(
+            taken = take(
                 np.frombuffer(next(answers), np.uint8).reshape(height, width, 3) for _ in ticks
             )
+            _log(next(answers), "video", "The last good frame stays on screen")
+            return taken
 
-        request = FrameRequest(header, ticks, packets, *resizing)
-        # The process then ends, which gives back its memory.
         return self._file.run(
-            clip_decoder.decode_frames, request, take=take_frames, pixels=pixels, reuse=False
+            video_decoder.decode_frames,
+            video_decoder.FrameRequest(header, ticks, resizing),
+            take=take_frames,
+            pixels=pixels,
+            reuse=False,  # the process then ends, which gives back its memory
+            is_long=self._is_large or pixels > _LONG_PIXELS,
         )
 
     def sound(self) -> Sound:
@@ -121,11 +155,12 @@ class Video:
 
 
 class FrameList:
-    """A video that is given as images. All take the size of the first."""
+    """A video that is given as images. All are fitted into the shape of the first."""
 
     def __init__(self, sources: Sequence[Any]) -> None:
         self.pictures = []
         for number, source in enumerate(sources):
+            pause()
             try:
                 self.pictures.append(Picture(source))
             except RequestError as error:
@@ -134,16 +169,23 @@ class FrameList:
 
     def decode[T](self, indices: np.ndarray, resizing: Resizing, take: TakeFrames[T]) -> T:
         def frame(index: int) -> np.ndarray:
+            pause()
             image = self.pictures[index].decode()
-            for size in resizing.sizes:
-                image = image.resize(size, resizing.resample)
-            return np.asarray(image)
+            return np.asarray(resizing.apply(image, image.size, self.pictures[0].size))
 
         return take(map(frame, indices))
 
     def sound(self) -> Sound:
-        raise RequestError("a list of frames has no sound")
+        raise NoSoundError("a list of frames has no sound")
 
     def discard(self) -> None:
         for picture in self.pictures:
             picture.discard()
+
+
+def _log(damage: Damage, noun: str, remedy: str) -> None:
+    if damage.damaged:
+        logger.warning(
+            f"Skipped {damage.damaged:,} damaged packet(s) of the {damage.packets:,} in a "
+            f"request's {noun}. {remedy}."
+        )

@@ -1,11 +1,15 @@
-"""How long a video or audio file says that it is. FFmpeg reads a cut file without complaint."""
+"""How long a Matroska, AVI, WAV, AIFF or MP3 file says that it is.
+
+FFmpeg reads such a file without an error when it is cut short, and does not pass on the stated
+length. A duration cannot stand in for it: FFmpeg gives an estimate where it lacks or doubts one.
+"""
 
 from typing import IO, Literal
 
 _MATROSKA = b"\x1a\x45\xdf\xa3"
-_MP4_BOXES = (b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"skip", b"styp", b"sidx")
-_UNKNOWN_FROM = 0x7FFF0000  # a program that writes to a pipe puts about 2**31 or 2**32 for a length
-_MOST_BOXES = 100_000
+# A program that writes to a pipe cannot know the length, and states a vast one.
+_STREAMED_SOUND_BYTES = 10**9
+_STREAMED_AVI_BYTES = 2 * 10**9
 _FIRST_MP3_FRAME_BYTES = 64  # which hold the tag that counts the others
 _XING_HAS_FRAMES_AND_BYTES = 3
 
@@ -13,29 +17,14 @@ _XING_HAS_FRAMES_AND_BYTES = 3
 def declared_bytes(file: IO[bytes]) -> int:
     """The least length that its own headers allow. 0 if they do not say."""
     start = _read(file, 0, 12)
-    if start[4:8] in _MP4_BOXES:
-        return _mp4(file)
     if start.startswith(_MATROSKA):
         return _matroska(file)
     if start.startswith((b"RIFF", b"FORM")):  # WAV and AVI; AIFF
         length = _number(start[4:8], "little" if start.startswith(b"RIFF") else "big")
+        streamed = _STREAMED_AVI_BYTES if start.endswith(b"AVI ") else _STREAMED_SOUND_BYTES
         # 8 bytes precede what it counts, but some programs count those too.
-        return length if length < _UNKNOWN_FROM else 0
+        return length if length < streamed else 0
     return _mp3(file, start)
-
-
-def _mp4(file: IO[bytes]) -> int:
-    """A row of boxes, each of which starts with its length and its name."""
-    end = 0
-    for _ in range(_MOST_BOXES):
-        header = _read(file, end, 16)
-        length = _number(header[:4])
-        if length == 1:
-            length = _number(header[8:])
-        if length < 8 or header[4:8] not in _MP4_BOXES:  # phones append data of their own
-            break
-        end += length
-    return end
 
 
 def _matroska(file: IO[bytes]) -> int:

@@ -29,6 +29,13 @@ class Processors(NamedTuple):
         self, max_image_tokens: int | None, kwargs: Any
     ) -> tuple[ImageSizing, VideoSettings]:
         """Checks mm_processor_kwargs, and parts those for images from those for videos."""
+        sizing, for_videos = self.split_kwargs(max_image_tokens, kwargs)
+        return sizing, VideoSettings.parse(for_videos)
+
+    def split_kwargs(
+        self, max_image_tokens: int | None, kwargs: Any
+    ) -> tuple[ImageSizing, dict[str, Any]]:
+        """The same, but those for videos are not yet checked."""
         if not isinstance(kwargs, Mapping | None):
             raise RequestError("mm_processor_kwargs must be an object.")
         assert self.image
@@ -36,4 +43,4 @@ class Processors(NamedTuple):
         for_videos = {}
         if self.video:
             for_videos = {key: for_images.pop(key) for key in VIDEO_KWARGS if key in for_images}
-        return self.image.sizing(max_image_tokens, for_images), VideoSettings.parse(for_videos)
+        return self.image.sizing(max_image_tokens, for_images), for_videos

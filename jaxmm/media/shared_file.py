@@ -4,13 +4,16 @@ The child is given no path. It asks for each stretch of bytes, so no file is eve
 """
 
 import io
+import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import Child
 from jaxmm.isolation.server import ask_parent
+from jaxmm.isolation.turns import long_job, pause
 from jaxmm.media.decoders import ABANDONED, Decoders
 from jaxmm.media.parts import FILE, NOUNS
 from jaxmm.media.sources import bytes_or_path, unreadable
@@ -22,6 +25,8 @@ _FILE_SECONDS = 20.0
 _BYTE_SECONDS = 1e-6  # more for each byte of the file
 _PIXEL_SECONDS = 2e-7  # and for each pixel that is decoded or written
 _MOST_SECONDS = 1200.0
+_OFFER_SECONDS = 0.02
+_last_offer = 0.0  # in a child
 
 type Answers = Iterator[Any]
 
@@ -31,6 +36,14 @@ class Read(NamedTuple):
 
     offset: int
     count_bytes: int
+
+
+def offer_pause() -> None:
+    """In a child: now and then asks for no bytes. The parent answers when it is the job's turn."""
+    global _last_offer
+    if time.monotonic() - _last_offer >= _OFFER_SECONDS:
+        ask_parent(Read(0, 0))
+        _last_offer = time.monotonic()
 
 
 class ParentsFile(io.RawIOBase):
@@ -66,12 +79,12 @@ class SharedFile:
         self._decoders = decoders
         found = bytes_or_path(source, NOUNS.get(noun, NOUNS[FILE]))
         try:
-            self._length = len(found) if isinstance(found, bytes) else found.stat().st_size
+            self.length = len(found) if isinstance(found, bytes) else found.stat().st_size
         except OSError as error:
             raise unreadable(Path(source), error) from None
-        if self._length == 0:
+        if self.length == 0:
             raise RequestError(f"the {noun} is empty")
-        if self._length > MAX_BYTES:
+        if self.length > MAX_BYTES:
             raise RequestError(f"the {noun} is over the limit of {format_bytes(MAX_BYTES)}")
         self._source: bytes | Path | None = found
 
@@ -86,15 +99,20 @@ class SharedFile:
         take: Callable[[Answers], T],
         pixels: int = 0,
         reuse: bool = True,
+        is_long: bool = False,
     ) -> T:
-        """Calls a decoder's function with the file's length, and gives its answers to `take`."""
-        seconds = _FILE_SECONDS + _BYTE_SECONDS * self._length + _PIXEL_SECONDS * pixels
+        """Calls a decoder's function with the file's length, and gives its answers to `take`.
+
+        Others may have their turn before it starts, and if it `is_long`, between its answers.
+        """
+        seconds = _FILE_SECONDS + _BYTE_SECONDS * self.length + _PIXEL_SECONDS * pixels
 
         def job(child: Child) -> T:
-            child.send(function, self._length, *arguments, cpu_seconds=min(seconds, _MOST_SECONDS))
-            return take(self._answers(child, file))
+            child.send(function, self.length, *arguments, cpu_seconds=min(seconds, _MOST_SECONDS))
+            return take(self._answers(child, file, is_long))
 
-        with self._open() as file:
+        pause()
+        with long_job() if is_long else nullcontext(), self._open() as file:
             return self._decoders.run(self.noun, job, reuse=reuse)
 
     def _is_discarded(self) -> bool:
@@ -111,9 +129,11 @@ class SharedFile:
         except OSError as error:
             raise unreadable(source, error) from None
 
-    def _answers(self, child: Child, file: IO[bytes]) -> Answers:
+    def _answers(self, child: Child, file: IO[bytes], is_long: bool) -> Answers:
         while True:
             answer = child.receive(self._is_discarded)
+            if is_long:
+                pause()
             if isinstance(answer, Read):
                 file.seek(answer.offset)
                 child.tell(file.read(answer.count_bytes), self._is_discarded)

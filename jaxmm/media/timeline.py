@@ -1,46 +1,97 @@
 """When a video's frames are shown, and which packets must be decoded to reach some of them."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+
+# In a video at an even rate, a frame may be this far from its place, and at most half a frame.
+_JITTER_SECONDS = 0.025
+_LAST_FRAME_SLACK_SECONDS = 0.1  # writers are careless about how long the last frame lasts
+_LAST_FRAME_SECONDS = 1  # for which an uneven video's last frame stays, if the others last as long
+_UNEVEN_FPS = (10, 60)  # the bounds of the even rate at which an uneven video is played
 
 
 class Timeline(NamedTuple):
     """Of a video's packets, in the order in which they are stored. Each holds one frame."""
 
     ticks: np.ndarray  # int64: when it is shown
-    is_key: np.ndarray  # bool: decoding can start here
+    is_key: np.ndarray  # bool: the file says that decoding can start here
     is_shown: np.ndarray  # bool: false for those that only serve to decode others
-    end: int  # the tick at which the last frame ends
-    has_clock: bool  # if not, the ticks only count the frames, and all must be decoded
+    # If not, the ticks are those of the frames in the order in which they leave the decoder.
+    tells_order: bool
 
     @property
-    def frames(self) -> int:
-        return len(self._shown_ticks())
+    def shown_ticks(self) -> np.ndarray:
+        return np.unique(self.ticks[self.is_shown])
 
-    def ticks_of(self, indices: np.ndarray) -> np.ndarray:
-        """The frames on screen at these places, were the video to have an even rate.
+    def packets_for(self, wanted_ticks: np.ndarray, *, margin: bool = False) -> np.ndarray:
+        """A mask of the packets from the key frame before each wanted frame, up to that frame.
 
-        If it has one, they are simply the frames with those numbers.
+        With `margin`, from one key frame earlier, and up to the next.
         """
-        shown = self._shown_ticks()
-        moments = shown[0] + (indices + 0.5) * ((self.end - shown[0]) / len(shown))
-        return shown[np.searchsorted(shown, moments, side="right") - 1]
-
-    def packets_for(self, wanted_ticks: np.ndarray) -> np.ndarray:
-        """A mask of the packets from the key frame before each wanted frame, up to that frame."""
-        if not self.has_clock:
+        if not self.tells_order:
             return np.ones(len(self.ticks), bool)
         by_tick = np.argsort(self.ticks, kind="stable")
         keys = by_tick[self.is_key[by_tick]]
         lasts = by_tick[np.searchsorted(self.ticks[by_tick], wanted_ticks)]
         # By the time shown, since a frame stored after a key frame may need the one before that.
         key_numbers = np.searchsorted(self.ticks[keys], wanted_ticks, side="right") - 1
+        if margin:
+            key_numbers -= 1
+            bounds = np.append(np.flatnonzero(self.is_key), len(self.ticks))
+            lasts = bounds[np.searchsorted(bounds, lasts, side="right")] - 1
         needed = np.zeros(len(self.ticks), bool)
         for number, last in zip(key_numbers, lasts, strict=True):
             first = keys[number] if number >= 0 and keys[number] <= last else 0
             needed[first : last + 1] = True
         return needed
 
-    def _shown_ticks(self) -> np.ndarray:
-        return np.unique(self.ticks[self.is_shown])
+
+class Playback(NamedTuple):
+    """A video as the models' samplers need it: frames at an even rate."""
+
+    ticks: np.ndarray  # of the stored frame that is on screen at each
+    fps: float
+
+
+def joined(ticks: np.ndarray, is_key: np.ndarray, frame_ticks: int) -> np.ndarray:
+    """Recordings that were joined may each start the clock again. This puts them in a row."""
+    keys = np.flatnonzero(is_key)
+    restarts = keys[1:][np.diff(ticks[keys]) <= 0]
+    recordings = np.split(ticks, restarts)
+    for number in range(1, len(recordings)):
+        start = recordings[number - 1].max() + frame_ticks
+        recordings[number] = recordings[number] - recordings[number].min() + start
+    return np.concatenate(recordings)
+
+
+def playback(shown: np.ndarray, last_ticks: int, tick: float, stated_fps: float | None) -> Playback:
+    """`last_ticks` is how long the last frame lasts, or 0. `tick` is in seconds.
+
+    A video at an even rate keeps its own frames. In any other, a frame repeats while it is on
+    screen.
+    """
+    count = len(shown)
+    times = (shown - shown[0]) * tick
+    if count == 1:
+        return Playback(shown, 1 / (last_ticks * tick) if last_ticks else stated_fps or 25)
+    period = times[-1] / (count - 1)
+    last_seconds = last_ticks * tick or period
+    jitter = np.abs(times - period * np.arange(count)).max()
+    is_even = jitter <= min(period / 2, _JITTER_SECONDS)
+    if is_even and abs(last_seconds - period) <= _LAST_FRAME_SLACK_SECONDS:
+        # The stated rate is the more exact where it holds, as ticks may be whole milliseconds.
+        if stated_fps and abs(period * stated_fps - 1) * count < 0.5:
+            return Playback(shown, stated_fps)
+        return Playback(shown, float(1 / period))
+
+    gaps = np.diff(times)
+    least, most = _UNEVEN_FPS
+    fps = round(min(max(1 / gaps.min(), least), max(most, 1 / period)))
+    # A player leaves the last frame on screen, however briefly the file says that it lasts.
+    last_seconds = max(last_ticks * tick, min(np.median(gaps), _LAST_FRAME_SECONDS))
+    # A tick is a rounded time, so a frame may start a little after the moment that it stands for.
+    firsts = np.ceil((times - min(tick / 2, 0.001)) * fps)
+    frames = max(int(firsts[-1]) + 1, math.floor((times[-1] + last_seconds) * fps + 0.5))
+    return Playback(shown[np.searchsorted(firsts, np.arange(frames), side="right") - 1], fps)

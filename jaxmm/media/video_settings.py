@@ -50,6 +50,8 @@ class VideoSettings:
                 raise RequestError(
                     f"A video does not take {spelling!r:.40}. It takes {', '.join(known)}."
                 )
+            if name in _RATES and isinstance(value, list | tuple) and len(value) == 1:
+                [value] = value
             is_unset = value is None or (name in ("fps", "num_frames") and value == -1)  # vLLM's
             if not is_unset:
                 _check(name, value)
@@ -57,6 +59,17 @@ class VideoSettings:
         settings = cls(**values)
         settings._check_pairs()
         return settings
+
+    @classmethod
+    def parse_each(cls, given: Mapping[str, Any], videos: int) -> list[Self]:
+        """For so many videos. `fps` may list a rate for each, as qwen-vl-utils returns it."""
+        rates = given.get("fps")
+        if not isinstance(rates, list | tuple) or len(rates) == 1:
+            return [cls.parse(given)] * videos
+        if len(rates) != videos:
+            raise RequestError(f"fps lists {len(rates)} rates, but there are {videos} video(s).")
+        cls.parse({**given, "fps": None})  # which checks the rest, even if there is no video
+        return [cls.parse({**given, "fps": rate}) for rate in rates]
 
     def over(self, defaults: "VideoSettings") -> "VideoSettings":
         """These, and `defaults` where they are silent. A rate or a count replaces both."""

@@ -14,11 +14,13 @@ from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.config import Settings
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.clip import Footage
+from jaxmm.media.shared_file import SharedFile
 from jaxmm.media.video_settings import VideoSettings
 from jaxmm.memory.setup import open_model
 from jaxmm.models.idefics3.video import in_words
 from jaxmm.params import PromptOptions
 from tests import clips
+from tests.media.clip_support import numbers_at
 from tests.support import DATA, SHARED, TINY, build, encoded, needs_shared, tiny_copy, user
 
 MINUTE = clips.video(clips.numbered_frames(600), 10)  # its frames are 8 tokens
@@ -148,6 +150,66 @@ def test_a_long_video_is_thinned_evenly_and_leaves_room_for_an_answer(qwen, cont
     )
 
 
+def test_a_thinned_video_shows_in_the_log(qwen, caplog):
+    build(qwen, showing(video(FRAMES)))
+    assert "Thinned" not in caplog.text
+    build(replace(qwen, max_video_tokens=80), showing(video()))
+    assert re.search(r"Thinned a request's video from 120 frames of 64x32 to \d+ fr", caplog.text)
+
+
+def test_a_screen_recording_is_sampled_by_time(qwen):
+    seconds = [0, 20, 23, 26, 29]
+    data = clips.video(clips.numbered_frames(5), 25, times=[1000 * each for each in seconds])
+    [draft] = drafted(qwen, video(data, fps=2)).media
+    times = draft.layout.indices / draft.layout.fps
+    assert len(times) == 60
+    seen = numbers_at(draft.part.source, draft.layout.indices)
+    assert seen == [sum(start <= time for start in seconds) - 1 for time in times]
+    assert set(seen) == {0, 1, 2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    ("rates", "times"), [([0.5], ["1.0", "5.0"]), ([0.5, 1], ["1.0", "5.0", "0.5", "2.5"])]
+)
+def test_fps_may_list_a_rate_for_each_video(qwen, rates, times):
+    jpegs = [b64(encoded(Image.fromarray(frame), "JPEG")) for frame in FRAMES]
+    parts = [video("data:video/jpeg;base64," + ",".join(jpegs))] * len(rates)
+    kwargs = {"fps": rates, "do_sample_frames": False}
+    text = qwen.tokenizer.decode(drafted(qwen, *parts, mm_processor_kwargs=kwargs).token_ids)
+    assert re.findall(r"<([\d.]+) seconds>", text) == times
+
+
+def test_no_rates_suit_a_prompt_without_video(qwen):
+    image = {"type": "image", "image": Image.fromarray(FRAMES[0])}
+    listed = drafted(qwen, image, mm_processor_kwargs={"fps": []})
+    assert listed.token_ids == drafted(qwen, image).token_ids
+
+
+@pytest.mark.parametrize("mute", [clips.video(FRAMES), FRAMES], ids=["file", "frames"])
+def test_a_mute_clip_is_answered_unless_the_request_asks_for_its_sound(omni, mute):
+    served = replace(omni, processor_kwargs={"use_audio_in_video": True})
+    asked = showing(video(mute))
+    assert content_of(build(served, asked)) == content_of(build(omni, asked))
+    with_sound = clips.video(FRAMES, format="mov", sound=clips.chirps(1))
+    assert build(served, showing(video(with_sound))).tokens_by_kind()["audio"] == 13
+    with pytest.raises(RequestError, match="has no sound"):
+        drafted(served, video(mute, use_audio_in_video=True))
+
+
+def test_a_recording_that_cannot_fit_is_refused_from_its_length(omni, monkeypatch):
+    run, jobs = SharedFile.run, []
+
+    def noting(file, function, *arguments, **options):
+        jobs.append(function.__name__)
+        return run(file, function, *arguments, **options)
+
+    monkeypatch.setattr(SharedFile, "run", noting)
+    half_hour = clips.wav(np.zeros(1800 * 1000, np.int16), 1000)
+    with pytest.raises(RequestError, match=r"1,800 s, which is about 23400 tokens.*is 4096 tokens"):
+        drafted(omni, {"type": "audio", "audio": half_hour})
+    assert jobs == ["stated_seconds"]
+
+
 def test_a_fixed_sampling_is_refused_and_not_thinned(qwen):
     with pytest.raises(RequestError, match=r"480 of video and 1 of output.*Without fps"):
         drafted(replace(qwen, max_model_len=300), video(fps=2))
@@ -199,6 +261,7 @@ def test_typed_marks_stay_text(omni):
     [
         (video(video_start=3), {}, r"content\[0\]: A video does not take 'video_start'"),
         (video(fps=0), {}, "fps must be a number from"),
+        (video(), {"mm_processor_kwargs": {"fps": [1, 2]}}, "2 rates, but there are 1 video"),
         (video(sample_fps=1), {}, "sample_fps is the rate of a list"),
         (video(min_pixels=10**6), {}, "memory was planned for 100"),
         (video(resized_width=64), {}, "must be given together"),

@@ -10,13 +10,14 @@ import pytest
 from PIL import Image
 
 from jaxmm import RequestError
-from jaxmm.media import clip_decoder
-from jaxmm.media.clip import Resizing, Sound, Video, clip_file, has_video
+from jaxmm.media import video_decoder
+from jaxmm.media.clip import has_video
 from tests import clips
-from tests.clips import chirps, number_of, numbered_frames, wav
+from tests.clips import chirps, numbered_frames, wav
+from tests.media.clip_support import frames_at, numbers_at, opened, samples_of
 from tests.support import SHARED, needs_shared
 
-GOP = {"g": "20", "bf": "3", "sc_threshold": "0"}
+GOP = {"g": "20", "bf": "3", "b_strategy": "0", "sc_threshold": "0"}
 ENCODINGS = {
     "mp4": {"options": GOP},
     "open GOP": {"options": {**GOP, "x264-params": "open-gop=1"}},
@@ -31,23 +32,6 @@ ENCODINGS = {
 }
 
 
-def opened(data):
-    return Video(clip_file(data, "video"))
-
-
-def frames_at(video, indices):
-    resizing = Resizing([video.footage[:2]], Image.Resampling.BICUBIC)
-    return video.decode(np.array(indices), resizing, list)
-
-
-def numbers_at(video, indices):
-    return [number_of(frame) for frame in frames_at(video, indices)]
-
-
-def samples_of(data):
-    return Sound(clip_file(data, "audio")).decode(clips.RATE)
-
-
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_it_gives_exactly_the_frames_asked_for(encoding):
     video = opened(clips.video(numbered_frames(130), 25, **ENCODINGS[encoding]))
@@ -57,16 +41,16 @@ def test_it_gives_exactly_the_frames_asked_for(encoding):
 
 
 def test_only_the_packets_from_the_nearest_key_frames_are_decoded():
-    timeline = opened(clips.video(numbered_frames(400), options=GOP))._header.timeline
-    assert timeline.packets_for(timeline.ticks_of(np.array([40, 200, 379]))).sum() <= 1 + 1 + 20
+    header = opened(clips.video(numbered_frames(400), options=GOP))._header
+    assert header.timeline.packets_for(header.playback.ticks[[40, 200, 379]]).sum() <= 1 + 1 + 20
 
 
 def test_a_variable_rate_is_sampled_by_time_from_a_clock_that_starts_late():
     # Frame 0 stays for 9 seconds, and 20 more share the tenth.
     times = [5000, *range(14_000, 15_000, 50)]
     video = opened(clips.video(numbered_frames(21), 20, format="matroska", times=times))
-    assert video.footage.frames / video.footage.fps == pytest.approx(10)
-    assert numbers_at(video, [0, 10, 18, 19, 20]) == [0, 0, 0, 6, 16]
+    assert video.footage[2:] == (200, 20)
+    assert numbers_at(video, [0, 100, 179, 180, 185, 199]) == [0, 0, 0, 1, 6, 20]
 
 
 @pytest.mark.parametrize("stated", [0, 7, 900])
@@ -198,7 +182,7 @@ def test_limits_refuse_from_the_header(monkeypatch):
 def test_a_decoder_that_crashes_fails_that_file_alone(monkeypatch):
     data = clips.video(numbered_frames(4))
     with monkeypatch.context() as patched:
-        patched.setattr(clip_decoder, "decode_frames", crash)
+        patched.setattr(video_decoder, "decode_frames", crash)
         with pytest.raises(RequestError, match="the video cannot be read: its decoder crashed"):
             frames_at(opened(data), [0])
     assert numbers_at(opened(data), [3]) == [3]

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxmm.errors import RequestError
+from jaxmm.isolation.turns import pause
 from jaxmm.loading.folder import ModelFolder, require
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.processor import Crop, CropSizes
@@ -89,6 +90,7 @@ class OmniAudioProcessor(AudioProcessor):
         hann = np.hanning(_FFT_SAMPLES + 1)[:-1]
         features = np.empty((len(frames), self._mels), np.float32)
         for start in range(0, len(frames), _FRAMES_AT_ONCE):
+            pause()
             some = slice(start, start + _FRAMES_AT_ONCE)
             power = np.abs(np.fft.rfft(frames[some] * hann)) ** 2
             features[some] = np.log10(np.maximum(power @ self._mel_filters, 1e-10))

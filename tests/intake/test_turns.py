@@ -1,0 +1,135 @@
+"""Long media take turns, so no request waits for the whole of another's."""
+
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxmm.chat.messages import parse_prompt
+from jaxmm.intake.backlog import Backlog
+from jaxmm.intake.turns import TurnTakingPool
+from jaxmm.intake.workers import Workers
+from jaxmm.isolation.channel import never
+from jaxmm.isolation.turns import Turns, long_job, pause
+from jaxmm.media.fetch import Fetcher
+from jaxmm.media.frame_shape import Resizing
+from tests import clips
+from tests.media.clip_support import numbers_at
+from tests.support import encoded, noise, wait_until
+
+PDF = encoded(noise(20, 20), "PDF")
+LONG_WORK = {
+    "video": (clips.video(clips.numbered_frames(50)), lambda video: numbers_at(video, range(50))),
+    "audio": (clips.wav(clips.chirps(9)), lambda sound: sound.decode(clips.RATE)),
+    "file": (PDF, lambda pdf: [pdf.page(0).decode() for _ in range(3)]),
+}
+
+
+def asking(kind, source):
+    return parse_prompt([{"role": "user", "content": [{"type": kind, kind: source}]}])
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    """One works at a time. Its turn ends at each pause, and never by the clock."""
+    monkeypatch.setattr("jaxmm.intake.workers._TURNS", 1)
+    monkeypatch.setattr("jaxmm.isolation.turns._TURN_SECONDS", 0)
+    monkeypatch.setattr("jaxmm.isolation.turns._MOST_YIELDED_SECONDS", 0)
+    monkeypatch.setattr("jaxmm.isolation.turns._MOST_OVERDUE", 0)
+    monkeypatch.setattr("jaxmm.media.clip._LONG_PIXELS", 0)
+    monkeypatch.setattr("jaxmm.media.clip._LONG_SOUND_SECONDS", 0)
+    workers = Workers(Fetcher([], None), Backlog(None))
+    yield workers
+    workers.close()
+
+
+@pytest.mark.parametrize("kind", LONG_WORK)
+def test_a_pdf_is_drawn_while_two_endless_requests_go_on(workers, kind):
+    source, decode = LONG_WORK[kind]
+    begun, may_end = threading.Semaphore(0), threading.Event()
+
+    def endless(conversation):
+        begun.release()
+        while not may_end.is_set():
+            decode(conversation.media[0].source)
+
+    def draw(conversation):
+        return conversation.media[0].source.page(0).decode().size
+
+    others = [workers.submit(asking(kind, source), endless, decodes=True) for _ in range(2)]
+    try:
+        assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
+        assert workers.submit(asking("file", PDF), draw, decodes=True).result(60) == (56, 56)
+        assert not any(other.done() for other in others)
+    finally:
+        may_end.set()
+    assert [other.result(60) for other in others] == [None, None]
+
+
+def test_two_videos_are_decoded_in_alternate_pieces(workers):
+    source, _ = LONG_WORK["video"]
+    begun, order = set(), []
+
+    def decode(name, video):
+        def take(frames):
+            begun.add(name)
+            while len(begun) < 2:
+                pause()
+            return [order.append(name) or clips.number_of(frame) for frame in frames]
+
+        return video.decode(np.arange(50), Resizing([(64, 32)], Image.Resampling.BICUBIC), take)
+
+    futures = [
+        workers.submit(
+            asking("video", source),
+            lambda opened, name=name: decode(name, opened.media[0].source),
+            decodes=True,
+        )
+        for name in "ab"
+    ]
+    assert [future.result(60) for future in futures] == [list(range(50))] * 2
+    assert set(order[:20]) == set(order[-40:]) == {"a", "b"}
+
+
+def test_work_that_cannot_pause_does_not_keep_the_turn():
+    turns = Turns(at_once=1, long_jobs=1)
+
+    def work():
+        with turns.taking(never):
+            return "done"
+
+    with ThreadPoolExecutor(1) as pool, turns.taking(never):
+        assert pool.submit(work).result(60) == "done"
+
+
+def test_only_so_many_long_jobs_are_under_way_and_one_that_waits_can_be_cancelled():
+    turns = Turns(at_once=2, long_jobs=1)
+    waits, cancelled = threading.Event(), threading.Event()
+
+    def long_work():
+        with turns.taking(lambda: waits.set() or cancelled.is_set()), long_job():
+            return "done"
+
+    with ThreadPoolExecutor(1) as pool:
+        with turns.taking(never), long_job():
+            second = pool.submit(long_work)
+            assert waits.wait(60)
+            cancelled.set()
+            with pytest.raises(CancelledError):
+                second.result(60)
+        assert pool.submit(long_work).result(60) == "done"
+
+
+def test_one_call_takes_only_its_share_of_the_threads():
+    pool = TurnTakingPool(4, "test", threads_per_call=1)
+    may_end, order = threading.Event(), []
+    pool.submit("a", lambda: (may_end.wait(60), order.append("a1")))
+    pool.submit("a", lambda: order.append("a2"))
+    pool.submit("b", lambda: order.append("b1"))
+    wait_until(lambda: order)
+    may_end.set()
+    wait_until(lambda: len(order) == 3)
+    pool.shut_down()
+    assert order == ["b1", "a1", "a2"]
