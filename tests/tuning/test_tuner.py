@@ -13,6 +13,7 @@ from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
 from jaxmm.tuning import tuner
 from jaxmm.tuning.card_lock import LOCK_VARIABLE, alone_on_the_card, using_the_card
+from jaxmm.tuning.cases import cases_for
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.store import Store
 from tests.support import TINY
@@ -123,7 +124,8 @@ def test_past_the_time_limit_only_default_tiles_are_tried(tried, monkeypatch):
     assert tried == [SLOW]
 
 
-def test_when_no_child_can_use_the_card_only_kernels_checked_before_are_used(tried):
+def test_when_no_child_can_use_the_card_only_kernels_checked_before_are_used(tried, monkeypatch):
+    monkeypatch.setattr(tuner, "cases_for", lambda site, tiny: cases_for(site, tiny=True))
     tuned = tune(QUICK, gpu=True)  # and the child finds only a CPU
     assert tuned.choices == {SITE: XLA} and "could not be checked" in tuned.notes[0]
     tune(QUICK, setting="triton")
