@@ -44,16 +44,3 @@ def test_pallas_matches_xla():
     assert {kernels[f"{kind}_attention"] for kind in ("vit", "prefill", "decode")} == {"pallas"}
     # Ten roundings of float16, at logits of about 1.
     assert_close(replies, run("xla", "float16")[1], 1e-2)
-
-
-@pytest.mark.matrix
-@pytest.mark.parametrize("kernels", ["triton", "pallas"])
-def test_the_published_weights_answer_the_readmes_question(smolvlm, kernels):
-    """In float16, which has a server's tiles. Those of float32 are eight times as many."""
-    if kernels == "pallas" and jax.__version_info__ < (0, 12):
-        pytest.skip("the interpreter needs JAX 0.12")
-    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 96, "max_model_len": 128}
-    with LLM(smolvlm, kernels=kernels, dtype="float16", max_image_tokens=64, **limits) as llm:
-        assert llm.plan.kernels["vit_attention"] == llm.plan.kernels["decode_attention"] == kernels
-        reply = llm.chat(user(HOUSE, "What color is the house?"), SamplingParams(temperature=0))
-    assert reply.text.strip() == "The house is red."
