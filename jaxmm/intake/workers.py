@@ -18,6 +18,7 @@ from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.opening import OPENED, open_media, pixels_to_decode
 from jaxmm.intake.turns import TurnTakingPool
 from jaxmm.isolation.turns import Turns, pause
+from jaxmm.media.document import Tiff
 from jaxmm.media.fetch import Fetcher
 from jaxmm.media.parts import IMAGE, MediaPart
 
@@ -25,7 +26,7 @@ from jaxmm.media.parts import IMAGE, MediaPart
 _THREADS = min(8, max(2, os.cpu_count() or 1))
 _TURNS = _THREADS // 2  # clips and documents that are worked on at one moment
 _TURN_TAKERS = 256  # and that have been begun
-_LONG_JOBS = _TURNS + 3  # each keeps its decoder's memory while it pauses
+_LONG_JOBS = _TURNS + 2  # in each lane. Each keeps its decoder's memory while it pauses
 _HEAVY_PIXELS = 64 * 10**6  # about a second's work
 _CLOSED = "The engine has been closed."
 
@@ -85,7 +86,9 @@ class Workers:
 
     def _measure(self, result: Future[Any], task: _Task) -> None:
         _open(result, task)
-        if task.decodes and pixels_to_decode(task.opened) > _HEAVY_PIXELS:
+        if any(isinstance(part.source, Tiff) for part in task.opened):  # only its header tells
+            self._queue(self._in_turns, result, self._work_in_turns)
+        elif task.decodes and pixels_to_decode(task.opened) > _HEAVY_PIXELS:
             self._queue(self._heavy, result, _work)
         else:
             _work(result, task)
@@ -124,7 +127,7 @@ class Workers:
 
 
 def _open(result: Future[Any], task: _Task) -> None:
-    for part in task.fetched.result():
+    for part in task.fetched.result()[len(task.opened) :]:
         pause()
         if not result.done():
             task.opened += open_media([part])

@@ -5,6 +5,7 @@ A thread works inside `Turns.taking`. Wherever it could stop, it calls `pause`.
 
 import threading
 import time
+from bisect import bisect
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ _MOST_YIELDED_SECONDS = 2.0  # for which work that has had many turns lets newer
 _OVERDUE_SECONDS = 0.3  # after which work that has not paused no longer counts as having a turn
 _MOST_OVERDUE = 2
 _POLL_SECONDS = 0.2
+# A long job waits only for others in its own lane. These part the lanes, by the work expected.
+_LANE_BOUNDS_SECONDS = (5, 50)
 _current = threading.local()
 
 
@@ -33,9 +36,9 @@ class _Work:
 
 class Turns:
     def __init__(self, at_once: int, long_jobs: int) -> None:
-        """So many threads work `at_once`, and at most `long_jobs` are inside `long_job`."""
+        """So many threads work `at_once`, and each lane holds `long_jobs`."""
         self._at_once = at_once
-        self._long_jobs = threading.Semaphore(long_jobs)
+        self._lanes = [threading.Semaphore(long_jobs) for _ in range(len(_LANE_BOUNDS_SECONDS) + 1)]
         self._waiting: list[_Work] = []
         self._working: list[_Work] = []
         self._lock = threading.Lock()
@@ -53,6 +56,8 @@ class Turns:
 
     def _wait(self, work: _Work) -> None:
         """Ends its turn, if it has one, and waits for the next."""
+        if work.cancelled():
+            raise CancelledError
         with self._lock:
             self._remove(work)
             work.due = time.monotonic() + min(work.worked_seconds, _MOST_YIELDED_SECONDS)
@@ -96,19 +101,21 @@ def pause() -> None:
 
 
 @contextmanager
-def long_job() -> Iterator[None]:
+def long_job(seconds: float) -> Iterator[None]:
     """Around work that keeps much memory while it pauses, such as a video's decoder.
 
-    Only a few such jobs are under way at once. The others wait here, and hold no turn meanwhile.
+    Only a few jobs of about so many `seconds` are under way at once. The others wait here, and hold
+    no turn meanwhile.
     """
     work: _Work | None = getattr(_current, "work", None)
     if work is None:
         yield
         return
     turns = work.turns
-    if not turns._long_jobs.acquire(blocking=False):
+    lane = turns._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)]
+    if not lane.acquire(blocking=False):
         turns._leave(work)
-        while not turns._long_jobs.acquire(timeout=_POLL_SECONDS):
+        while not lane.acquire(timeout=_POLL_SECONDS):
             if work.cancelled():
                 raise CancelledError
     try:
@@ -116,4 +123,4 @@ def long_job() -> Iterator[None]:
             turns._wait(work)
         yield
     finally:
-        turns._long_jobs.release()
+        lane.release()

@@ -19,10 +19,10 @@ from jaxmm.media.shared_file import Answers, SharedFile
 from jaxmm.media.sound_decoder import SoundHeader
 from jaxmm.media.video_header import VideoHeader, read_video_header
 
-# Each is about half a second's work. A longer job pauses for other requests.
-_LONG_BYTES = 2**26  # to read
-_LONG_PIXELS = 3 * 10**8  # to decode
-_LONG_SOUND_SECONDS = 180
+# Roughly what a decoder gets through in a second.
+_BYTES_A_SECOND = 2**27
+_PIXELS_A_SECOND = 6 * 10**8
+_SOUND_SECONDS_A_SECOND = 360
 
 logger = logging.getLogger("jaxmm")
 _decoders = Decoders(clip_decoder.set_up)
@@ -60,13 +60,14 @@ class Sound:
         """`start_seconds` is where its video starts, on the file's clock."""
         self._file = file
         self._start_seconds = start_seconds
+        reading = file.length / _BYTES_A_SECOND
         seconds: float | None = file.run(
-            sound_decoder.stated_seconds, file.noun, take=next, is_long=file.length > _LONG_BYTES
+            sound_decoder.stated_seconds, file.noun, take=next, work_seconds=reading
         )
         if seconds is None:
             raise NoSoundError(f"the {'file' if start_seconds is None else 'video'} has no sound")
         self.stated_seconds = seconds  # by its packets, which is quick to find but not exact
-        self._is_long = seconds > _LONG_SOUND_SECONDS or file.length > _LONG_BYTES
+        self._work_seconds = reading + seconds / _SOUND_SECONDS_A_SECOND
 
     def length(self, rate: int) -> int:
         """In samples. The first call decodes the sound to count them."""
@@ -84,7 +85,9 @@ class Sound:
                 place[:] = stretch.samples[max(0, -start) :][: len(place)]
 
         file = self._file
-        file.run(sound_decoder.decode_sound, file.noun, rate, take=take, is_long=self._is_long)
+        file.run(
+            sound_decoder.decode_sound, file.noun, rate, take=take, work_seconds=self._work_seconds
+        )
         if not np.isfinite(samples).all():
             raise RequestError("the sound is damaged: some of its samples are not numbers")
         _log(self._header.damage, "sound", "Silence takes their place")
@@ -96,7 +99,7 @@ class Sound:
     @cached_property
     def _header(self) -> SoundHeader:
         read = sound_decoder.read_sound_header
-        return self._file.run(read, self._file.noun, take=next, is_long=self._is_long)
+        return self._file.run(read, self._file.noun, take=next, work_seconds=self._work_seconds)
 
     @property
     def _delay_seconds(self) -> float:
@@ -111,8 +114,8 @@ class Sound:
 class Video:
     def __init__(self, file: SharedFile) -> None:
         self._file = file
-        self._is_large = file.length > _LONG_BYTES
-        self._header: VideoHeader = file.run(read_video_header, take=next, is_long=self._is_large)
+        reading = file.length / _BYTES_A_SECOND
+        self._header: VideoHeader = file.run(read_video_header, take=next, work_seconds=reading)
         self._sound: Sound | None = None
         width, height = self._header.size
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
@@ -142,7 +145,7 @@ class Video:
             take=take_frames,
             pixels=pixels,
             reuse=False,  # the process then ends, which gives back its memory
-            is_long=self._is_large or pixels > _LONG_PIXELS,
+            work_seconds=self._file.length / _BYTES_A_SECOND + pixels / _PIXELS_A_SECOND,
         )
 
     def sound(self) -> Sound:

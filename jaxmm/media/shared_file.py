@@ -25,6 +25,7 @@ _FILE_SECONDS = 20.0
 _BYTE_SECONDS = 1e-6  # more for each byte of the file
 _PIXEL_SECONDS = 2e-7  # and for each pixel that is decoded or written
 _MOST_SECONDS = 1200.0
+_LONG_SECONDS = 0.5
 _OFFER_SECONDS = 0.02
 _last_offer = 0.0  # in a child
 
@@ -99,12 +100,14 @@ class SharedFile:
         take: Callable[[Answers], T],
         pixels: int = 0,
         reuse: bool = True,
-        is_long: bool = False,
+        work_seconds: float = 0,
     ) -> T:
         """Calls a decoder's function with the file's length, and gives its answers to `take`.
 
-        Others may have their turn before it starts, and if it `is_long`, between its answers.
+        Others may have their turn before it starts. If `work_seconds`, a guess at its time, is
+        long, they also may between its answers.
         """
+        is_long = work_seconds > _LONG_SECONDS
         seconds = _FILE_SECONDS + _BYTE_SECONDS * self.length + _PIXEL_SECONDS * pixels
 
         def job(child: Child) -> T:
@@ -112,7 +115,7 @@ class SharedFile:
             return take(self._answers(child, file, is_long))
 
         pause()
-        with long_job() if is_long else nullcontext(), self._open() as file:
+        with long_job(work_seconds) if is_long else nullcontext(), self._open() as file:
             return self._decoders.run(self.noun, job, reuse=reuse)
 
     def _is_discarded(self) -> bool:

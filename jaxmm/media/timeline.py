@@ -9,6 +9,7 @@ import numpy as np
 _JITTER_SECONDS = 0.025
 _LAST_FRAME_SLACK_SECONDS = 0.1  # writers are careless about how long the last frame lasts
 _LAST_FRAME_SECONDS = 1  # for which an uneven video's last frame stays, if the others last as long
+_ROUNDING_SECONDS = 0.0005  # many files store their times in whole milliseconds
 _UNEVEN_FPS = (10, 60)  # the bounds of the even rate at which an uneven video is played
 
 
@@ -91,7 +92,6 @@ def playback(shown: np.ndarray, last_ticks: int, tick: float, stated_fps: float 
     fps = round(min(max(1 / gaps.min(), least), max(most, 1 / period)))
     # A player leaves the last frame on screen, however briefly the file says that it lasts.
     last_seconds = max(last_ticks * tick, min(np.median(gaps), _LAST_FRAME_SECONDS))
-    # A tick is a rounded time, so a frame may start a little after the moment that it stands for.
-    firsts = np.ceil((times - min(tick / 2, 0.001)) * fps)
+    firsts = np.ceil((times - _ROUNDING_SECONDS) * fps)
     frames = max(int(firsts[-1]) + 1, math.floor((times[-1] + last_seconds) * fps + 0.5))
     return Playback(shown[np.searchsorted(firsts, np.arange(frames), side="right") - 1], fps)

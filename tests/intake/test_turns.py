@@ -24,6 +24,10 @@ LONG_WORK = {
     "video": (clips.video(clips.numbered_frames(50)), lambda video: numbers_at(video, range(50))),
     "audio": (clips.wav(clips.chirps(9)), lambda sound: sound.decode(clips.RATE)),
     "file": (PDF, lambda pdf: [pdf.page(0).decode() for _ in range(3)]),
+    "image": (
+        encoded(noise(20, 20), "TIFF", save_all=True, append_images=[noise(20, 20)]),
+        lambda tiff: tiff.page(1).decode(),
+    ),
 }
 
 
@@ -38,15 +42,15 @@ def workers(monkeypatch):
     monkeypatch.setattr("jaxmm.isolation.turns._TURN_SECONDS", 0)
     monkeypatch.setattr("jaxmm.isolation.turns._MOST_YIELDED_SECONDS", 0)
     monkeypatch.setattr("jaxmm.isolation.turns._MOST_OVERDUE", 0)
-    monkeypatch.setattr("jaxmm.media.clip._LONG_PIXELS", 0)
-    monkeypatch.setattr("jaxmm.media.clip._LONG_SOUND_SECONDS", 0)
+    monkeypatch.setattr("jaxmm.media.shared_file._LONG_SECONDS", 0)
+    monkeypatch.setattr("jaxmm.intake.workers._THREADS", 2)
     workers = Workers(Fetcher([], None), Backlog(None))
     yield workers
     workers.close()
 
 
 @pytest.mark.parametrize("kind", LONG_WORK)
-def test_a_pdf_is_drawn_while_two_endless_requests_go_on(workers, kind):
+def test_a_pdf_and_an_image_are_served_while_two_endless_requests_go_on(workers, kind):
     source, decode = LONG_WORK[kind]
     begun, may_end = threading.Semaphore(0), threading.Event()
 
@@ -62,6 +66,7 @@ def test_a_pdf_is_drawn_while_two_endless_requests_go_on(workers, kind):
     try:
         assert begun.acquire(timeout=60) and begun.acquire(timeout=60)
         assert workers.submit(asking("file", PDF), draw, decodes=True).result(60) == (56, 56)
+        assert workers.submit(asking("image", noise(9, 9)), len, decodes=True).result(60)
         assert not any(other.done() for other in others)
     finally:
         may_end.set()
@@ -104,22 +109,24 @@ def test_work_that_cannot_pause_does_not_keep_the_turn():
         assert pool.submit(work).result(60) == "done"
 
 
-def test_only_so_many_long_jobs_are_under_way_and_one_that_waits_can_be_cancelled():
+def test_a_long_job_waits_only_for_others_as_long_and_can_be_cancelled_meanwhile():
     turns = Turns(at_once=2, long_jobs=1)
-    waits, cancelled = threading.Event(), threading.Event()
+    cancelled = threading.Event()
 
-    def long_work():
-        with turns.taking(lambda: waits.set() or cancelled.is_set()), long_job():
+    def work(seconds, is_cancelled=never):
+        with turns.taking(is_cancelled), long_job(seconds):
             return "done"
 
-    with ThreadPoolExecutor(1) as pool:
-        with turns.taking(never), long_job():
-            second = pool.submit(long_work)
-            assert waits.wait(60)
+    with ThreadPoolExecutor(2) as pool:
+        with turns.taking(never), long_job(600):
+            as_long = pool.submit(work, 600, cancelled.is_set)
+            assert pool.submit(work, 2).result(60) == "done"
+            with pytest.raises(TimeoutError):
+                as_long.result(0.5)
             cancelled.set()
             with pytest.raises(CancelledError):
-                second.result(60)
-        assert pool.submit(long_work).result(60) == "done"
+                as_long.result(60)
+        assert pool.submit(work, 600).result(60) == "done"
 
 
 def test_one_call_takes_only_its_share_of_the_threads():

@@ -33,6 +33,7 @@ def played(data):
     """The time and the pixels of each frame, by one pass that skips what it cannot decode."""
     frames = []
     with av.open(io.BytesIO(data)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
         for packet in container.demux(video=0):
             with suppress(av.FFmpegError):
                 frames += packet.decode()

@@ -20,6 +20,7 @@ DAMAGEABLE = {
     "h264": {"options": B_FRAMES},
     "hevc": {"codec": "libx265", "options": {"x265-params": f"{X265}:keyint=12"}},
     "vp9": {"format": "webm", "codec": "libvpx-vp9", "options": {"g": "12"}},
+    "av1": {"codec": "libsvtav1", "options": {"g": "12", "svtav1-params": "lp=1"}},
     "mjpeg": {"format": "mov", "codec": "mjpeg", "pixels": "yuvj420p"},
 }
 COLOURS = np.array(
