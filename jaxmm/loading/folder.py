@@ -184,13 +184,14 @@ class ModelFolder:
         return self._base.weight_files()
 
     def all_weights_at_hand(self) -> list[Path]:
-        """A converted checkpoint's too, and any adapter's files. Empty if the base has none."""
+        """A converted checkpoint's too, and any adapter's files. Empty until all are here."""
         converted = sorted(file for file in self.path.glob("weights/**/*") if file.is_file())
         files = converted if self._base.has(MANIFEST) else self.weights_at_hand()
-        if files and self.adapter:
-            names = ADAPTER_CONFIG, _ADAPTER_WEIGHTS
-            files += [self.adapter.path / name for name in names if self.adapter.has(name)]
-        return files
+        if not files or not self.adapter:
+            return files
+        if not self.adapter.has(_ADAPTER_WEIGHTS):
+            return []
+        return [*files, self.adapter.path / ADAPTER_CONFIG, self.adapter.path / _ADAPTER_WEIGHTS]
 
     @property
     def has_weights_beside_its_adapter(self) -> bool:
@@ -256,7 +257,7 @@ class ModelFolder:
             raise ModelError(f"--adapter {adapter.name} has no {ADAPTER_CONFIG}.")
         if self.adapter and self.adapter.path.resolve() != adapter.path.resolve():
             raise SettingsError(f"{self.name} has an adapter of its own, and only one is merged.")
-        return adapter
+        return self.adapter or adapter
 
 
 def read_template(path: Path) -> str:
@@ -276,7 +277,8 @@ def _base_of(adapter: Files) -> Files:
     try:
         if not isinstance(name, str) or not name:
             raise ModelError("Its config names no base.")
-        return _open(name, config.get("revision"))
+        base = _open(name, config.get("revision"))
+        return adapter if base.path.resolve() == adapter.path.resolve() else base
     except ModelError as error:
         raise ModelError(
             f"{adapter.name} is an adapter, whose base was not found. {str(error).rstrip('.')}. "
