@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.isolation.children import is_shortage, shortage_as_overload
 from jaxmm.media import png
+from jaxmm.media.colour import note_coding
 from jaxmm.media.lazy import LazyImage
 from jaxmm.media.rgb import to_rgb
 
@@ -26,6 +27,11 @@ SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _LEAST_DPI = 50
 _LEAST_STRETCH = 1.02
 _MOST_STRETCH = 4.5
+_FAX_DPI_ACROSS = 200, 203, 204
+_FAX_DPI_DOWN = 98, 100, 196, 391, 392, 400
+_TIFF_CM = 3
+_CM_AN_INCH = 2.54
+_TAG = ExifTags.Base
 _STRIP_PIXELS = 40_000  # a strip fits in a socket's buffer, and neither side holds a second copy
 
 type Formats = tuple[str, ...]
@@ -102,6 +108,7 @@ def decode_lazy(formats: Formats, file: File, lazy: LazyImage) -> Pixels:
         if image is None:
             yield None
             return
+        note_coding(image, file.data)
         image.load()
         yield from _strips(to_rgb(image))
 
@@ -114,15 +121,30 @@ def check_size(image: Image.Image, header_size: tuple[int, int]) -> None:
 def square_size(image: Image.Image) -> tuple[int, int]:
     """A fax has fewer dots an inch down its page than across it, and is stretched to match."""
     width, height = image.size
-    # An image that is not straight from its file keeps the file's `dpi`, even if it was resized.
-    across, down = map(float, image.info.get("dpi", (0, 0)) if image.format else (0, 0))
-    if getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation) in SIDEWAYS:
-        across, down = down, across  # Pillow has turned the TIFF, but not these
+    across, down = _resolutions(image)
     if not _LEAST_DPI <= min(across, down) < max(across, down) / _LEAST_STRETCH:
         return width, height
     if max(across, down) > _MOST_STRETCH * min(across, down):
         return width, height
     return round(width * max(1, down / across)), round(height * max(1, across / down))
+
+
+def _resolutions(image: Image.Image) -> tuple[float, float]:
+    """Dots an inch across and down, or zeros where they say nothing about its shape."""
+    if image.format == "TIFF":
+        # Its `info` keeps an earlier page's, and has none without a unit.
+        tags: Any = getattr(image, "tag_v2", {})
+        factor = _CM_AN_INCH if tags.get(_TAG.ResolutionUnit) == _TIFF_CM else 1
+        across, down = (
+            factor * float(tags.get(t, 0)) for t in (_TAG.XResolution, _TAG.YResolution)
+        )
+        # Pillow has turned the TIFF, but not these.
+        return (down, across) if tags.get(_TAG.Orientation) in SIDEWAYS else (across, down)
+    # An image that is not straight from its file keeps the file's `dpi`, even if it was resized.
+    across, down = map(float, image.info.get("dpi", (0, 0)) if image.format else (0, 0))
+    # Viewers ignore the resolutions of other formats, so writers are careless with them.
+    is_fax = round(across) in _FAX_DPI_ACROSS and round(down) in _FAX_DPI_DOWN
+    return (across, down) if is_fax else (0, 0)
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -131,7 +153,7 @@ def orientation_of(image: Image.Image) -> int:
         return 1
     try:
         # PNG's own getexif() would decode the whole picture to look behind it.
-        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        value = Image.Image.getexif(image).get(_TAG.Orientation)
         return int(value) if value is not None and value in range(1, 9) else 1
     except Exception as error:
         if is_shortage(error):
@@ -164,13 +186,15 @@ def _open(formats: Formats, file: File) -> Image.Image:
     file.apply_settings()
     data = png.trimmed(file.data) if file.data.startswith(png.SIGNATURE) else file.data
     try:
-        return Image.open(io.BytesIO(data), formats=formats)
+        image = Image.open(io.BytesIO(data), formats=formats)
     except UnidentifiedImageError:
         if _HEIF_BRAND.fullmatch(data[4:12]) and "HEIF" not in formats:
             raise RequestError(
                 "a HEIC image needs the package pillow-heif, which is not installed"
             ) from None
         raise
+    note_coding(image, data)
+    return image
 
 
 def _strips(image: Image.Image) -> Pixels:

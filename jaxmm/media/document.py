@@ -24,26 +24,28 @@ class Pdf:
     def __init__(self, source: Any) -> None:
         self._file = SharedFile(source, "PDF", _decoders)
         self._key = uuid4().hex
-        self._sizes = self._file.run(document_decoder.read_page_sizes, self._key, take=next)
-        if not self._sizes:
+        self._headers = self._file.run(document_decoder.read_page_headers, self._key, take=next)
+        if not self._headers:
             raise RequestError("the PDF has no pages")
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._headers)
 
     def page(self, index: int) -> "Page":
-        width, height, unit = self._sizes[index]
+        width, height, unit, _ = self._headers[index]
         return Page(self, index, (width * unit, height * unit))
 
     def render(self, index: int, scale: float) -> Image.Image:
         """`scale` is in pixels a point."""
-        width, height, unit = self._sizes[index]
+        width, height, unit, object_number = self._headers[index]
         scale *= unit
         pixels = int(width * height * scale**2)
         if pixels > MAX_PIXELS:
             raise RequestError(f"the page would be {pixels:,} pixels; the limit is {MAX_PIXELS:,}")
         render = document_decoder.render_page
-        size, data = self._file.run(render, self._key, index, scale, take=next, pixels=pixels)
+        size, data = self._file.run(
+            render, self._key, index, object_number, scale, take=next, pixels=pixels
+        )
         return Image.frombytes("RGB", size, data)
 
     def discard(self) -> None:

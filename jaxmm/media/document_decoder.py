@@ -12,7 +12,8 @@ from PIL import Image
 
 from jaxmm.errors import RequestError
 from jaxmm.media.decoder import MAX_PIXELS
-from jaxmm.media.page_faults import check_page, fails_to_inflate
+from jaxmm.media.page_contents import has_damaged_contents
+from jaxmm.media.page_faults import check_page
 from jaxmm.media.shared_file import ParentsFile
 
 MAX_PAGES = 100_000
@@ -23,12 +24,13 @@ _MOST_POINTS_A_UNIT = 75_000  # as in Acrobat
 type Pixels = tuple[tuple[int, int], bytes]  # a size, and RGB
 
 
-class PageSize(NamedTuple):
-    """Upright. A page that cannot be found has a size of 0."""
+class PageHeader(NamedTuple):
+    """Its size is upright. A page that cannot be found has a size of 0."""
 
     width: float
     height: float
     points_a_unit: float = 1
+    object_number: int | None = None  # None if only PDFium can make sense of the file
 
 
 @dataclass
@@ -40,6 +42,7 @@ class State:
     missing_package: str | None = None
     key: str = ""
     pdf: Any = None
+    reader: Any = None  # pypdf's, of the same file
     uses: int = 0
 
 
@@ -54,7 +57,7 @@ def set_up() -> State:
         return State(missing_package=error.name)
 
 
-def read_page_sizes(state: State, length: int, key: str) -> list[PageSize]:
+def read_page_headers(state: State, length: int, key: str) -> list[PageHeader]:
     with _opened(state, length, key) as pdf:
         check_count(len(pdf))
         if pdf.get_formtype() == state.pdfium.raw.FORMTYPE_XFA_FULL:
@@ -63,20 +66,23 @@ def read_page_sizes(state: State, length: int, key: str) -> list[PageSize]:
                 "it to a PDF from one of them"
             )
         sizes = [_size_of(state, pdf, index) for index in range(len(pdf))]
-    units = _user_units(state, length)
-    if len(units) != len(sizes):
-        return sizes
-    return [size._replace(points_a_unit=unit) for size, unit in zip(sizes, units, strict=True)]
+    with suppress(Exception):  # damaged files make pypdf raise nearly anything
+        return [
+            PageHeader(*size, _points_a_unit(page), page.indirect_reference.idnum)
+            for size, page in zip(sizes, _reader(state, length).pages, strict=True)
+        ]
+    return [PageHeader(*size) for size in sizes]
 
 
-def render_page(state: State, length: int, key: str, index: int, scale: float) -> Pixels:
+def render_page(
+    state: State, length: int, key: str, index: int, object_number: int | None, scale: float
+) -> Pixels:
     """`scale` is in pixels a unit."""
     with _opened(state, length, key) as pdf:
         page = pdf[index]
         try:
             check_page(state.pdfium, page)
-            is_blank = next(page.get_objects(), None) is None
-            if is_blank and _has_damaged_contents(state, length, index):
+            if object_number and has_damaged_contents(state.reader, object_number):
                 raise RequestError("the page's contents are damaged, so it cannot be drawn")
             image = page.render(scale, rev_byteorder=True).to_pil().convert("RGB")
         finally:
@@ -89,38 +95,24 @@ def check_count(pages: int) -> None:
         raise RequestError(f"it has {pages:,} pages; the limit is {MAX_PAGES:,}")
 
 
-def _size_of(state: State, pdf: Any, index: int) -> PageSize:
+def _size_of(state: State, pdf: Any, index: int) -> tuple[float, float]:
     try:
-        return PageSize(*pdf.get_page_size(index))
+        return pdf.get_page_size(index)
     except state.pdfium.PdfiumError:
-        return PageSize(0, 0)
+        return 0, 0
 
 
-def _user_units(state: State, length: int) -> list[float]:
-    """Each page's, which PDFium ignores. Empty for a file that only PDFium can make sense of."""
-    with suppress(Exception):  # damaged files make it raise nearly anything
-        units = [float(page.user_unit) for page in _parsed(state, length).pages]
-        return [unit if 0 < unit <= _MOST_POINTS_A_UNIT else 1 for unit in units]
-    return []
+def _points_a_unit(page: Any) -> float:
+    """PDFium ignores it."""
+    unit = float(page.user_unit)
+    return unit if 0 < unit <= _MOST_POINTS_A_UNIT else 1
 
 
-def _has_damaged_contents(state: State, length: int, index: int) -> bool:
+def _reader(state: State, length: int) -> Any:
+    """None for a file that only PDFium can make sense of."""
     with suppress(Exception):
-        contents = _parsed(state, length).pages[index]["/Contents"]
-        streams = (
-            [each.get_object() for each in contents] if isinstance(contents, list) else [contents]
-        )
-        # pypdf would mend the damage, and has no public name for a stream's stored bytes.
-        return any(
-            fails_to_inflate(stream._data)
-            for stream in streams
-            if stream.get("/Filter") in ("/FlateDecode", ["/FlateDecode"])
-        )
-    return False
-
-
-def _parsed(state: State, length: int) -> Any:
-    return state.pypdf.PdfReader(io.BufferedReader(ParentsFile(length), READ_BYTES))
+        return state.pypdf.PdfReader(io.BufferedReader(ParentsFile(length), READ_BYTES))
+    return None
 
 
 @contextmanager
@@ -138,6 +130,7 @@ def _opened(state: State, length: int, key: str) -> Iterator[Any]:
                 state.pdf.close()
             state.pdf = pdfium.PdfDocument(io.BufferedReader(ParentsFile(length), READ_BYTES))
             state.pdf.init_forms()  # or the values in a form's fields would not be drawn
+            state.reader = _reader(state, length)
             state.key = key
             state.uses = 0
         state.uses += 1

@@ -9,11 +9,15 @@ from jaxmm.errors import RequestError
 
 _LAST_LATIN = 0x24F  # up to here, PDFium has fonts of its own
 _MOST_MISSING = 0.1  # of a font's letters; a few fail to be looked up, though they are drawn
+_JPEG_SCAN = b"\xff\xda"
 _JPEG_END = b"\xff\xd9"
 _JPEG_DAMAGE = re.compile("premature end of data|bad (Huffman|arithmetic) code|instead of RST")
 _JPEG_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd")
 _MOST_LEFT_OVER = 64  # some writers leave a few bytes
+_ZEROED_BLOCK = bytes(256)
 _INFLATED_AT_ONCE = 2**16
+_ZLIB_HEADER_BYTES = 2
+_FLUSHED = b"\0\0\xff\xff"
 
 
 def check_page(pdfium: Any, page: Any) -> None:
@@ -24,20 +28,27 @@ def check_page(pdfium: Any, page: Any) -> None:
     if font is not None:
         raise RequestError(
             f"the page's text is in the font {font!r:.60}, which the PDF does not embed, and no "
-            "installed font has its letters. Install Noto's fonts, such as the package "
-            "fonts-noto-cjk for Chinese, Japanese and Korean, or embed the font"
+            "installed font has its letters. Embed the font, or install Noto's: the package "
+            "fonts-noto-cjk for Chinese, Japanese and Korean, and fonts-noto-core for the rest"
         )
 
 
 def fails_to_inflate(data: bytes) -> bool:
-    """A missing checksum is no fault: some writers leave it out."""
-    inflater = zlib.decompressobj()
+    """Some writers leave out the checksum, write it as zeros, or only flush the last block."""
+    if not data.strip():
+        return False
+    inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+    checksum = zlib.adler32(b"")
     try:
-        for start in range(0, len(data), _INFLATED_AT_ONCE):
-            inflater.decompress(data[start : start + _INFLATED_AT_ONCE])
+        for start in range(_ZLIB_HEADER_BYTES, len(data), _INFLATED_AT_ONCE):
+            inflated = inflater.decompress(data[start : start + _INFLATED_AT_ONCE])
+            checksum = zlib.adler32(inflated, checksum)
     except zlib.error:
         return True
-    return False
+    if not inflater.eof:
+        return not data.rstrip(b"\r\n").endswith(_FLUSHED)
+    stated = inflater.unused_data[:4]
+    return len(stated) == 4 and int.from_bytes(stated) not in (0, checksum)
 
 
 def _is_damaged(pdfium: Any, image: Any) -> bool:
@@ -61,6 +72,9 @@ def _is_damaged_jpeg(data: bytes) -> bool:
     try:
         simplejpeg.decode_jpeg(body + _JPEG_END, min_height=1, min_width=1, strict=True)
     except ValueError as warning:
+        last_scan = body.rpartition(_JPEG_SCAN)[2].partition(_JPEG_END)[0].rstrip(b"\0")
+        if _ZEROED_BLOCK in last_scan and "Corrupt JPEG data" in str(warning):
+            return True
         if left_over := _JPEG_LEFT_OVER.search(str(warning)):
             is_padding = not body[-int(left_over[1]) :].strip(b"\0\xff")
             return int(left_over[1]) > _MOST_LEFT_OVER and not is_padding

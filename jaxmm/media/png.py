@@ -43,6 +43,16 @@ def trimmed(data: bytes) -> bytes:
     return b"".join([SIGNATURE, *header, *needed.values(), *kept[1:]])
 
 
+def coding(data: bytes) -> bytes:
+    """The numbers of its primaries and its transfer function, if it has a cICP chunk."""
+    for chunk in _chunks(data):
+        if chunk[_KIND] == b"cICP":
+            return bytes(chunk[_CONTENT][:2])
+        if chunk[_KIND] == b"IDAT":
+            break
+    return b""
+
+
 def _chunks(data: bytes) -> Iterator[memoryview]:
     """The chunks up to the end mark. The last may be cut short."""
     rest = memoryview(data)[len(SIGNATURE) :]

@@ -11,7 +11,7 @@ _LEVEL_STEPS = {"L;2": 85, "L;4": 17}  # by which Pillow widens a PNG's levels
 def to_rgb(image: Image.Image) -> Image.Image:
     _match_colour_key(image)
     image.load()
-    profile = image.info.get("icc_profile")
+    info = image.info
     stored_mode = image.mode
     if image.mode.startswith(("I", "F")):  # which convert() would clip at 255
         image = _to_8_bits(image)
@@ -19,7 +19,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         straight = image.convert("LA") if image.mode == "La" else image
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, straight.convert("RGBA"))
-    return in_srgb(image, profile, stored_mode)
+    return in_srgb(image, info, stored_mode)
 
 
 def _match_colour_key(image: Image.Image) -> None:

@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, TiffImagePlugin
 
+from jaxmm.errors import RequestError
 from jaxmm.media.decoder import decoding, square_size
 from jaxmm.media.document_decoder import READ_BYTES, Pixels, check_count
 from jaxmm.media.rgb import to_rgb
 from jaxmm.media.shared_file import ParentsFile
 
 _THUMBNAIL_OR_MASK = 0b101
+_OLD_THUMBNAIL = 2
 _TAG = ExifTags.Base
 # The tags that say where a page's data lie, each with the tag of their lengths.
 _DATA_TAGS = {
@@ -33,13 +35,23 @@ class Directory(NamedTuple):
 def read_pages(_: object, length: int) -> list[Directory]:
     with decoding():
         tiff: Any = Image.open(io.BufferedReader(ParentsFile(length), READ_BYTES), formats=["TIFF"])
-        check_count(tiff.n_frames)
-        pages = []
-        for number in range(tiff.n_frames):
-            tiff.seek(number)
-            if number == 0 or not tiff.tag_v2.get(_TAG.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
-                pages.append(Directory(tiff.tag_v2.offset, square_size(tiff)))
+        pages = [Directory(tiff.tag_v2.offset, square_size(tiff))]
+        try:
+            while tiff.tag_v2.next:
+                tiff.seek(tiff.tell() + 1)
+                check_count(tiff.tell() + 1)
+                if _is_page(tiff.tag_v2):
+                    pages.append(Directory(tiff.tag_v2.offset, square_size(tiff)))
+        except (EOFError, OSError, SyntaxError, TypeError, KeyError):
+            raise RequestError(
+                f"the TIFF is damaged or cut short after page {len(pages)}"
+            ) from None
         return pages
+
+
+def _is_page(tags: Any) -> bool:
+    is_thumbnail = tags.get(_TAG.SubfileType) == _OLD_THUMBNAIL
+    return not is_thumbnail and not tags.get(_TAG.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
 
 
 def decode_page(_: object, length: int, page: Directory) -> Pixels:

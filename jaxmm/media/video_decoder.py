@@ -20,9 +20,9 @@ from PIL import Image
 
 from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.media.clip_decoder import Damage, opened, packets_of
-from jaxmm.media.frame_colour import srgb_of
 from jaxmm.media.frame_shape import Resizing, shown_size
 from jaxmm.media.video_header import VideoHeader, video_stream
+from jaxmm.media.wide_colour import srgb_of_frame
 
 
 class FrameRequest(NamedTuple):
@@ -208,7 +208,7 @@ class _Reader:
             self._is_tried[number] = True
             self._is_awaited[number] = kind is not _Pass.NEEDED
         try:
-            return codec.decode(packet)
+            pictures = codec.decode(packet)
         except MemoryError:
             raise
         except self._av.FFmpegError:
@@ -217,12 +217,16 @@ class _Reader:
             if number is not None:
                 self._damaged.add(number)
             return []
+        # AV1's decoder takes a packet of zeros for padding, and reports nothing.
+        if number is not None and not pictures and not any(memoryview(packet)):
+            self._damaged.add(number)
+        return pictures
 
 
 def _pixels(frame: _Frame, request: FrameRequest) -> bytes:
     header, _, resizing = request
     enough_pixels = 2 * math.prod(resizing.sizes[-1])
-    image = Image.fromarray(srgb_of(frame.picture, enough_pixels))
+    image = Image.fromarray(srgb_of_frame(frame.picture, enough_pixels))
     if header.upright is not None:
         image = image.transpose(header.upright)
     has_changed = frame.codec_stretch != header.codec_stretch  # as between a broadcast's programmes

@@ -275,7 +275,7 @@ def test_a_link_that_cannot_be_followed_is_skipped(tmp_path):
     assert list(Files(tmp_path, "", {}).items()) == [Skipped("long", "File name too long")]
 
 
-@pytest.mark.parametrize("job", ["read_page_sizes", "render_page"])
+@pytest.mark.parametrize("job", ["read_page_headers", "render_page"])
 def test_a_killed_decoder_fails_that_document_alone(tmp_path, monkeypatch, job):
     folder = fill(tmp_path / "in", {"a.pdf": pdf_of("a")})
     monkeypatch.setattr(document_decoder, job, faults.be_killed)

@@ -1,12 +1,13 @@
 """Images and pages arrive with the colours and the shape that a person sees, or are refused."""
 
 import io
+import re
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageDraw
+from PIL import Image, ImageCms, ImageDraw, PngImagePlugin
 
 from jaxmm import RequestError
 from jaxmm.chat.messages import RawPrompt, parse_prompt
@@ -16,6 +17,7 @@ from jaxmm.params import PromptOptions
 from tests.documents import in_a_font_not_embedded, pdf_drawing, scan_of, stream
 from tests.intake.test_clips import builder_of, content_of, showing
 from tests.media.test_picture import pixels
+from tests.media.test_video_frames import pq
 from tests.support import DATA, build, encoded, noise
 
 # The primaries' XYZ under D50, a row each for X, Y and Z, from ISO 22028-2 and IEC 61966-2-1.
@@ -55,6 +57,32 @@ def test_a_wide_profile_is_converted_to_srgb(format):
     lazy, converted = Image.open(io.BytesIO(data)), Image.open(io.BytesIO(data)).convert("RGB")
     for source in (data, lazy, converted):
         np.testing.assert_allclose(pixels(source)[9, 9], RED, atol=4)
+
+
+def coded(image, format, primaries, transfer):
+    """A file that states its colours by the numbers of ITU-T H.273."""
+    if format == "PNG":
+        chunks = PngImagePlugin.PngInfo()
+        chunks.add(b"cICP", bytes([primaries, transfer, 0, 1]))
+        return encoded(image, pnginfo=chunks)
+    if format == "AVIF":
+        stated = struct.pack(">8sHH", b"colrnclx", primaries, transfer)
+        return re.sub(rb"(?s)colrnclx....", lambda _: stated, encoded(image, "AVIF", quality=100))
+    file = io.BytesIO()
+    options = {"color_primaries": primaries, "transfer_characteristics": transfer, "quality": 100}
+    pytest.importorskip("pillow_heif").from_pillow(image).save(file, **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("format", ["PNG", "AVIF", "HEIF"])
+def test_an_hdr_still_is_converted_to_srgb(format):
+    to_bt2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
+    stored = np.rint(255 * pq(203 * (to_bt2020 @ linear(RED))))
+    image = Image.new("RGB", (64, 64), tuple(stored.astype(int).tolist()))
+    # In 8 bits, one level of PQ is about 5% of the light.
+    converted = pixels(coded(image, format, 9, 16))[9, 9]
+    np.testing.assert_allclose(linear(converted), linear(RED), atol=0.03)
+    np.testing.assert_allclose(pixels(coded(image, format, 1, 13))[9, 9], stored, atol=2)
 
 
 def test_a_grey_profile_is_converted_too():
@@ -102,7 +130,25 @@ def test_a_fax_has_the_pages_own_shape(kind):
 def test_a_fax_that_was_resized_or_a_nonsense_resolution_is_left_alone():
     resized = Image.open(io.BytesIO(encoded(fax(), "TIFF", dpi=(204, 98)))).resize((85, 110))
     assert pixels(resized).shape == (110, 85, 3)
-    assert pixels(encoded(noise(9, 9), "JPEG", dpi=(72, 1))).shape == (9, 9, 3)
+    assert pixels(encoded(noise(9, 9), "TIFF", dpi=(72, 1))).shape == (9, 9, 3)
+    assert pixels(encoded(noise(9, 9), "JPEG", dpi=(72, 96))).shape == (9, 9, 3)
+
+
+def test_each_page_of_a_tiff_has_its_own_resolutions():
+    without_unit = noise(40, 20)
+    without_unit.encoderinfo = {"dpi": None, "tiffinfo": {282: 300, 283: 100, 296: 1}}
+    plain = noise(40, 20)
+    plain.encoderinfo = {"dpi": None}
+    tiff = Tiff(tiff_of([noise(40, 20), without_unit, plain], dpi=(200, 100)))
+    assert [tiff.page(index).size for index in range(3)] == [(40, 40), (40, 60), (40, 20)]
+
+
+def test_a_tiff_that_is_cut_between_its_pages_says_where():
+    data = tiff_of([noise(40, 20, seed) for seed in range(3)])
+    third = Image.open(io.BytesIO(data))
+    third.seek(2)
+    with pytest.raises(RequestError, match="cut short after page 2"):
+        Tiff(data[: third.tag_v2.offset])
 
 
 def tiff_of(images, **options):
@@ -167,6 +213,11 @@ def zeroed(data, start, count=2048):
     return data[:start] + bytes(count) + data[start + count :]
 
 
+def only_flushed(data):
+    deflater = zlib.compressobj()
+    return deflater.compress(data) + deflater.flush(zlib.Z_SYNC_FLUSH)
+
+
 SCAN = noise(50, 50).resize((600, 600))
 JPEG = encoded(SCAN, "JPEG")
 PROGRESSIVE = encoded(SCAN, "JPEG", progressive=True)
@@ -182,8 +233,10 @@ FLATE = zlib.compress(SCAN.tobytes())
         (zeroed(PROGRESSIVE, len(PROGRESSIVE) // 2), "DCTDecode"),
         (JPEG[: len(JPEG) // 2], "DCTDecode"),
         (zeroed(FLATE, len(FLATE) // 2), "FlateDecode"),
+        (FLATE[: len(FLATE) // 2], "FlateDecode"),
+        (zeroed(JPEG, len(JPEG) - 3000, 512), "DCTDecode"),
     ],
-    ids=["header", "tables", "pixels", "progressive", "cut short", "Flate"],
+    ids=["header", "tables", "pixels", "progressive", "cut short", "Flate", "cut Flate", "late"],
 )
 def test_a_damaged_scan_is_an_error(data, kind):
     with pytest.raises(RequestError, match="an image on the page is damaged"):
@@ -197,8 +250,10 @@ def test_a_damaged_scan_is_an_error(data, kind):
         (JPEG[:-2] + bytes(500) + JPEG[-2:], "DCTDecode"),
         (JPEG + bytes(500), "DCTDecode"),
         (FLATE[:-4], "FlateDecode"),
+        (FLATE[:-4] + bytes(4), "FlateDecode"),
+        (only_flushed(SCAN.tobytes()), "FlateDecode"),
     ],
-    ids=["no end mark", "padded", "padded after", "no checksum"],
+    ids=["no end mark", "padded", "padded after", "no checksum", "zero checksum", "no last block"],
 )
 def test_a_sloppy_scan_is_drawn(data, kind):
     drawn = Pdf(scan_of(data, SCAN.size, kind)).page(0).at_dpi(72)
@@ -213,6 +268,33 @@ def test_damaged_contents_are_an_error_and_an_empty_page_is_not():
     )
     with pytest.raises(RequestError, match="contents are damaged"):
         Pdf(damaged).page(0).decode()
+
+
+SQUARES = zlib.compress(" ".join(f"{n % 97} {n // 97} 1 1 re f" for n in range(5000)).encode())
+FORM = "/Subtype /Form /BBox [0 0 99 99] /Filter /FlateDecode "
+
+
+def with_contents(references, data):
+    """Object 3 is a form with these data, and object 5 draws a square and then that form."""
+    pdf = pdf_drawing(["0 0 9 9 re f /F Do"], resource=stream(FORM, data.decode("latin-1")))
+    return pdf.replace(b"/Contents 5 0 R", b"/Contents " + references)
+
+
+@pytest.mark.parametrize("references", [b"3 0 R", b"5 0 R"], ids=["contents", "form"])
+def test_contents_that_are_damaged_partway_are_an_error(references):
+    whole = Pdf(with_contents(references, SQUARES)).page(0).at_dpi(72)
+    assert dark_extent(whole) == (97, 52)
+    middle = len(SQUARES) // 2
+    for data in (zeroed(SQUARES, middle, 512), SQUARES[:middle]):
+        with pytest.raises(RequestError, match="contents are damaged"):
+            Pdf(with_contents(references, data)).page(0).decode()
+
+
+@pytest.mark.parametrize("number", [3, 5], ids=["image", "contents"])
+def test_a_page_that_has_lost_an_object_is_an_error(number):
+    pdf = scan_of(JPEG, SCAN.size)
+    with pytest.raises(RequestError, match="contents are damaged"):
+        Pdf(zeroed(pdf, pdf.index(b"\n%d 0 obj" % number), 20)).page(0).decode()
 
 
 @pytest.mark.parametrize(

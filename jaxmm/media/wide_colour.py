@@ -1,15 +1,15 @@
-"""Turns a video's frames into sRGB, from HDR and from wide gamuts too.
+"""Turns HDR and wide gamuts into sRGB, for a video's frames and for stills.
 
 FFmpeg undoes a frame's YUV matrix and range. Its own tone mapping is not used: swscale takes over
 ten seconds to build its table for each clip, and PyAV's build has no zscale or libplacebo.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# FFmpeg numbers transfer functions and primaries as ITU-T H.273 does.
+# Transfer functions and primaries, as ITU-T H.273 numbers them.
 _PQ = 16
 _HLG = 18
 _BT2020 = 9
@@ -28,29 +28,46 @@ _LEVELS = 2**16
 _ROWS_AT_ONCE = 64  # which keeps the floats small
 
 
-def srgb_of(frame: Any, enough_pixels: int) -> np.ndarray:
-    """uint8[height, width, 3]. A frame that needs work is first reduced to `enough_pixels`."""
-    transfer = int(frame.color_trc)
-    primaries = int(frame.color_primaries)
-    is_hdr = transfer in (_PQ, _HLG)
-    if is_hdr and primaries == _UNSPECIFIED:
-        primaries = _BT2020
-    if not is_hdr and primaries not in _TO_SRGB_PRIMARIES:
-        return frame.to_ndarray(format="rgb24")
+class Coding(NamedTuple):
+    primaries: int
+    transfer: int
 
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in (_PQ, _HLG)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.is_hdr or self.primaries in _TO_SRGB_PRIMARIES
+
+
+def srgb_of_frame(frame: Any, enough_pixels: int) -> np.ndarray:
+    """uint8[height, width, 3]. A frame that needs work is first reduced to `enough_pixels`."""
+    coding = Coding(int(frame.color_primaries), int(frame.color_trc))
+    if not coding.is_wide:
+        return frame.to_ndarray(format="rgb24")
     scale = min(1, (enough_pixels / (frame.width * frame.height)) ** 0.5)
     width, height = (max(1, round(side * scale)) for side in (frame.width, frame.height))
     signal = frame.to_ndarray(width=width, height=height, format="rgb48le", interpolation="BICUBIC")
+    return srgb_of(signal, coding)
+
+
+def srgb_of(signal: np.ndarray, coding: Coding) -> np.ndarray:
+    """From [height, width, 3] in 8 or 16 bits, to the same in 8."""
+    primaries, transfer = coding
+    if coding.is_hdr and primaries == _UNSPECIFIED:
+        primaries = _BT2020
     gamut = np.array(_TO_SRGB_PRIMARIES.get(primaries, np.eye(3)), np.float32)
+    light_of_levels = _light_of_levels(transfer, np.iinfo(signal.dtype).max + 1)
     pixels = np.empty(signal.shape, np.uint8)
-    for top in range(0, height, _ROWS_AT_ONCE):
+    for top in range(0, len(signal), _ROWS_AT_ONCE):
         rows = slice(top, top + _ROWS_AT_ONCE)
-        light = _light_of_levels(transfer)[signal[rows]]
+        light = light_of_levels[signal[rows]]
         if transfer == _HLG:  # from the scene's light to the display's
             light *= (light @ _LUMINANCE)[..., None] ** (_HLG_GAMMA - 1)
             light *= _HLG_PEAK_NITS / _WHITE_NITS
         light = light @ gamut.T
-        if is_hdr:
+        if coding.is_hdr:
             light = _compressed(light)
         levels = np.rint(light.clip(0, 1) * (_LEVELS - 1)).astype(np.uint16)
         pixels[rows] = _srgb_of_levels()[levels]
@@ -67,9 +84,9 @@ def _compressed(light: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _light_of_levels(transfer: int) -> np.ndarray:
+def _light_of_levels(transfer: int, levels: int) -> np.ndarray:
     """By ITU-R BT.2100, or else as sRGB. White is 1, but for HLG the scene's peak is."""
-    signal = np.linspace(0, 1, _LEVELS)
+    signal = np.linspace(0, 1, levels)
     if transfer == _PQ:
         root = signal ** (1 / 78.84375)
         ratio = np.maximum(root - 0.8359375, 0) / (18.8515625 - 18.6875 * root)
