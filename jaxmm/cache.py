@@ -1,4 +1,7 @@
-"""Files that save work at the next start. Losing or damaging one only costs that work."""
+"""Files that save work at the next start. Losing or damaging one only costs that work.
+
+Entries are unpickled and run, so none is read that another user could have written.
+"""
 
 import contextlib
 import hashlib
@@ -6,13 +9,14 @@ import logging
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sys
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import BinaryIO, NamedTuple
 from uuid import uuid4
 
 from jaxmm.units import GIB
@@ -37,6 +41,7 @@ _COMPILERS = (
 )
 # For each of JAX's CUDA plugins, in its order of preference, where NVIDIA's wheel puts the tools.
 _WHEEL_ROOTS = {"jax_cuda13_plugin": "nvidia/cu13", "jax_cuda12_plugin": "nvidia/cuda_nvcc"}
+_warned_roots: set[Path] = set()
 
 
 class Ptxas(NamedTuple):
@@ -85,18 +90,74 @@ def software(*sources: str) -> str:
     return f"{versions()} {tools} {digest.hexdigest()}"
 
 
-class DiskCache:
-    _unwritable: ClassVar[set[Path]] = set()  # the roots that have been warned of
+def exposure(status: os.stat_result) -> str | None:
+    """How other users could change a file or folder. Its group is the owner's own choice."""
+    if status.st_uid not in (0, os.geteuid()):
+        return "belongs to another user"
+    if status.st_mode & stat.S_IWOTH:
+        return "can be written by everyone"
+    return None
 
+
+def open_entry(path: Path) -> BinaryIO:
+    """Opens a file in one of the cache's folders. It raises OSError if others could change it."""
+    _check_folder(path.parent)
+    file = path.open("rb")
+    try:
+        # The open file is checked, because a folder could be swapped after its own check.
+        _refuse_if_exposed(path, os.fstat(file.fileno()), root=path.parent.parent)
+    except OSError:
+        file.close()
+        raise
+    return file
+
+
+def create_entry(path: Path) -> BinaryIO:
+    """Makes a new file in one of the cache's folders. No umask opens it to other users."""
+    make_folder(path.parent)
+    return os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644), "wb")
+
+
+def make_folder(folder: Path) -> None:
+    """Makes one of the cache's folders. It raises OSError if others could change it."""
+    folder.parent.mkdir(0o755, parents=True, exist_ok=True)
+    _refuse_if_exposed(folder.parent, folder.parent.stat(), root=folder.parent)
+    folder.mkdir(0o700, exist_ok=True)
+    _check_folder(folder)
+
+
+def _check_folder(folder: Path) -> None:
+    for each in (folder.parent, folder):
+        _refuse_if_exposed(each, each.stat(), root=folder.parent)
+
+
+def _refuse_if_exposed(path: Path, status: os.stat_result, root: Path) -> None:
+    if fault := exposure(status):
+        _warn_once(
+            root,
+            f"{path} {fault}, and the cache holds code. jaxmm will compile instead of reading it. "
+            "Make it yours alone, or name another folder in JAXMM_CACHE_DIR.",
+        )
+        raise PermissionError(fault)
+
+
+def _warn_once(root: Path, text: str) -> None:
+    if root not in _warned_roots:
+        _warned_roots.add(root)
+        logger.warning(text)
+
+
+class DiskCache:
     def __init__(self, kind: str) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmm"
         self.folder = Path(os.environ.get("JAXMM_CACHE_DIR") or default) / kind
 
     def read(self, key: str) -> bytes | None:
-        """None if there is no entry, or a damaged one."""
+        """None if there is no entry, a damaged one, or one that another user could have written."""
         path = self._path(key)
         try:
-            entry = path.read_bytes()
+            with open_entry(path) as file:
+                entry = file.read()
         except OSError:
             return None
         with contextlib.suppress(OSError):  # a read-only cache is still of use
@@ -107,27 +168,26 @@ class DiskCache:
     def write(self, key: str, content: bytes) -> None:
         draft = self.folder / f"draft-{uuid4().hex}"
         try:
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)  # entries hold code
-            with draft.open("wb") as file:
+            with create_entry(draft) as file:
                 file.writelines([_seal(key, content), content])
             draft.replace(self._path(key))
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
-            if self.folder.parent not in self._unwritable:
-                self._unwritable.add(self.folder.parent)
-                logger.warning(
-                    f"Cannot write to {self.folder.parent} ({error.strerror}), so the next start "
-                    "will repeat this one's work. JAXMM_CACHE_DIR names another folder."
-                )
+            _warn_once(
+                self.folder.parent,
+                f"Cannot write to {self.folder.parent} ({error.strerror}), so the next start "
+                "will repeat this one's work. JAXMM_CACHE_DIR names another folder.",
+            )
 
     def trim(self) -> None:
         """Deletes the entries that were used longest ago, down to the size limit."""
         with contextlib.suppress(OSError):  # another process may be trimming too
+            _check_folder(self.folder)  # or a link could aim this at any folder
             entries = [(path.stat(), path) for path in self.folder.iterdir()]
             total = 0
-            for stat, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-                total += stat.st_size
+            for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
+                total += status.st_size
                 if total > _FOLDER_BYTES:
                     path.unlink()
 

@@ -89,6 +89,14 @@ def test_the_wheels_ptxas_comes_first_though_the_cache_cannot_be_written(old_too
     assert Path(shutil.which("ptxas")).samefile(find_ptxas().path)
 
 
+@pytest.mark.parametrize("exposed", [".", "cache", "cache/tools"])
+def test_no_folder_that_others_could_fill_goes_on_the_path(old_toolkit, tmp_path, exposed):
+    (tmp_path / "cache/tools").mkdir(parents=True)
+    (tmp_path / exposed).chmod(0o777)
+    compat.use_the_wheels_tools()
+    assert Path(os.get_exec_path()[0]) == find_ptxas().path.parent
+
+
 def test_with_no_wheel_outcomes_are_stored_under_the_ptxas_that_runs(
     old_toolkit, found_anew, monkeypatch
 ):

@@ -10,9 +10,10 @@ call none of its functions.
 import contextlib
 import hashlib
 import os
+import stat
 from pathlib import Path
 
-from jaxmm.cache import DiskCache, find_ptxas
+from jaxmm.cache import DiskCache, exposure, find_ptxas, make_folder
 
 
 def use_the_wheels_tools() -> None:
@@ -32,10 +33,18 @@ def use_the_wheels_tools() -> None:
 def _folder_with_only(tool: Path) -> Path:
     """CUDA 13's wheel has an nvcc beside its ptxas, which must not hide the host program's."""
     name = hashlib.sha256(bytes(tool)).hexdigest()[:16]
-    link = DiskCache("tools").folder.absolute() / name / tool.name
+    link = Path(os.path.realpath(DiskCache("tools").folder), name, tool.name)
     with contextlib.suppress(OSError):  # it is there already, or the cache is read-only
-        link.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
-        link.parent.mkdir(exist_ok=True)
+        make_folder(link.parent.parent)
+        link.parent.mkdir(0o755, exist_ok=True)
         link.symlink_to(tool)
     usable = os.path.realpath(link) == os.path.realpath(tool) and os.pathsep not in str(link)
-    return link.parent if usable else tool.parent
+    return link.parent if usable and _is_private(link.parent) else tool.parent
+
+
+def _is_private(folder: Path) -> bool:
+    """Whether no other user can ever put a program in it, even by replacing a folder above."""
+    above = [each.stat() for each in folder.parents]
+    # In a sticky folder of root's, such as /tmp, nobody can replace what another user owns.
+    replaceable = [each for each in above if each.st_uid or not each.st_mode & stat.S_ISVTX]
+    return not any(map(exposure, [folder.stat(), *replaceable]))

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
 
+from jaxmm.cache import create_entry, open_entry
 from jaxmm.scheduler.buckets import Buckets
 
 
@@ -30,10 +32,9 @@ class Marks:
         path = self._folder / f"{self._prefix}-{uuid4().hex}"
         with ExitStack() as stack:
             with suppress(OSError):  # the cache may be read-only
-                self._folder.mkdir(0o700, parents=True, exist_ok=True)
-                file = stack.enter_context(path.open("wb", buffering=0))
+                file = stack.enter_context(create_entry(path))
                 fcntl.flock(file, fcntl.LOCK_EX)
-                file.write(pickle.dumps(mark))
+                os.write(file.fileno(), pickle.dumps(mark))  # no buffer, as the process may die
             yield
             with suppress(OSError):
                 path.unlink()
@@ -43,7 +44,7 @@ class Marks:
         """Those of warm-ups that never ended. They are removed if the block ends normally."""
         found: dict[Path, Mark] = {}
         for path in self._folder.glob(f"{self._prefix}-*"):
-            with suppress(OSError, EOFError, pickle.UnpicklingError), path.open("rb") as file:
+            with suppress(OSError, EOFError, pickle.UnpicklingError), open_entry(path) as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 found[path] = pickle.load(file)
         yield list(found.values())

@@ -74,6 +74,18 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch,
     assert [record.message[:15] for record in caplog.records] == ["Cannot write to"]
 
 
+def test_a_cache_that_everyone_can_write_is_compiled_again(tmp_path, monkeypatch, caplog):
+    reply, first_plan, _ = start()
+    exposed = shutil.copytree(cache.DiskCache("programs").folder, tmp_path / "programs")
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
+    assert start()[2] == 0
+    exposed.chmod(0o777)
+    again, _, compiled = start()
+    assert again == reply and compiled >= len(first_plan.programs)
+    [warning] = caplog.messages
+    assert "can be written by everyone" in warning
+
+
 @pytest.mark.parametrize(("used", "kept"), [("a", "ac"), ("b", "bc")])
 def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, used, kept):
     monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
