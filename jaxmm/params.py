@@ -19,6 +19,7 @@ _MAX_BAD_WORDS = 256
 _INTEGER_RANGES = {
     "max_tokens": (1, 2**31 - 1),
     "min_tokens": (0, 2**31 - 1),
+    "thinking_token_budget": (-1, 2**31 - 1),
     "n": (1, MAX_CHOICES),
     "top_k": (-1, 2**31 - 1),
     "seed": (-(2**63), 2**64 - 1),
@@ -41,6 +42,7 @@ class SamplingParams:
 
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None  # a thought is closed at this length; -1 is no limit
     n: int | None = None
     temperature: float | None = None  # 0 is greedy
     top_p: float | None = None

@@ -12,6 +12,7 @@ from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.outputs.detokenizer import Detokenizer
 from jaxmm.outputs.matcher import Matcher
 from jaxmm.outputs.parser import Parsed, ReplyParser
+from jaxmm.outputs.thought_budget import ThoughtBudget
 from jaxmm.outputs.token_rules import TokenRules
 from jaxmm.params import SamplingParams
 from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob, join
@@ -37,7 +38,11 @@ class Job:
         self.matcher = matcher
         self.index = index
         self.joins_pieces = False  # whether its listener takes several tokens in one piece
-        self.restricted = bool(matcher or rules or params.min_tokens)  # if it ever bans a token
+        self._budget = ThoughtBudget.of(  # None again once the thought is over
+            request, params.thinking_token_budget, tokenizer, expected, has_grammar=bool(matcher)
+        )
+        # Whether it ever bans a token.
+        self.restricted = bool(matcher or rules or params.min_tokens or self._budget)
         self._rules = rules
         self._scores: list[TokenLogprob | None] = [None]  # of its prompt's tokens so far
         self._params = params
@@ -54,8 +59,7 @@ class Job:
         self._detokenizer = Detokenizer(tokenizer, keep_first_space=keep_first_space)
         self._min_length = request.prompt_length + (params.min_tokens or 0)
         self._bans_follow_output = matcher is not None or bool(rules and rules.reads_output)
-        # All the tokens that a step gives a request have the same bans.
-        request.drafts_from = request.max_length if self._bans_follow_output else self._min_length
+        self._limit_drafts()
         self._media_tokens = request.prompt.tokens_by_kind()
         self._first_token_at = 0.0
         self._accepted = request.prompt_length  # tokens that are in the prompt or in a piece
@@ -67,7 +71,8 @@ class Job:
     @property
     def needs_last_token(self) -> bool:
         """Whether its next bans depend on a token that is still on the device."""
-        return self._bans_follow_output and self.request.unread > 1
+        may_close_thought = self._budget is not None and self._budget.is_due
+        return (self._bans_follow_output or may_close_thought) and self.request.unread > 1
 
     def add_score(self, sampled: np.void) -> None:
         """Takes the `SAMPLED` row of its prompt's next token."""
@@ -104,7 +109,6 @@ class Job:
         self._accepted += 1
         if not self._first_token_at:
             self._first_token_at = time.monotonic()
-            self._may_hold = self.joins_pieces and not self._reads_every_token
 
         logprobs = None
         if self._params.logprobs is not None:
@@ -114,6 +118,9 @@ class Job:
         text = self._detokenizer.step(token) if self._is_shown(token) else ""
         if last:
             text += self._detokenizer.finish()
+        if self._budget:
+            self._spend(self._budget, text)
+        self._may_hold = self.joins_pieces and not (self._reads_every_token or self._budget)
         piece = self._parsed_piece(token, text, last=last)
         piece.logprobs = logprobs
         if self._params.prompt_logprobs is not None and self._accepted == request.prompt_length + 1:
@@ -135,6 +142,8 @@ class Job:
 
     def banned(self, vocab: int) -> np.ndarray | None:
         """One bit for each token that the step now being launched must not sample, if any."""
+        if self._budget and (all_but_closing := self._budget.bans(vocab)) is not None:
+            return all_but_closing
         words = cdiv(vocab, _WORD_BITS)
         bans = self._grammar_bans(words)
         if self._rules:
@@ -153,6 +162,17 @@ class Job:
             with_ends[word] |= 1 << bit
         any_allowed = (~with_ends).any()  # a grammar may leave nothing but an end token
         return with_ends if any_allowed else bans
+
+    def _spend(self, budget: ThoughtBudget, text: str) -> None:
+        budget.see(text)
+        if budget.is_over:
+            self._budget = None
+        self._limit_drafts()
+
+    def _limit_drafts(self) -> None:
+        """All the tokens that a step gives a request have the same bans."""
+        bans_may_change = self._bans_follow_output or (self._budget and self._budget.is_near)
+        self.request.drafts_from = self.request.max_length if bans_may_change else self._min_length
 
     def _parsed_piece(self, token: int, text: str, *, last: bool) -> Reply:
         parser = self._parser

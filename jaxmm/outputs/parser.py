@@ -81,6 +81,11 @@ class ReplyParser:
         self.is_plain = self._has_become_plain()
 
     @property
+    def may_think(self) -> bool:
+        """Whether the reply is in its thought, or could still open one."""
+        return self.thinking or self._start is not None
+
+    @property
     def stop(self) -> str | None:
         """The stop string that has ended the reply."""
         return self._answer_stopper.found or self._reply_stopper.found
@@ -91,7 +96,7 @@ class ReplyParser:
         if may_stop:
             text = self._reply_stopper.feed(text, last)
             last = last or self.stop is not None
-        if self.thinking or self._start is not None:
+        if self.may_think:
             self._uncounted.append(self._length)
         self._length += len(text)
 
@@ -106,8 +111,7 @@ class ReplyParser:
         return Parsed(reasoning, answer, calls)
 
     def _has_become_plain(self) -> bool:
-        may_think = self.thinking or self._start is not None
-        return not (self._looks_for_marks or may_think or self._trimmer.after_mark)
+        return not (self._looks_for_marks or self.may_think or self._trimmer.after_mark)
 
     def _read_start(self, text: str, last: bool) -> str | None:
         """Holds text back, and returns None, until it is clear whether a thought comes first."""

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 import jax
@@ -35,6 +36,8 @@ from tests.support import (
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
+CLOSING = list(b"</think>")  # the tiny model's tokens are bytes
+LONG_REPLY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=130)
 
 
 def drafter_of(llm):
@@ -116,7 +119,8 @@ def test_on_interpreted_triton_kernels(tmp_path):
 
 @pytest.fixture(scope="module")
 def llm():
-    with LLM(TINY, **SMALL, speculative_config=NGRAM) as started:
+    template = (TINY / "chat_template.jinja").read_text() + "{{ '<think>\n' if enable_thinking }}"
+    with start_tight(TINY, chat_template=template, speculative_config=NGRAM) as started:
         yield started
 
 
@@ -205,6 +209,65 @@ def test_ngram_drafts_a_reply_that_goes_round_in_a_loop(llm):
     params = SamplingParams(max_tokens=60, allowed_token_ids=[97])
     assert llm.generate("aaa", params)[0].text == "a" * 60
     assert llm.stats.accepted_tokens - before.accepted_tokens > 36
+
+
+def closed_by_hand(llm, messages, budget):
+    """A request that stops at the budget, the mark, and a second request that goes on from it."""
+    prompt = llm.tokenize(messages, reasoning_effort="low")
+
+    def after(written, count):
+        params = replace(LONG_REPLY, max_tokens=count)
+        return llm.generate([{"prompt_token_ids": prompt + written}], params)[0].token_ids
+
+    closed = (after([], budget) if budget else []) + CLOSING
+    return prompt + closed + after(closed, LONG_REPLY.max_tokens - len(closed))
+
+
+def test_a_budget_closes_a_thought_under_overlapped_steps_drafts_and_preemption(llm):
+    budgets = (0, 1, 17, 63, 70, 99)
+    prompts = [user(f"{budget}" + "x" * budget) for budget in budgets]
+    with forcing(llm, lambda request, count: []):
+        texts = [closed_by_hand(llm, *case) for case in zip(prompts, budgets, strict=True)]
+        unlimited = llm.chat(prompts, LONG_REPLY, reasoning_effort="low")
+    endless = [reply.prompt_token_ids + reply.token_ids for reply in unlimited]
+    params = [replace(LONG_REPLY, thinking_token_budget=budget) for budget in budgets]
+    before = llm.stats
+    # The first drafts are what the model would write with no budget, so it accepts them all.
+    for guess in (from_known(endless + texts, 0), from_known(texts, 0.3), lambda *_: []):
+        with forcing(llm, guess):
+            replies = llm.chat(prompts, params, reasoning_effort="low")
+        assert [reply.prompt_token_ids + reply.token_ids for reply in replies] == texts
+        assert [reply.reasoning_tokens for reply in replies] == [b + len(CLOSING) for b in budgets]
+    assert llm.stats.preemptions > before.preemptions
+
+
+def test_a_thought_keeps_its_drafts_until_the_budget_is_near(llm):
+    params = SamplingParams(max_tokens=60, allowed_token_ids=[97], thinking_token_budget=60)
+    before = llm.stats.accepted_tokens
+    with forcing(llm, lambda request, count: [97] * count):
+        assert llm.chat(user("a"), params, reasoning_effort="low").reasoning == "a" * 60
+    assert llm.stats.accepted_tokens - before > 24
+
+
+def test_after_a_budget_the_format_binds_the_answer_and_no_rule_keeps_the_thought_open(llm):
+    params = SamplingParams(
+        thinking_token_budget=3,
+        structured_outputs={"choice": ["yes"]},
+        allowed_token_ids=[*b"yes", 256],
+        min_tokens=12,
+        logit_bias={ord("e"): 100},
+        n=2,
+    )
+    reply = llm.chat(user("Hi"), params, reasoning_effort="low")
+    assert [(one.reasoning, one.text) for one in reply.outputs] == [("eee", "yes")] * 2
+
+
+def test_a_budget_with_a_raw_prompt_that_opens_a_thought_and_one_that_does_not(llm):
+    params = SamplingParams(max_tokens=12, allowed_token_ids=[97], thinking_token_budget=2)
+    replies = llm.generate(["Hi<think>\n", "Hi"], params)
+    assert [reply.text for reply in replies] == ["aa</think>aa", "a" * 12]
+    [unlimited] = llm.generate("Hi<think>", replace(params, thinking_token_budget=-1))
+    assert unlimited.text == "a" * 12
 
 
 @pytest.mark.slow

@@ -172,3 +172,32 @@ def test_byte_fallback_tokens_keep_a_continuations_space_and_survive_a_broken_ch
         request.token_ids.append(tokenizer.backend.token_to_id(token))
         text += job.accept(None, 0).text
     assert text == " a\n the"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "budget", "written"),
+    [
+        ("<think>abcdef", 2, "<think>ab</think>"),
+        ("<think>abcdef", 0, "<think></think>"),
+        ("<think>a</thing", 4, "<think>a</think>"),
+        ("<think>a</think>bcdefgh", 12, "<think>a</think>bcdefgh"),
+        ("No thought <think>abc", 0, "No thought <think>abc"),
+    ],
+)
+def test_a_budget_counts_from_the_mark_with_which_the_model_opens_a_thought(
+    wanted, budget, written
+):
+    tokenizer = tiny_tokenizer()
+    request = Request(Prompt([0], np.zeros((3, 1)), []), 999, Sampling())
+    params = SamplingParams(thinking_token_budget=budget)
+    job = Job(request, params, tokenizer, {END}, expected=Expectation(may_think=True))
+    for place in range(len(written)):
+        request.unread = 1
+        bans = job.banned(tokenizer.size)
+        if bans is None:
+            token = ord(wanted[place])
+        else:
+            [token] = np.flatnonzero(np.unpackbits(~bans.view(np.uint8), bitorder="little"))
+        request.token_ids.append(int(token))
+        job.accept(None, 0)
+    assert bytes(request.token_ids[1:]).decode() == written
