@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from types import ModuleType
 from typing import Any
 
 from jaxmm.chat.nesting import levels
 from jaxmm.errors import RequestError
+from jaxmm.isolation.children import shortage_as_overload
 
 MAX_SCHEMA_DEPTH = 64
 MAX_SCHEMA_NODES = 5000
@@ -22,15 +24,20 @@ def one_of(texts: Iterable[str]) -> str:
     return f"({' | '.join(map(literal, texts))})"
 
 
+def regex(pattern: str, ascii_classes: str = "d") -> str:
+    """Matches a whole text. Of `\\d`, `\\w` and `\\s`, those in `ascii_classes` are only ASCII."""
+    return f"/{import_llguidance().regex_to_lark(pattern, use_ascii=ascii_classes)}/"
+
+
 def json_value(schema: Any) -> str:
     """Matches the JSON that keeps to a schema."""
     if not isinstance(schema, Mapping):
         raise RequestError("A JSON schema must be an object.")
-    _check_size(schema)
+    check_schema_size(schema)
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING}, allow_nan=False)
 
 
-def _check_size(schema: Mapping[str, Any]) -> None:
+def check_schema_size(schema: Mapping[str, Any]) -> None:
     """Refuses at once the shapes that are known to overflow llguidance's stack."""
     nodes = 0
     references = set()
@@ -46,3 +53,16 @@ def _check_size(schema: Mapping[str, Any]) -> None:
                 f"A JSON schema may nest {MAX_SCHEMA_DEPTH} deep and hold {MAX_SCHEMA_NODES:,} "
                 f"objects and arrays, and its depth times its $refs may reach {_MAX_CHAIN:,}."
             )
+
+
+def import_llguidance() -> ModuleType:
+    """Only a request with a grammar needs the package."""
+    try:
+        with shortage_as_overload():
+            import llguidance
+    except ModuleNotFoundError:
+        raise RequestError(
+            "Structured output and enforced tool calls need the package llguidance, which is not "
+            "installed."
+        ) from None
+    return llguidance

@@ -3,14 +3,13 @@
 import json
 from collections.abc import Collection, Mapping
 from functools import partial
-from types import ModuleType
 
 from jaxmm.chat import lark
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.errors import RequestError, first_line
 from jaxmm.isolation.channel import Cancelled, never
-from jaxmm.isolation.children import ForkServer, shortage_as_overload
+from jaxmm.isolation.children import ForkServer
 from jaxmm.outputs import grammar_child
 from jaxmm.outputs.grammar_cache import GrammarCache
 from jaxmm.outputs.matcher import PROCESS_BYTES, Matcher
@@ -60,7 +59,7 @@ class Grammars:
     def _compile(self, grammar: str, cancelled: Cancelled) -> Matcher:
         if len(grammar) > _MAX_GRAMMAR:
             raise RequestError(f"The output format is over {_MAX_GRAMMAR:,} characters.")
-        _import_llguidance()
+        lark.import_llguidance()
         if not self._eos:
             raise RequestError("Structured output needs an end token, and this model has none.")
         return Matcher(self._cache.compiled(grammar, cancelled))
@@ -74,19 +73,6 @@ class _AsJson:
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return str, (self._tokenizer.backend.to_str(),)
-
-
-def _import_llguidance() -> ModuleType:
-    """Only a request with a grammar needs the package."""
-    try:
-        with shortage_as_overload():
-            import llguidance
-    except ModuleNotFoundError:
-        raise RequestError(
-            "Structured output and enforced tool calls need the package llguidance, which is not "
-            "installed."
-        ) from None
-    return llguidance
 
 
 def _answer_rule(params: SamplingParams) -> str | None:
@@ -116,7 +102,7 @@ def _answer_rule(params: SamplingParams) -> str | None:
         case [("regex", str(regex))]:
             if len(regex) > MAX_REGEX:
                 raise RequestError(f"The regex is over the limit of {MAX_REGEX:,} characters.")
-            return f"/{_import_llguidance().regex_to_lark(regex, use_ascii='d')}/"
+            return lark.regex(regex)
         case [("choice", [_, *_] as choices)] if all(isinstance(c, str) and c for c in choices):
             return lark.one_of(choices)
     kinds = " and ".join(str(kind) for kind, _ in asked)

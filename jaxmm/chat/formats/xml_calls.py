@@ -16,12 +16,21 @@ from typing import Any, NamedTuple
 
 from jaxmm.chat import lark
 from jaxmm.chat.formats.calls import CallBody, CallFormat, UnfinishedCallError
+from jaxmm.chat.formats.xml_schemas import (
+    VALUE_END,
+    check_enforceable,
+    is_bare,
+    parameter_schemas,
+    types_of,
+    value_rules,
+)
 from jaxmm.chat.tools import ToolUse
 
 _FUNCTION_TAG = re.compile(r"\s*<function=([^>\n]+)>\s*")
 _FUNCTION_END = "</function>"
 _PARAMETER_TAG = re.compile(r"<parameter=([^<>\n]*)>")
 _PARAMETER_END = "</parameter>"
+_ENFORCED_PARAMETER = re.compile(rf"{_PARAMETER_TAG.pattern}\n(.*?){VALUE_END}", re.DOTALL)
 _CALL_MARK = re.compile(rf"{CallFormat.opening}\s*<function=|{CallFormat.closing}")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
 
@@ -42,13 +51,14 @@ class XmlCalls(CallFormat):
         inside = body[function.end() :].rstrip()
         if inside != _FUNCTION_END and not _PARAMETER_TAG.match(inside):
             raise ValueError("The function begins with text that is no parameter.")
+        schemas = parameter_schemas(tools.allowed.get(name, {}))
+        if tools.required or tools.enforced:
+            return CallBody(name, _read_as_enforced(inside, schemas))
         if _ends_in_another_call(inside) or not inside.endswith(_FUNCTION_END):
             raise UnfinishedCallError
 
-        schemas = _parameter_schemas(tools.allowed.get(name, {}))
         parameters = _split_at_closed_tags(inside.removesuffix(_FUNCTION_END))
-        if not (tools.required or tools.enforced):  # a grammar lets no closing tag be left out
-            parameters = _split_at_unclosed_tags(parameters, schemas)
+        parameters = _split_at_unclosed_tags(parameters, schemas)
         arguments = {}
         for key, text in parameters:
             arguments[key] = _read_value(_value_text(text), schemas.get(key, {}))
@@ -56,16 +66,30 @@ class XmlCalls(CallFormat):
         return CallBody(name, arguments, mended)
 
     def body_rules(self, rule: str, name: str, schema: Mapping[str, Any]) -> list[str]:
+        check_enforceable(name, schema)
         rules = []
         sequence = [lark.literal(f"<function={name}>\n")]
-        for index, (key, parameter_schema) in enumerate(_parameter_schemas(schema).items()):
+        for index, (key, parameter_schema) in enumerate(parameter_schemas(schema).items()):
             parameter_rule = f"{rule}_{index}"
             tag = lark.literal(f"<parameter={key}>\n")
             optional = "" if key in schema.get("required", ()) else "?"
             sequence.append(f"({tag} {parameter_rule}){optional}")
-            rules += _parameter_rules(parameter_rule, parameter_schema)
+            rules += value_rules(parameter_rule, parameter_schema)
         rules.append(f'{rule}: {" ".join(sequence)} "</function>"')
         return rules
+
+
+def _read_as_enforced(text: str, schemas: Mapping[str, Any]) -> dict[str, Any]:
+    """Each value ends exactly where the grammar ended it, whatever other tags it holds."""
+    arguments = {}
+    end = 0
+    while parameter := _ENFORCED_PARAMETER.match(text, end):
+        key, value = parameter.groups()
+        arguments[key] = _read_value(value, schemas.get(key, {}))
+        end = parameter.end()
+    if text[end:] != _FUNCTION_END:
+        raise UnfinishedCallError
+    return arguments
 
 
 def _ends_in_another_call(text: str) -> bool:
@@ -137,65 +161,14 @@ def _value_text(text: str) -> str:
 
 
 def _read_value(text: str, schema: Mapping[str, Any]) -> Any:
-    """Strings are written bare, so only the schema can tell "12" from 12."""
-    types = {str(alternative.get("type")) for alternative in _alternatives(schema)}
+    """Most strings are written bare, so only the schema can tell "12" from 12."""
+    types = types_of(schema)
     if "null" in types and text in ("null", "None"):
         return None
-    if types - {"null"} == {"string"}:
+    may_be_quoted = text.startswith('"') and not is_bare(schema)
+    if types - {"null"} == {"string"} and not may_be_quoted:
         return text
     try:
         return json.loads(text)
     except ValueError:
         return _PYTHON_WORDS.get(text, text)
-
-
-def _parameter_rules(rule: str, schema: Mapping[str, Any]) -> list[str]:
-    """Rules that define `rule` as a parameter's value and its closing tag."""
-    alternatives = _alternatives(schema)
-    names = [f"{rule}_{index}" for index in range(len(alternatives))]
-    return [f"{rule}: {' | '.join(names)}", *map(_value_rule, names, alternatives)]
-
-
-def _value_rule(rule: str, schema: Mapping[str, Any]) -> str:
-    closing = lark.literal("\n</parameter>\n")
-    if schema.get("type") != "string":
-        return f"{rule}: {lark.json_value(schema)} {closing}"
-    if "enum" in schema:
-        return f"{rule}: {lark.one_of(map(str, schema['enum']))} {closing}"
-    longest = int(schema["maxLength"]) if "maxLength" in schema else ""
-    shortest = int(schema.get("minLength", 0))
-    return f"{rule}[lazy]: /(?s:.{{{shortest},{longest}}})/ {closing}"
-
-
-def _parameter_schemas(schema: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    properties = schema.get("properties")
-    if not isinstance(properties, Mapping):
-        return {}
-    return {name: _with_definitions(inner, schema) for name, inner in properties.items()}
-
-
-def _alternatives(schema: Mapping[str, Any], depth: int = 2) -> list[dict[str, Any]]:
-    """Splits a schema into alternatives of one type each, through `depth` levels of unions."""
-    section, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
-    if isinstance(schema.get(section), Mapping) and name in schema[section]:
-        schema = _with_definitions(schema[section][name], schema)
-    union = schema.get("anyOf") or schema.get("oneOf")
-    if depth > 0 and isinstance(union, list):
-        found = []
-        for member in union:
-            found += _alternatives(_with_definitions(member, schema), depth - 1)
-        return found
-    if isinstance(schema.get("type"), list):
-        return [{**schema, "type": kind} for kind in schema["type"]]
-    values = [schema["const"]] if "const" in schema else schema.get("enum")
-    if isinstance(values, list) and all(isinstance(value, str) for value in values):
-        return [{"type": "string", "enum": values}]
-    return [dict(schema)]
-
-
-def _with_definitions(inner: Any, outer: Mapping[str, Any]) -> dict[str, Any]:
-    """An inner schema with the outer one's definitions, so that its references still resolve."""
-    if not isinstance(inner, Mapping):
-        return {}
-    definitions = {key: outer[key] for key in ("$defs", "definitions") if key in outer}
-    return {**definitions, **inner}
