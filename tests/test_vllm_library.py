@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxmm import RawPrompt, RequestError, SamplingParams
 from jaxmm.progress import console
-from tests.support import HOUSE, TINY, expected_cases, start_tight, user
+from tests.support import HOUSE, TINY, expected_cases, noise, start_tight, user
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 SCORED = json.loads((TINY / "prompt-logprobs.json").read_text())
@@ -78,6 +78,16 @@ def test_only_the_same_salt_shares_the_cache(tiny_llm):
     salts = None, "a", "b", "a"
     hits = [tiny_llm.chat(asked, GREEDY, cache_salt=salt).cached_tokens for salt in salts]
     assert hits == [0, 0, 0, 192]
+
+
+def test_only_the_same_salt_shares_an_images_embeddings(tiny_llm):
+    image = noise(64, 64, seed=417)
+    encoded = []
+    for question, salt in enumerate([None, "a", "b", "a"]):
+        before = tiny_llm.stats.encoded_images
+        tiny_llm.chat(user(f"{question}?", image), GREEDY, cache_salt=salt)
+        encoded.append(tiny_llm.stats.encoded_images - before)
+    assert encoded == [1, 1, 1, 0]
 
 
 def test_allowed_tokens_and_bad_words(tiny_llm):

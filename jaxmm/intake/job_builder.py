@@ -95,6 +95,9 @@ class JobBuilder:
         if claim:
             claim.add(self.prompts.host_bytes(draft, choices) + _score_bytes(draft, params))
         prompt = self.prompts.finish(draft)
+        salt = (options.cache_salt or "").encode(errors="surrogatepass")
+        if salt:
+            prompt = prompt.salted(salt)
         max_length = self._max_length(len(prompt.token_ids), params)
         sampling = self._sampling(params)
         rules = None
@@ -104,8 +107,8 @@ class JobBuilder:
         def request(choice: int) -> Request:
             own_sampling = sampling._replace(seed=sampling.seed + choice)
             made = Request(prompt, max_length, own_sampling, params.prompt_logprobs)
-            if options.cache_salt:
-                made.add_salt(b"caller " + options.cache_salt.encode(errors="surrogatepass"))
+            if salt:
+                made.add_salt(b"caller " + salt)
             return made
 
         return [

@@ -1,6 +1,7 @@
 """A prompt as the scheduler takes it: token ids, their positions, and images cut into crops."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,14 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     positions: np.ndarray  # float32[3, tokens]
     images: list[PromptImage]  # in order; none starts before the last has ended
+
+    def salted(self, salt: bytes) -> "Prompt":
+        """The same prompt, whose embeddings are shared only with those that have this salt."""
+        images = [
+            replace(image, digest=hashlib.sha256(image.digest + salt).digest())
+            for image in self.images
+        ]
+        return self._replace(images=images)
 
     def tokens_by_kind(self) -> dict[str, int]:
         counts = {IMAGE: 0, VIDEO: 0, AUDIO: 0}
