@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from jaxmm.chat.history import parse_calls
 from jaxmm.chat.media_parts import KINDS, image_part, media_part
+from jaxmm.chat.ordering import Message, Turn, with_results_in_order
 from jaxmm.errors import RequestError
 from jaxmm.media.parts import MediaPart
 from jaxmm.params import RawPrompt
 
 type Messages = Sequence[Mapping[str, Any]]
-type Turn = dict[str, Any]  # a checked message, whose content is a list of parts
 type Part = dict[str, str]  # text, or the place of an image, a video or audio
 
 _ROLES = {
@@ -43,9 +43,10 @@ def parse_prompt(prompt: Any) -> Conversation:
         raise RequestError(
             f"The messages have {parts:,} parts and tool calls; the limit is {_MAX_PARTS:,}."
         )
-    media: list[MediaPart] = []
-    turns = [_turn(message, f"messages[{index}]", media) for index, message in enumerate(prompt)]
-    return Conversation(turns, media)
+    checked = [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+    messages = list(with_results_in_order(checked))
+    media = [part for message in messages for part in message.media]
+    return Conversation([message.turn for message in messages], media)
 
 
 def text_part(text: str) -> Part:
@@ -74,8 +75,7 @@ def _raw(prompt: RawPrompt) -> Conversation:
     return Conversation([], images, prompt)
 
 
-def _turn(message: Any, where: str, media: list[MediaPart]) -> Turn:
-    """Checks one message, and appends its media to `media`."""
+def _message(message: Any, where: str) -> Message:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} must be an object whose role is {', '.join(_ROLES)}.")
@@ -92,6 +92,7 @@ def _turn(message: Any, where: str, media: list[MediaPart]) -> Turn:
     turn |= {key: value for key, value in extras.items() if isinstance(value, str)}
 
     parts = []
+    media = []
     thoughts = []
     for index, part in enumerate(_content(message, where)):
         place = f"{where}.content[{index}]"
@@ -118,7 +119,7 @@ def _turn(message: Any, where: str, media: list[MediaPart]) -> Turn:
     if not parts and "tool_calls" not in turn:
         parts = [text_part("")]
     turn["content"] = parts
-    return turn
+    return Message(turn, media)
 
 
 def _content(message: Mapping[str, Any], where: str) -> Sequence[Any]:

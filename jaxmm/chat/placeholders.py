@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -26,21 +26,22 @@ class Placeholders:
         by_kind = processors.by_kind()
         self._kinds = {processor.placeholder: kind for kind, processor in by_kind.items()}
         self._pattern = re.compile(f"({'|'.join(map(re.escape, self._kinds)) or '(?!)'})")
-        self._reserved = set()
+        self.reserved = set()
         for processor in by_kind.values():
-            self._reserved.add(processor.token)
+            self.reserved.add(processor.token)
             if processor.token not in processor.placeholder:
-                self._reserved.add(processor.placeholder)
+                self.reserved.add(processor.placeholder)
         # It breaks up each of those that a caller typed, and is removed again for tokenising.
         self.escape_mark = secrets.token_hex(16)
 
-    def escape(self, text: str) -> str:
-        """Typed text, changed so that nothing in it is taken for the place of any media."""
-        for token in self._reserved:
+    def escape(self, text: str, marks: Collection[str] = ()) -> str:
+        """Typed text, in which nothing is then taken for the place of media, or for a mark."""
+        for token in (*self.reserved, *marks):
             text = text.replace(token, token[0] + self.escape_mark + token[1:])
             # The message's next part could complete a token that this part begins.
-            if text.endswith(_beginnings(token)):
-                text += self.escape_mark
+            stripped = text.rstrip()
+            if stripped.endswith(_beginnings(token)):
+                text = stripped + self.escape_mark + text[len(stripped) :]
         return text
 
     def normalize_raw(self, text: str, images: int) -> str:

@@ -2,7 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,8 @@ from jaxmm.chat.formats.calls import CallFormat
 from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
 from jaxmm.chat.formats.reasoning import EFFORTS, NO_EFFORT, THINK_TAGS, nearest_effort
 from jaxmm.chat.formats.xml_calls import XmlCalls
-from jaxmm.chat.messages import Part, Turn, text_part
+from jaxmm.chat.messages import Part, text_part
+from jaxmm.chat.ordering import Turn, with_one_system_turn, with_user_turns_joined
 from jaxmm.chat.tools import ToolUse
 from jaxmm.errors import ModelError, RequestError
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
@@ -21,6 +23,8 @@ from jaxmm.params import PromptOptions
 logger = logging.getLogger("jaxmm")
 
 _TRIAL = "Trial message."
+_TRIAL_CALL = {"id": "trial0001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_RESULT_MARKS = {"<tool_response>", "</tool_response>"}
 
 
 class ChatTemplate:
@@ -29,9 +33,9 @@ class ChatTemplate:
         pretrained: Any,
         source: str,
         processors: Processors,
-        escape: Callable[[str], str],
+        escape: Callable[[str, Collection[str]], str],
     ) -> None:
-        """`escape` keeps text that a caller typed from being taken for the place of any media."""
+        """`escape` keeps text that a caller typed from being taken for media or given marks."""
         self._pretrained = pretrained
         self._source = source
         self._processors = processors
@@ -49,6 +53,27 @@ class ChatTemplate:
         reasoning = self.reasoning_format
         return {calls.opening, calls.closing, reasoning.opening, reasoning.closing}
 
+    @cached_property
+    def written_marks(self) -> set[str]:
+        """The added tokens that the template itself writes, and those that begin or end a text."""
+        pretrained = self._pretrained
+        written = [pretrained.bos_token, pretrained.eos_token, pretrained.pad_token]
+        written += self.marks | _RESULT_MARKS
+        system, user, assistant, tool = _trial_turns(["system", "user", "assistant", "tool"])
+        calling = {**assistant, "tool_calls": [_TRIAL_CALL]}
+        for turns in ([system, user], [user, assistant, user], [user, calling, tool]):
+            with suppress(Exception):  # a template need not take every role
+                written.append(self._write(turns, add_generation_prompt=True))
+        text = "\n".join(filter(None, written))
+        # Some tokenizers add runs of white space or digits, which mark nothing.
+        added = (token.content for token in pretrained.added_tokens_decoder.values())
+        return {token for token in added if token in text and _is_bracketed(token)}
+
+    @cached_property
+    def _turn_marks(self) -> set[str]:
+        """Those that stay text in any message. Prompts for thoughts and calls spell the others."""
+        return self.written_marks - self.marks - _RESULT_MARKS
+
     def render(self, turns: list[Turn], tools: ToolUse | None, options: PromptOptions) -> str:
         variables = options.chat_template_kwargs or {}
         if not isinstance(variables, Mapping):
@@ -61,8 +86,20 @@ class ChatTemplate:
             turns = [{**turn, "content": _with_newlines(turn["content"])} for turn in turns]
         has_later_system = any(turn["role"] == "system" for turn in turns[1:])
         if has_later_system and not self._takes_later_system:
-            turns = _with_one_system_turn(turns)
+            turns = with_one_system_turn(turns)
+            if not self._takes_two_user_turns:
+                turns = with_user_turns_joined(turns)
+        # Nobody types a mark into a tool's result on purpose.
+        turns = [
+            self._escaped(turn, self.written_marks) if turn["role"] == "tool" else turn
+            for turn in turns
+        ]
         continues = bool(options.continue_final_message)
+        if continues and "tool_calls" in turns[-1]:
+            raise RequestError(
+                "The last message has tool calls, so a reply cannot continue its text. Add the "
+                "calls' results after it."
+            )
         opens_turn = options.add_generation_prompt and not continues
         return self._apply(turns, tools, variables, opens_turn=opens_turn, continues=continues)
 
@@ -110,37 +147,43 @@ class ChatTemplate:
     ) -> str:
         try:
             turns, declared = self.call_format.prompt(turns, tools)
-            turns = self._escaped(turns)
-            return self._pretrained.apply_chat_template(
-                [{**turn, "content": self._content(turn["content"])} for turn in turns],
-                tools=self._escaped(declared),
-                chat_template=self._source,
+            return self._write(
+                self._escaped(turns, self._turn_marks),
+                tools=self._escaped(declared, self._turn_marks),
                 add_generation_prompt=opens_turn,
                 continue_final_message=continues,
-                tokenize=False,
-                **self._escaped(variables),
+                **self._escaped(variables, self._turn_marks),
             )
         except Exception as error:  # a template is a program, and may raise anything
             cause = f"{error!s:.300}"
             raise RequestError(f"The model's chat template refused the messages: {cause}") from None
 
+    def _write(self, turns: list[Turn], /, **keywords: Any) -> str:
+        return self._pretrained.apply_chat_template(
+            [{**turn, "content": self._content(turn["content"])} for turn in turns],
+            chat_template=self._source,
+            tokenize=False,
+            **keywords,
+        )
+
     def _shows(self, roles: list[str], variables: Mapping[str, Any]) -> bool:
-        """Whether the template writes every message of a trial conversation with these roles."""
-        texts = [f"Trial message {number}." for number in range(len(roles))]
-        turns = [
-            {"role": role, "content": [text_part(text)]}
-            for role, text in zip(roles, texts, strict=True)
-        ]
+        """Whether the template writes a trial conversation with these roles, whole and in order."""
+        turns = _trial_turns(roles)
         try:
             prompt = self._apply(turns, None, variables)
         except RequestError:
             return False
-        return all(text in prompt for text in texts)
+        places = [prompt.find(turn["content"][0]["text"]) for turn in turns]
+        return -1 not in places and places == sorted(places)
 
     @cached_property
     def _takes_later_system(self) -> bool:
         """Qwen3.5's template refuses a system message after the first. Qwen3-VL's leaves it out."""
         return self._shows(["system", "system", "user", "assistant", "system", "user"], {})
+
+    @cached_property
+    def _takes_two_user_turns(self) -> bool:
+        return self._shows(["user", "user"], {})
 
     @cached_property
     def _efforts(self) -> list[str]:
@@ -201,12 +244,23 @@ class ChatTemplate:
             return parts
         return "".join(part["text"] for part in parts)
 
-    def _escaped(self, value: Any) -> Any:
+    def _escaped(self, value: Any, marks: Collection[str]) -> Any:
         if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+            return {self._escaped(k, marks): self._escaped(v, marks) for k, v in value.items()}
         if isinstance(value, list | tuple):
-            return [self._escaped(item) for item in value]
-        return self._escape(value) if isinstance(value, str) else value
+            return [self._escaped(item, marks) for item in value]
+        return self._escape(value, marks) if isinstance(value, str) else value
+
+
+def _trial_turns(roles: list[str]) -> list[Turn]:
+    return [
+        {"role": role, "content": [text_part(f"Trial message {number}.")]}
+        for number, role in enumerate(roles)
+    ]
+
+
+def _is_bracketed(token: str) -> bool:
+    return len(token) > 2 and token[0] in "<[" and token[-1] in ">]"
 
 
 def _with_newlines(parts: list[Part]) -> list[Part]:
@@ -220,22 +274,6 @@ def _with_newlines(parts: list[Part]) -> list[Part]:
             after_text = "text" in part
         spaced.append(part)
     return spaced
-
-
-def _with_one_system_turn(turns: list[Turn]) -> list[Turn]:
-    """The turns with the system messages joined at the start, a blank line between each two."""
-    parts: list[Part] = []
-    others: list[Turn] = []
-    for turn in turns:
-        has_media = any(part["type"] != "text" for part in turn["content"])
-        # Moving media past other turns would swap them with theirs.
-        if turn["role"] != "system" or (has_media and others):
-            others.append(turn)
-            continue
-        if parts:
-            parts.append(text_part("\n\n"))
-        parts += turn["content"]
-    return [{"role": "system", "content": parts}, *others] if parts else others
 
 
 def _call_format_of(template: str) -> CallFormat:

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from jaxmm.chat.internlm2 import load_internlm2
 from jaxmm.chat.placeholders import Markup, Placeholders
+from jaxmm.chat.plain_marks import PlainMarks
 from jaxmm.chat.template import ChatTemplate
 from jaxmm.config import check_number
 from jaxmm.errors import ModelError, RequestError, first_line
@@ -66,8 +67,7 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special and str(token) not in self.template.marks
         }
-        longest_first = sorted(map(str, added.values()), key=len, reverse=True)
-        self._added_token = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
+        self._added_tokens = set(map(str, added.values()))
         self._start_ids: list[int] = self.backend.encode("").ids  # such as a BOS token
         is_byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
         self._byte_of = _byte_level_alphabet() if is_byte_level else None
@@ -162,7 +162,7 @@ class Tokenizer:
         The library's decoders return only text, with U+FFFD in place of such a part.
         """
         token = self.backend.id_to_token(token_id) or ""
-        if self._added_token.fullmatch(token):
+        if token in self._added_tokens:
             return token.encode()
         if self._byte_of is not None:
             return bytes(self._byte_of[character] for character in token)
@@ -176,25 +176,14 @@ class Tokenizer:
         return self.backend.encode("a", add_special_tokens=False).ids
 
     def _encode(self, text: str) -> list[int]:
-        """An escaped image token is spelled out as plain text."""
-        mark = self.placeholders.escape_mark
-        stretches = self._added_token.split(text) if mark in text else [text]
-        ids_of: dict[str, list[int]] = {}
-        for stretch in set(stretches):
-            backend = self._literal_backend if mark in stretch else self.backend
-            # Unlike encode(), the batch call releases the GIL, which the engine's thread needs.
-            [encoding] = backend.encode_batch_fast(
-                [stretch.replace(mark, "")], add_special_tokens=False
-            )
-            ids_of[stretch] = encoding.ids
-        return [token for stretch in stretches for token in ids_of[stretch]]
+        if self.placeholders.escape_mark in text:
+            return self._plain_marks.encode(text, self.placeholders.escape_mark)
+        # Unlike encode(), the batch call releases the GIL, which the engine's thread needs.
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     @cached_property
-    def _literal_backend(self) -> tokenizers.Tokenizer:
-        """A copy of the backend that spells special tokens out as plain text."""
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.encode_special_tokens = True
-        return backend
+    def _plain_marks(self) -> PlainMarks:
+        return PlainMarks(self.backend, self.placeholders.reserved | self.template.written_marks)
 
 
 def _given_template(given: str | os.PathLike[str]) -> str:

@@ -27,6 +27,12 @@ EVERY_TURN = "{% for turn in messages %}" + TURN + "{% endfor %}"
 LATER_SYSTEM = "{% for turn in messages %}{% if turn.role == 'system' and not loop.first %}"
 REFUSES = LATER_SYSTEM + "{{ raise_exception('No.') }}{% endif %}" + TURN + "{% endfor %}"
 LEAVES_OUT = LATER_SYSTEM + "{% else %}" + TURN + "{% endif %}{% endfor %}"
+MOVES = EVERY_TURN.replace("messages", "messages if turn.role == 'system'") + EVERY_TURN.replace(
+    "messages", "messages if turn.role != 'system'"
+)
+ALTERNATES = REFUSES.replace(
+    "turn.role == 'system' and not loop.first", "not loop.first and turn.role == loop.previtem.role"
+)
 THREE_EFFORTS = EVERY_TURN + (
     "{% if enable_thinking %}{% if reasoning_effort not in ['low', 'medium', 'xhigh'] %}"
     "{{ raise_exception('No.') }}{% endif %}{{ reasoning_effort }}<think>{% endif %}"
@@ -106,22 +112,60 @@ def test_published_templates_render_any_past_call_and_every_system_message(promp
     ("template", "expected"),
     [
         (EVERY_TURN, "system:A;system:B;user:Hi;system:C;"),
-        (REFUSES, "system:A\n\nB\n\nC;user:Hi;"),
-        (LEAVES_OUT, "system:A\n\nB\n\nC;user:Hi;"),
+        (REFUSES, "system:A\n\nB;user:Hi;user:C;"),
+        (LEAVES_OUT, "system:A\n\nB;user:Hi;user:C;"),
+        (MOVES, "system:A\n\nB;user:Hi;user:C;"),
+        (ALTERNATES, "system:A\n\nB;user:Hi\n\nC;"),
     ],
-    ids=["takes all", "refuses", "leaves out"],
+    ids=["takes all", "refuses", "leaves out", "moves", "alternates"],
 )
-def test_system_messages_are_merged_only_where_the_template_takes_one(
-    prompt_of, template, expected
-):
+def test_a_later_system_message_stays_in_its_place(prompt_of, template, expected):
     messages = [said("system", "A"), said("developer", "B"), *user("Hi"), said("system", "C")]
     assert prompt_of(template, messages) == expected
 
 
-def test_merging_never_changes_the_order_of_images(prompt_of):
-    late = {**user(noise(64, 64, 1))[0], "role": "system"}
-    with pytest.raises(RequestError, match="template refused"):
-        prompt_of(REFUSES, [*user(noise(64, 64)), late])
+def calling(*names):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in names]
+    return said("assistant", None, tool_calls=calls)
+
+
+def result(name, content=None):
+    return said("tool", content or name.upper(), tool_call_id=name)
+
+
+@pytest.mark.parametrize(
+    ("messages", "shown"),
+    [
+        ([calling("a", "b"), result("b"), result("a")], "tool:A;tool:B;"),
+        ([calling("a"), calling("b"), result("b"), result("a")], "tool:A;tool:B;"),
+        ([calling("a", "b"), result("b"), *user("Go"), result("a")], "tool:A;user:Go;tool:B;"),
+        ([calling("a", "b", "c"), result("b")], ";tool:;tool:B;"),
+        ([calling("a", "b"), result("y"), result("x")], "tool:Y;tool:X;"),
+        ([calling("a", "a"), result("a", "2"), result("a", "1")], "a;tool:2;tool:1;"),
+    ],
+    ids=["swapped", "two turns", "apart", "passed over", "other ids", "same ids"],
+)
+def test_results_are_in_the_order_of_their_calls(prompt_of, messages, shown):
+    assert prompt_of(EVERY_TURN, [*user("Hi"), *messages]).endswith(shown)
+
+
+def test_a_result_takes_its_images_along():
+    first, second = (
+        result(name, user(noise(64, 64, seed))[0]["content"]) for seed, name in enumerate("ab")
+    )
+    qwen = builder_of(QWEN)
+    swapped, in_order = (
+        [image.digest for image in build(qwen, [calling("a", "b"), *results]).images]
+        for results in ([second, first], [first, second])
+    )
+    assert swapped == in_order and len(set(swapped)) == 2
+
+
+def test_a_call_in_the_last_message_is_rendered_or_refused(prompt_of):
+    messages = [*user("Hi"), {**calling("now"), "content": "Wait."}]
+    assert prompt_of(EVERY_TURN, messages).endswith("Wait.<tool_call>now;")
+    with pytest.raises(RequestError, match="last message has tool calls"):
+        prompt_of(EVERY_TURN, messages, continue_final_message=True)
 
 
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "x"}

@@ -1,0 +1,79 @@
+"""Puts a conversation's turns where a chat template will show them rightly."""
+
+from collections.abc import Iterator
+from itertools import groupby, takewhile
+from typing import Any, NamedTuple
+
+from jaxmm.media.parts import MediaPart
+
+type Turn = dict[str, Any]  # a checked message, whose content is a list of parts
+
+
+class Message(NamedTuple):
+    turn: Turn
+    media: list[MediaPart]
+
+
+def with_results_in_order(messages: list[Message]) -> Iterator[Message]:
+    """Templates write no ids, so a model pairs tools' results with its calls by their order."""
+    call_ids: list[Any] = []
+    for is_assistant, group in groupby(messages, lambda each: each.turn["role"] == "assistant"):
+        run = list(group)
+        if is_assistant:
+            call_ids = [call["id"] for each in run for call in each.turn.get("tool_calls", ())]
+            yield from run
+        else:
+            yield from _sorted_by_call(run, call_ids)
+
+
+def _sorted_by_call(messages: list[Message], call_ids: list[Any]) -> Iterator[Message]:
+    """A call that was passed over gets an empty result. Other messages keep their places."""
+    places = {name: place for place, name in enumerate(call_ids) if isinstance(name, str)}
+    results = [each for each in messages if each.turn["role"] == "tool"]
+    are_told_apart = len(places) == len(call_ids)
+    if not are_told_apart or any(each.turn.get("tool_call_id") not in places for each in results):
+        yield from messages
+        return
+    in_order = iter(sorted(results, key=lambda each: places[each.turn["tool_call_id"]]))
+    answered = 0
+    for message in messages:
+        if message.turn["role"] != "tool":
+            yield message
+            continue
+        result = next(in_order)
+        place = places[result.turn["tool_call_id"]]
+        for call_id in call_ids[answered:place]:
+            content = [{"type": "text", "text": ""}]
+            yield Message({"role": "tool", "tool_call_id": call_id, "content": content}, [])
+        answered = place + 1
+        yield result
+
+
+def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
+    """Those that open the conversation are joined. A later one becomes a user's turn.
+
+    It stays in its place, since moving it to the start would lose the prefix cache at each turn.
+    """
+    opening = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    later = [
+        {**turn, "role": "user"} if turn["role"] == "system" else turn
+        for turn in turns[len(opening) :]
+    ]
+    return [_joined(opening), *later] if opening else later
+
+
+def with_user_turns_joined(turns: list[Turn]) -> list[Turn]:
+    """For a template that insists that the roles alternate."""
+    joined: list[Turn] = []
+    for role, group in groupby(turns, lambda turn: turn["role"]):
+        run = list(group)
+        joined += [_joined(run)] if role == "user" else run
+    return joined
+
+
+def _joined(turns: list[Turn]) -> Turn:
+    """With a blank line between each two."""
+    parts = list(turns[0]["content"])
+    for turn in turns[1:]:
+        parts += [{"type": "text", "text": "\n\n"}, *turn["content"]]
+    return {**turns[0], "content": parts}
