@@ -20,4 +20,5 @@ USER 1000
 ENV HF_HOME=/cache/huggingface JAXMM_CACHE_DIR=/cache/jaxmm NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME /cache
 EXPOSE 8000
-ENTRYPOINT ["jaxmm", "serve", "--host", "0.0.0.0"]
+# Give it JAXMM_API_KEY, or else the argument --no-require-api-key.
+ENTRYPOINT ["jaxmm", "serve", "--host", "0.0.0.0", "--require-api-key"]

@@ -1,5 +1,6 @@
 # UNTESTED: this has not been applied to a cluster.
 # Two replicas with a GPU and a cache volume each. Put your own build of deploy/Dockerfile in `image`.
+# First run: kubectl create secret generic jaxmm --from-literal=api-key=KEY
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -20,6 +21,9 @@ spec:
         - name: jaxmm
           image: jaxmm
           args: [Qwen/Qwen3-VL-8B-Instruct, --max-queued-bytes, 6GiB]
+          env:
+            - name: JAXMM_API_KEY
+              valueFrom: {secretKeyRef: {name: jaxmm, key: api-key}}
           ports: [{containerPort: 8000}]
           resources:
             # An estimate: the queue's 6 GiB, and room for compiling, loading and decoders.

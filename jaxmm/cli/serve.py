@@ -2,7 +2,9 @@
 
 import os
 import socket
-from typing import Annotated, Any
+from ipaddress import ip_address
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,7 +12,14 @@ from jaxmm.cli.options import ModelArgument, with_engine_flags
 from jaxmm.config import DEFAULT_MODEL, Settings, as_flags, split_list
 from jaxmm.errors import SettingsError
 from jaxmm.memory.host import host_bytes
+from jaxmm.progress import console, warn
 from jaxmm.units import parse_bytes
+from jaxmm_serving.replicas.lifeline import end_with_the_front
+
+if TYPE_CHECKING:
+    from jaxmm_serving.replicas.supervisor import Launch
+
+_KEY_NAMES = ["JAXMM_API_KEY", "VLLM_API_KEY"]
 
 
 @with_engine_flags
@@ -24,10 +33,13 @@ def serve(
     api_key: Annotated[
         str | None,
         typer.Option(
-            envvar=["JAXMM_API_KEY", "VLLM_API_KEY"],
+            envvar=_KEY_NAMES,
             help="Required of all requests but those for health, metrics and the page.",
         ),
     ] = None,
+    require_api_key: Annotated[
+        bool, typer.Option(help="Refuse to start without a key. The container sets this.")
+    ] = False,
     allowed_origins: Annotated[
         list[str] | None,
         typer.Option(help="Sites whose pages may call the API, or *. Default: none."),
@@ -37,71 +49,84 @@ def serve(
     data_parallel_size: Annotated[
         int,
         typer.Option(
-            "--data-parallel-size", "-dp", min=1, help="Run this many replicas behind vllm-router."
+            "--data-parallel-size", "-dp", min=1, help="Run this many replicas on the one port."
         ),
     ] = 1,
     seed: Annotated[int | None, typer.Option(help="For requests that have none.")] = None,
     # `vllm_line.py` puts a flag's values after the first here.
     other_model_name: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     other_api_key: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
+    replica_socket: Annotated[Path | None, typer.Option(hidden=True)] = None,  # from the front
     *,
     settings: dict[str, Any],
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs and a chat page. It takes vLLM's command lines."""
+    from jaxmm_serving.admission import QueueLimits
+    from jaxmm_serving.open_files import capacity, raise_soft_limit
+
     settings["seed"] = seed
-    other_keys = [_usable_key(key) for key in other_api_key or ()]
-    if api_key is not None:
-        api_key = _usable_key(api_key)
+    keys = [_usable_key(key) for key in (api_key, *(other_api_key or ())) if key is not None]
+    if require_api_key and not keys:
+        raise SettingsError(
+            "This server needs an API key. Set JAXMM_API_KEY, or pass --no-require-api-key to "
+            "let in everyone who can reach the port."
+        )
+    origins = split_list(allowed_origins)
     queued_bytes = settings["max_queued_bytes"] or host_bytes() // 4 // data_parallel_size
     total_bytes = parse_bytes(queued_bytes, "--max-queued-bytes")
     request_bytes = parse_bytes(max_request_bytes, "--max-request-bytes")
-    if data_parallel_size > 1:
-        from jaxmm_serving.replicas.supervisor import Front, check_router, run_replicas
-
-        if other_keys:
-            raise SettingsError("With --data-parallel-size, --api-key takes one key.")
-        check_router()
-        devices = _devices_of_replicas(data_parallel_size, Settings.parse(settings))
-        flags = {
-            **settings,
-            "served_model_name": served_model_name,
-            "other_model_name": other_model_name,
-            "allowed_origins": allowed_origins,
-            "max_request_bytes": request_bytes,
-            "max_queued_requests": max_queued_requests,
-            "max_queued_bytes": total_bytes,
-        }
-        with _bind(host, port) as listener:
-            front = Front(listener, api_key, split_list(allowed_origins), request_bytes)
-            return run_replicas([*as_flags(flags), "--", model], devices, front)
     # Each kind has a share of its own, so that a flood of bodies cannot end a reply in progress.
     settings["max_queued_bytes"] = max(1, total_bytes // 2)
     body_bytes = max(1, total_bytes * 3 // 8)
     reply_bytes = max(1, total_bytes // 8)
-    with _bind(host, port) as listener:
+    room = capacity(raise_soft_limit(), max_queued_requests * data_parallel_size)
+    limits = QueueLimits(request_bytes, room.requests, body_bytes * data_parallel_size, reply_bytes)
+
+    if data_parallel_size > 1:
+        from jaxmm_serving.replicas.front import run_front
+
+        own_flags = {
+            "served_model_name": served_model_name,
+            "other_model_name": other_model_name,
+            "max_request_bytes": request_bytes,
+            "max_queued_requests": max_queued_requests,
+            "max_queued_bytes": total_bytes,
+        }
+        launches = _launches(data_parallel_size, model, settings, own_flags)
+        with _bind(host, port, keys) as listener:
+            return run_front(launches, listener, room.connections, keys, origins, limits)
+
+    if replica_socket:
+        end_with_the_front(replica_socket)
+    with _bind_replica(replica_socket) if replica_socket else _bind(host, port, keys) as listener:
         from jaxmm.llm import AsyncLLM
         from jaxmm.memory.report import render
-        from jaxmm.progress import console
-        from jaxmm_serving.admission import QueueLimits
         from jaxmm_serving.app import create_app
-        from jaxmm_serving.open_files import capacity, raise_soft_limit
-        from jaxmm_serving.server import run
+        from jaxmm_serving.server import Health, run
 
-        room = capacity(raise_soft_limit(), max_queued_requests)
         with AsyncLLM(model, **settings) as llm:
             console.print(render(llm.plan))
             name = served_model_name or model
-            limits = QueueLimits(request_bytes, room.requests, body_bytes, reply_bytes)
-            app = create_app(
-                llm,
-                name,
-                api_key,
-                split_list(allowed_origins),
-                limits,
-                other_names=other_model_name or (),
-                other_keys=other_keys,
-            )
-            run(app, listener, room.connections)
+            app = create_app(llm, name, keys, origins, limits, other_names=other_model_name or ())
+            run(app, listener, room.connections, Health(lambda: llm.stats.error))
+
+
+def _launches(
+    count: int, model: str, settings: dict[str, Any], own_flags: dict[str, Any]
+) -> list["Launch"]:
+    """The keys and origins are left out, because the front checks them."""
+    from jaxmm_serving.replicas.supervisor import Launch
+
+    launches = []
+    for number, gpus in enumerate(_devices_of_replicas(count, Settings.parse(settings))):
+        flags = settings | own_flags
+        if settings["seed"] is not None:  # or all would draw the same samples
+            flags["seed"] = settings["seed"] ^ number
+        variables = {name: value for name, value in os.environ.items() if name not in _KEY_NAMES}
+        if gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpus
+        launches.append(Launch([*as_flags(flags), "--", model], variables))
+    return launches
 
 
 def _devices_of_replicas(count: int, settings: Settings) -> list[str | None]:
@@ -135,7 +160,7 @@ def _usable_key(given: str) -> str:
     return key
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _bind(host: str, port: int, keys: list[str]) -> socket.socket:
     """A socket that does not listen yet. Binding it before start-up shows a busy port at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -145,4 +170,18 @@ def _bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         listener.close()
         raise SettingsError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
+    if not keys and not ip_address(listener.getsockname()[0]).is_loopback:
+        warn(f"There is no --api-key, so everyone who can reach port {port} can use this server.")
+    return listener
+
+
+def _bind_replica(path: Path) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        if path.is_socket():  # from before this process started itself again
+            path.unlink()
+        listener.bind(str(path))
+    except OSError as error:
+        listener.close()
+        raise SettingsError(f"Cannot listen on {path}: {error}. TMPDIR moves it.") from None
     return listener

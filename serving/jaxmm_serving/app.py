@@ -10,7 +10,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
@@ -19,9 +18,10 @@ from jaxmm import __version__
 from jaxmm.errors import JaxmmError
 from jaxmm.intake.backlog import Backlog
 from jaxmm.llm import AsyncLLM, tokenizer_info
-from jaxmm_serving.admission import Admission, QueueLimits
+from jaxmm_serving.admission import QueueLimits
 from jaxmm_serving.errors import error_response
-from jaxmm_serving.gate import HEALTH_PATHS, Gate
+from jaxmm_serving.gate import HEALTH_PATHS
+from jaxmm_serving.guards import guarded
 from jaxmm_serving.metrics import Metrics
 from jaxmm_serving.protocols import lacking, lightllm, vllm
 from jaxmm_serving.protocols.anthropic import messages
@@ -41,12 +41,11 @@ _ROUTERS = (
 def create_app(
     llm: AsyncLLM,
     name: str,
-    api_key: str | None = None,
+    api_keys: Sequence[str] = (),
     origins: Sequence[str] = (),
     limits: QueueLimits | None = None,
     *,
     other_names: Sequence[str] = (),
-    other_keys: Sequence[str] = (),
 ) -> FastAPI:
     """Requests may give any of the names and keys. Replies give `name`."""
     # The interactive pages are off because they load scripts from other sites.
@@ -57,16 +56,7 @@ def create_app(
     bodies = Backlog(limits.queued_bytes)
     replies = Backlog(limits.reply_bytes)
     app.state.metrics = Metrics(llm, name, bodies, replies)
-    app.add_middleware(Admission, limits=limits, bodies=bodies, replies=replies)
-    app.add_middleware(Gate, api_keys=[api_key, *other_keys] if api_key else [])
-    if origins:  # outside the gate, since a browser's preflight request carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=["X-Request-Id"],
-        )
+    app.add_middleware(guarded, api_keys, origins, limits, bodies, replies)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (JaxmmError, RequestValidationError, HTTPException):

@@ -1,10 +1,11 @@
-"""What stands before every route: the API key, and the log's one line for each request."""
+"""What stands before every route: who may call it, and the log's one line for each request."""
 
 import hmac
 import logging
 import re
 import time
 from collections.abc import Sequence
+from ipaddress import ip_address
 from uuid import uuid4
 
 from starlette.datastructures import MutableHeaders
@@ -17,13 +18,16 @@ logger = logging.getLogger("jaxmm.requests")
 
 HEALTH_PATHS = ("/health", "/healthz", "/readiness", "/liveness", "/ping")  # as others name it
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")  # any other is replaced, as it could forge a log line
+# An IP address or localhost, which no site's name server decides.
+_FIXED_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w.-]+\.)?localhost)(:\d+)?")
 _POLLED_PATHS = (*HEALTH_PATHS, "/metrics")  # logged only when they fail
 _OPEN_PATHS = ("/", *_POLLED_PATHS)  # they need no key
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], origins: Sequence[str]) -> None:
         self._app = app
+        self._origins = origins
         self._keys = [key.encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -33,6 +37,7 @@ class Gate:
         headers = MutableHeaders(scope=scope)
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else uuid4().hex
+        headers["x-request-id"] = request_id  # so that a replica logs the same one
         status = 500  # unless a response begins
         # Many scripts send JSON under no type or curl's default. A browser names its origin, and
         # must name the type too, or any site's form could post here.
@@ -43,28 +48,56 @@ class Gate:
             nonlocal status
             status = message.get("status", status)
             if message["type"] == "http.response.start":
-                id_header = (b"x-request-id", request_id.encode())
-                message = {**message, "headers": [*message.get("headers", ()), id_header]}
+                message = {"headers": (), **message}
+                MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
         try:
-            if scope["path"] in _OPEN_PATHS or self._has_key(headers):
-                await self._app(scope, receive, send_and_note_status)
-            else:
-                message = "Send the server's API key, as Authorization: Bearer KEY or x-api-key."
-                refusal = HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
-                await error_response(refusal)(scope, receive, send_and_note_status)
+            refusal = self._refusal(scope, headers)
+            app = error_response(refusal) if refusal else self._app
+            await app(scope, receive, send_and_note_status)
         finally:
-            if status != 200 or scope["path"] not in _POLLED_PATHS:
+            is_routine = status == 200 and scope["path"] in _POLLED_PATHS
+            if not is_routine and not scope["state"].get("is_logged"):
                 logger.info(f"{_log_line(scope, status)} id={request_id}")
+
+    def _refusal(self, scope: Scope, headers: MutableHeaders) -> HTTPException | None:
+        if scope["path"] in _OPEN_PATHS:
+            return None
+        if self._keys and not self._has_key(headers):
+            message = "Send the server's API key, as Authorization: Bearer KEY or x-api-key."
+            return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+        if not self._keys and self._may_be_rebound(scope, headers):
+            return HTTPException(
+                403,
+                f"A page at {headers['origin']!r:.200} may not call a server on loopback that has "
+                "no key. Add it to --allowed-origins, or set --api-key.",
+            )
+        return None
+
+    def _may_be_rebound(self, scope: Scope, headers: MutableHeaders) -> bool:
+        """Any site can point its name at loopback, and so pass for this server's own page."""
+        origin, host = headers.get("origin"), headers.get("host", "")
+        if origin not in (f"http://{host}", f"https://{host}"):
+            return False  # it is no page, or one that the browser holds to --allowed-origins
+        if origin in self._origins or "*" in self._origins:
+            return False
+        return _is_loopback(scope.get("server")) and not _FIXED_HOST.fullmatch(host)
 
     def _has_key(self, headers: MutableHeaders) -> bool:
         offers = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
-        matches = [is_bearer_of(offer, key) for offer in offers for key in self._keys]
-        return not self._keys or any(matches)
+        matches = [_is_bearer_of(offer, key) for offer in offers for key in self._keys]
+        return any(matches)
 
 
-def is_bearer_of(authorization: str, key: bytes) -> bool:
+def _is_loopback(address: tuple[str, int | None] | None) -> bool:
+    try:
+        return address is not None and ip_address(address[0].removeprefix("::ffff:")).is_loopback
+    except ValueError:  # a replica's socket, which has a path
+        return False
+
+
+def _is_bearer_of(authorization: str, key: bytes) -> bool:
     scheme, _, given = authorization.encode("latin-1").partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given, key)
 

@@ -32,6 +32,19 @@ _HUGE_VALUES = 200_000
 _LARGE_BODIES = ThreadPoolExecutor(1, "jaxmm-large-bodies")
 _HUGE_BODIES = ThreadPoolExecutor(1, "jaxmm-huge-bodies")
 
+# Takes a body, which it may empty, and its Content-Encoding.
+type Decoder = Callable[[bytearray, str], Decoded]
+
+
+async def parse_by_size[T](upload: Upload, parse: Callable[[Decoder], T]) -> T:
+    """Calls `parse` on the thread, and with the decoder, that suit the body's size."""
+    if upload.is_small:
+        return parse(decode)
+    loop = asyncio.get_running_loop()
+    if upload.size > _HUGE_BYTES or upload.values > _HUGE_VALUES:
+        return await loop.run_in_executor(_HUGE_BODIES, parse, _decode_in_child)
+    return await loop.run_in_executor(_LARGE_BODIES, parse, decode)
+
 
 class JsonRoute(APIRoute):
     """The class of every route that takes a body."""
@@ -59,18 +72,12 @@ class _JsonRequest(Request):
 
     async def json(self) -> Any:
         """The validated model, which FastAPI then passes on as it is."""
-        upload = self._upload
         try:
-            if upload.is_small:
-                return self._parse(decode)
-            loop = asyncio.get_running_loop()
-            if upload.size > _HUGE_BYTES or upload.values > _HUGE_VALUES:
-                return await loop.run_in_executor(_HUGE_BODIES, self._parse, _decode_in_child)
-            return await loop.run_in_executor(_LARGE_BODIES, self._parse, decode)
+            return await parse_by_size(self._upload, self._parse)
         except (JaxmmError, RequestValidationError) as error:
             raise HTTPException(400) from error  # FastAPI would replace any other kind
 
-    def _parse(self, decoder: Callable[[bytearray, str], Decoded]) -> BaseModel | None:
+    def _parse(self, decoder: Decoder) -> BaseModel | None:
         upload = self._upload
         content_encoding = ascii(self.headers.get("content-encoding", "")[:40].lower())[1:-1]
         value, fault = decoder(upload.data, content_encoding)

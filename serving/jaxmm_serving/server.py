@@ -6,12 +6,13 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from jaxmm.errors import EngineError, SettingsError
-from jaxmm.llm import AsyncLLM
 from jaxmm.progress import console
 from jaxmm_serving.connections import Acceptor, Connection
 
@@ -24,12 +25,17 @@ _BACKLOG = 65_535  # connections that wait to be accepted; the kernel may allow 
 _IDLE_SECONDS = 75  # longer than routers keep a connection, so that they never reuse a closed one
 
 
+class Health(NamedTuple):
+    failure: Callable[[], str | None]  # the cause, once serving has failed
+    watch: Callable[[], None] = lambda: None  # called ten times a second, until a stop begins
+
+
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, llm: AsyncLLM, listener: socket.socket, connections: int
+        self, config: uvicorn.Config, listener: socket.socket, connections: int, health: Health
     ) -> None:
         super().__init__(config)
-        self._llm = llm
+        self._health = health
         self._healthy_at = time.monotonic()
         self._acceptor = Acceptor(listener, connections, self._connect)
 
@@ -47,7 +53,8 @@ class _Server(uvicorn.Server):
         await super().shutdown()
 
     async def on_tick(self, counter: int) -> bool:
-        if not self._llm.stats.error:
+        self._health.watch()
+        if not self._health.failure():
             self._healthy_at = time.monotonic()
         elif time.monotonic() - self._healthy_at > _FAILED_SECONDS:
             self.config.timeout_graceful_shutdown = 1
@@ -55,22 +62,24 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
 
-def run(app: FastAPI, listener: socket.socket, connections: int) -> None:
+def run(app: ASGIApp, listener: socket.socket, connections: int, health: Health) -> None:
     """On SIGTERM or SIGINT it stops listening, and returns once its requests have ended."""
     _log_to_stderr()
+    is_replica = listener.family == socket.AF_UNIX
     config = uvicorn.Config(
         app,
         access_log=False,
+        forwarded_allow_ips="*" if is_replica else None,  # only the front can reach a replica
         lifespan="off",
         log_level="warning",
         timeout_keep_alive=_IDLE_SECONDS,
         ws="none",
     )
-    llm: AsyncLLM = app.state.llm
-    server = _Server(config, llm, listener, connections)
+    server = _Server(config, listener, connections, health)
     # uvicorn raises the signal again once it has drained, under the handler that it found.
     signal.signal(signal.SIGTERM, server.handle_exit)
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or an unread reply would stay, even past a SIGTERM
+    if hasattr(socket, "TCP_USER_TIMEOUT") and not is_replica:
+        # Without it an unread reply would stay, even past a SIGTERM.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     try:
         listener.listen(_BACKLOG)
@@ -79,15 +88,15 @@ def run(app: FastAPI, listener: socket.socket, connections: int) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection would stop all threads to walk what start-up made
-    url = url_of(listener)
-    console.print(f"Serving at {url}/v1, with a chat page at {url}/", soft_wrap=True)
+    if not is_replica:
+        url = _url_of(listener)
+        console.print(f"Serving at {url}/v1, with a chat page at {url}/", soft_wrap=True)
     server.run()
-    failure = llm.stats.error
-    if failure:
+    if failure := health.failure():
         raise EngineError(failure)
 
 
-def url_of(listener: socket.socket) -> str:
+def _url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     if ":" in host:  # IPv6
         host = f"[{host}]"

@@ -21,9 +21,17 @@ def thinker(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(
+    scope="session", params=[1, pytest.param(2, marks=pytest.mark.matrix)], ids="dp{}".format
+)
+def replicas(request):
+    """A server with replicas must pass the tests of a lone one."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
-def server(thinker, tmp_path_factory):
-    flags = [*flags_of(SMALL), "--served-model-name=tiny", f"--api-key={KEY}"]
+def server(thinker, replicas, tmp_path_factory):
+    flags = [*flags_of(SMALL), "--served-model-name=tiny", f"--api-key={KEY}", f"-dp={replicas}"]
     flags += ["--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={thinker}"]
     log = tmp_path_factory.mktemp("server") / "log"
     with serving(log, thinker, *flags, program=SCRIPTED) as server:

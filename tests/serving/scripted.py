@@ -3,12 +3,14 @@
 The script is in a request's chat_template_kwargs. Where it ends, the model goes on by itself.
 """
 
+import sys
 import time
 
 import numpy as np
 
 from jaxmm.cli import main
 from jaxmm.intake.job_builder import JobBuilder
+from jaxmm_serving.replicas import supervisor
 
 real_build = JobBuilder.build
 
@@ -38,4 +40,5 @@ def build(builder, conversation, params, options, *others):
 
 
 JobBuilder.build = build
+supervisor.PROGRAM = sys.orig_argv[1:3]  # so that replicas are scripted too
 main()

@@ -25,9 +25,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def omni(folder):
+def omni(folder, replicas):
     flags = [*flags_of(SMALL), "--max-model-len=320", f"--allowed-local-media-path={folder}"]
-    with serving(folder / "log", DATA / "tiny-qwen3-omni-audio", *flags) as server:
+    with serving(
+        folder / "log", DATA / "tiny-qwen3-omni-audio", *flags, f"-dp={replicas}"
+    ) as server:
         yield server
 
 

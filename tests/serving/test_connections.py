@@ -32,12 +32,12 @@ AUTHORIZED = {"Authorization": "Bearer sesame"}
 
 
 @pytest.fixture(scope="module")
-def server(thinker, tmp_path_factory):
+def server(thinker, replicas, tmp_path_factory):
     """The last test stops it."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     raise_soft_limit()
     log = tmp_path_factory.mktemp("connections") / "log"
-    flags = [*flags_of(SMALL), "--api-key=sesame\n"]
+    flags = [*flags_of(SMALL), "--api-key=sesame\n", f"-dp={replicas}"]
     with serving(log, thinker, *flags, program=("-c", PROGRAM)) as server:
         yield server
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -15,8 +15,9 @@ DOT = {"url": data_url(encoded(noise(1, 1))), "detail": "low"}
 
 
 @pytest.fixture(scope="module")
-def tight(thinker, tmp_path_factory):
-    flags = "--max-request-bytes=8MiB", "--max-queued-requests=12", "--max-queued-bytes=4MiB"
+def tight(thinker, replicas, tmp_path_factory):
+    flags = ["--max-request-bytes=8MiB", f"--max-queued-requests={12 // replicas}"]
+    flags += ["--max-queued-bytes=4MiB", f"-dp={replicas}"]
     log = tmp_path_factory.mktemp("tight") / "log"
     with (
         serving(log, thinker, *flags_of(SMALL), *flags, program=SCRIPTED) as server,
@@ -93,12 +94,13 @@ def test_a_full_queue_answers_429_until_it_empties(tight, images, limit):
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="it needs Linux")
 @pytest.mark.slow
-def test_a_reply_that_is_never_read_does_not_hold_up_a_stop(thinker, tmp_path):
+def test_a_reply_that_is_never_read_does_not_hold_up_a_stop(thinker, replicas, tmp_path):
     code = "import jaxmm_serving.server as s, jaxmm.cli as c; s._UNREAD_SECONDS = 1; c.main()"
+    flags = *flags_of(SMALL), f"-dp={replicas}"
     body = json.dumps({"prompt": "a" * 500_000, "return_token_strs": True})
     request = f"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}"
     with (
-        serving(tmp_path / "log", thinker, *flags_of(SMALL), program=("-c", code)) as server,
+        serving(tmp_path / "log", thinker, *flags, program=("-c", code)) as server,
         socket.socket() as client,
     ):
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

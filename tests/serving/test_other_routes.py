@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -46,7 +47,10 @@ def samples(http):
     families = text_string_to_metric_families(http.get("/metrics").text)
     found = [sample for family in families for sample in family.samples]
     assert all(s.labels["model_name"] == "tiny" for s in found if s.name.startswith("vllm:"))
-    return {s.name + s.labels.get("finished_reason", ""): s.value for s in found}
+    totals = Counter()  # over the replicas
+    for sample in found:
+        totals[sample.name + sample.labels.get("finished_reason", "")] += sample.value
+    return dict(totals)
 
 
 def test_tokenize_counts_what_a_chat_would_use_without_the_device(http):
@@ -184,8 +188,9 @@ def slow_stream(server, pause):
 
 
 @pytest.mark.slow
-def test_sigterm_lets_requests_finish(thinker, tmp_path):
-    with serving(tmp_path / "log", thinker, *flags_of(SMALL), program=SCRIPTED) as server:
+def test_sigterm_lets_requests_finish(thinker, replicas, tmp_path):
+    flags = *flags_of(SMALL), f"-dp={replicas}"
+    with serving(tmp_path / "log", thinker, *flags, program=SCRIPTED) as server:
         with slow_stream(server, pause=0.1) as response:
             server.send_signal(signal.SIGTERM)
             text = response.read().decode()
@@ -208,9 +213,9 @@ def test_a_stalled_step_fails_its_requests_turns_health_red_and_exits(
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(thinker, tmp_path):
+def test_schemathesis_finds_no_server_error(thinker, replicas, tmp_path):
     # With only this name allowed, no URL that it invents is ever looked up.
-    flags = *flags_of(SMALL), "--allowed-media-domains=media.invalid"
+    flags = *flags_of(SMALL), "--allowed-media-domains=media.invalid", f"-dp={replicas}"
     with serving(tmp_path / "log", thinker, *flags) as server:
         command = [Path(sys.executable).with_name("st"), "run", f"{server.url}/openapi.json"]
         command += ["--checks=not_a_server_error", "--max-examples=40", "--seed=0"]

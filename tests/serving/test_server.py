@@ -37,10 +37,10 @@ ASK = {
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
+def url(replicas, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = "--served-model-name tiny --dtype float32 --max-image-tokens 80"
-    flags += " --max-num-seqs 4 --max-num-batched-tokens 32"
+    flags += f" --max-num-seqs 4 --max-num-batched-tokens 32 -dp {replicas}"
     with serving(log, TINY, *flags.split()) as server:
         yield server.url
     assert "Traceback" not in log.read_text()
@@ -53,7 +53,10 @@ def client(url):
 
 
 def metric(url, name):
-    return float(re.search(rf"^{name}\S* (\S+)$", httpx.get(f"{url}/metrics").text, re.M)[1])
+    """Of a lone server, or the sum of its replicas'."""
+    values = re.findall(rf"^{name}\S* (\S+)$", httpx.get(f"{url}/metrics").text, re.M)
+    assert values
+    return sum(map(float, values))
 
 
 def test_a_reply_matches_transformers(client):
@@ -102,10 +105,11 @@ def test_drafts_are_counted_under_vllms_names(tmp_path):
         reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
         assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("a" * 30, 30)
         assert httpx.get(f"{server.url}/v1/plan").json()["speculative_method"] == "ngram"
-        steps, drafted, accepted, first = (
+        steps, drafted, accepted = (
             metric(server.url, f"vllm:spec_decode_num_{name}_total")
-            for name in ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
+            for name in ("drafts", "draft_tokens", "accepted_tokens")
         )
+        first = metric(server.url, r'vllm:\S*accepted_tokens_per_pos_total\S*position="0"')
         assert 8 <= first == steps < accepted == drafted <= 2 * steps
         assert metric(server.url, "vllm:generation_tokens_total") == 30
 

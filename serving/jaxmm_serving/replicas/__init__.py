@@ -1,1 +1,1 @@
-"""`jaxmm serve --data-parallel-size`: several servers on one port, behind vllm-router."""
+"""`jaxmm serve --data-parallel-size`: several whole servers, and the front that they share."""

@@ -1,162 +1,143 @@
-"""Starts the replicas and the router, restarts a replica that ends, and stops them all."""
+"""Starts the replicas' processes, follows their health, restarts those that end, and stops them."""
 
-import json
+import asyncio
+import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
-
-import httpx
 
 from jaxmm.errors import EngineError, SettingsError
 from jaxmm.progress import console
-from jaxmm_serving.replicas.key_check import key_check
-from jaxmm_serving.server import url_of
+from jaxmm_serving.replicas.exchange import get
 
-_POLL_SECONDS = 0.2
-_LOOPBACK = "127.0.0.1"
-_NO_ORIGIN = "https://none.invalid"  # given no origin at all, the router would allow every one
-_DAY_SECONDS = 86_400
+PROGRAM: Sequence[str] = ("-m", "jaxmm")  # Python's arguments for the command
 
-
-class Front(NamedTuple):
-    """What clients meet."""
-
-    listener: socket.socket  # bound, to hold the port until the router takes it
-    api_key: str | None
-    origins: Sequence[str]
-    max_request_bytes: int
+_POLL_SECONDS = 0.25
+_HEALTH_SECONDS = 10  # a replica that takes longer over /health gets no new requests
+_RETRY_SECONDS = 10  # between a restart that failed and the next
+_STOP_SECONDS = 60
 
 
-class _Replica:
-    def __init__(self, number: int, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+class Launch(NamedTuple):
+    """What one replica runs."""
+
+    arguments: Sequence[str]  # of `jaxmm serve`
+    environment: Mapping[str, str]
+
+
+class Replica:
+    def __init__(self, number: int, socket: Path, launch: Launch) -> None:
         self.number = number
-        self.port = 0
-        self._arguments = arguments
-        self._variables = variables
+        self.socket = socket
+        self.is_up = False
+        self.failed_status: int | None = None  # if its latest start ended before it served
+        self._launch = launch
         self._process: subprocess.Popen[bytes] | None = None
         self._has_served = False
+        self._start_at = 0.0
+        self._probe: asyncio.Task[None] | None = None
 
-    @property
-    def url(self) -> str:
-        return f"http://{_LOOPBACK}:{self.port}"
+    def watch(self) -> None:
+        """Call it often. It starts the process when none runs, and updates `is_up`."""
+        if self._process is None:
+            if time.monotonic() >= self._start_at:
+                self._start()
+        elif self._process.poll() is not None:
+            self._note_end(self._process.returncode)
+        elif self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._ask_health(self._process.pid))
 
-    def start(self) -> None:
-        self.port = self.port or _free_port()
-        command = [sys.executable, "-m", "jaxmm", "serve", f"--port={self.port}", *self._arguments]
-        self._process = subprocess.Popen(command, env={**os.environ, **self._variables})
-        self._has_served = False
-
-    def watch(self) -> bool:
-        """Whether it is serving. One that ends is started again, unless it ended while starting."""
-        assert self._process
-        status = self._process.poll()
-        if status is None:
-            self._has_served = self._has_served or _answers(f"{self.url}/health")
-        elif self._has_served:
-            console.print(f"Replica {self.number} ended with status {status}. Starting it again.")
-            self.start()
-        else:
-            error = SettingsError if status == 2 else EngineError
-            raise error(f"Replica {self.number} did not start. Its own message is above.")
-        return self._has_served
-
-    def stop(self) -> None:
+    def terminate(self) -> None:
         if self._process:
-            _stop(self._process)
+            self._process.terminate()
 
+    def wait(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_STOP_SECONDS)
+            self._clear_away()
 
-def check_router() -> None:
-    if not find_spec("vllm_router"):
-        raise SettingsError(
-            "--data-parallel-size needs vllm-router. In jaxmm's folder, run: "
-            'pip install ".[router]"'
+    def _start(self) -> None:
+        command = [sys.executable, "-P", *PROGRAM, "serve", f"--replica-socket={self.socket}"]
+        self._has_served = False
+        self._process = subprocess.Popen(
+            [*command, *self._launch.arguments],
+            env={**self._launch.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,  # see lifeline.py
+            start_new_session=True,  # so that Ctrl-C leaves it to serve the front's drain
         )
 
+    async def _ask_health(self, pid: int) -> None:
+        self.is_up = await get(self.socket, b"/health", _HEALTH_SECONDS) is not None
+        if self.is_up and not self._has_served:
+            self._has_served = True
+            self.failed_status = None
+            console.print(f"Replica {self.number} is ready, as process {pid}.")
+        await asyncio.sleep(_POLL_SECONDS)
 
-def run_replicas(arguments: Sequence[str], devices: Sequence[str | None], front: Front) -> None:
-    """Runs `jaxmm serve` with `arguments` on each list of GPUs, until SIGTERM or SIGINT."""
-    replicas = []
-    for number, visible in enumerate(devices):
-        variables = {"CUDA_VISIBLE_DEVICES": visible, "JAXMM_API_KEY": front.api_key}
-        given = {name: value for name, value in variables.items() if value is not None}
-        replicas.append(_Replica(number, arguments, given))
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with ExitStack() as stack:  # it unwinds in reverse, so the router drains first
-        # The first leaves its trials and programs in the cache, which spares the others both.
-        for group in (replicas[:1], replicas[1:]):
-            for replica in group:
-                stack.callback(replica.stop)
-                replica.start()
-            _wait_for(group, lambda: True)
-        key_urls = stack.enter_context(key_check(front.api_key))
-        url = url_of(front.listener)
-        router = _start_router(replicas, front, key_urls)
-        stack.callback(_stop, router)
-        _wait_for(replicas, lambda: router.poll() is not None or _answers(f"{url}/liveness"))
-        if router.poll() is None:
-            console.print(f"Routing {url}/v1 to {len(replicas)} replicas", soft_wrap=True)
-        while router.poll() is None:
+    def _note_end(self, status: int) -> None:
+        console.print(f"Replica {self.number} ended with status {status}.")
+        self.is_up = False
+        if self._probe:
+            self._probe.cancel()
+        self._clear_away()
+        if not self._has_served:
+            self.failed_status = status
+            self._start_at = time.monotonic() + _RETRY_SECONDS
+
+    def _clear_away(self) -> None:
+        """A kernel trial that outlived the replica would keep its GPU's memory."""
+        assert self._process and self._process.stdin
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # the group is empty
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._process.stdin.close()
+        self._process = None
+        self.socket.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def running(launches: Sequence[Launch]) -> Iterator[list[Replica]]:
+    """Yields the replicas once all are ready. Only this user can open their sockets' folder."""
+    with tempfile.TemporaryDirectory(prefix="jaxmm-") as folder:
+        replicas = [
+            Replica(number, Path(folder, str(number)), launch)
+            for number, launch in enumerate(launches)
+        ]
+        try:
+            # The first leaves its trials and programs in the cache, which spares the others both.
+            asyncio.run(_until_ready(replicas[:1]))
+            asyncio.run(_until_ready(replicas))
+            yield replicas
+        finally:
             for replica in replicas:
-                replica.watch()
-            time.sleep(_POLL_SECONDS)
-        raise EngineError(f"The router ended with status {router.returncode}.")
+                replica.terminate()
+            for replica in replicas:
+                replica.wait()
 
 
-def _start_router(
-    replicas: Sequence[_Replica], front: Front, key_urls: list[str]
-) -> subprocess.Popen[bytes]:
-    host, port = front.listener.getsockname()[:2]
-    options = {
-        "worker_urls": [replica.url for replica in replicas],
-        "host": f"[{host}]" if ":" in host else host,
-        "port": port,
-        # Its default follows prompts' text, which is often all alike where the images differ.
-        "policy": "round_robin",
-        "api_key": front.api_key,
-        "api_key_validation_urls": key_urls,
-        "cors_allowed_origins": [] if "*" in front.origins else [*front.origins, _NO_ORIGIN],
-        "max_payload_size": front.max_request_bytes,
-        "request_timeout_secs": _DAY_SECONDS,
-        "worker_startup_check_interval": 1,
-        "health_check_interval_secs": 2,
-        "prometheus_host": _LOOPBACK,
-        "prometheus_port": _free_port(),
-        "log_level": "warn",
-    }
-    front.listener.close()
-    command = [sys.executable, "-m", "jaxmm_serving.replicas.router"]
-    router = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=sys.stderr)
-    assert router.stdin
-    with router.stdin:
-        router.stdin.write(json.dumps(options).encode())
-    return router
+def watch(replicas: Sequence[Replica]) -> None:
+    for replica in replicas:
+        replica.watch()
 
 
-def _wait_for(replicas: Sequence[_Replica], is_done: Callable[[], bool]) -> None:
-    while [replica for replica in replicas if not replica.watch()] or not is_done():
-        time.sleep(_POLL_SECONDS)
+def failure(replicas: Sequence[Replica]) -> str | None:
+    if all(replica.failed_status is not None for replica in replicas):
+        return "No replica could be started again. Their own messages are above."
+    return None
 
 
-def _answers(url: str) -> bool:
-    try:
-        httpx.get(url, trust_env=False, verify=False)  # plain HTTP, so load no certificates
-    except httpx.TransportError:
-        return False
-    return True
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    process.wait()
-
-
-def _free_port() -> int:
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        return probe.getsockname()[1]
+async def _until_ready(replicas: Sequence[Replica]) -> None:
+    while not all(replica.is_up for replica in replicas):
+        watch(replicas)
+        for replica in replicas:
+            if replica.failed_status is not None:
+                error = SettingsError if replica.failed_status == 2 else EngineError
+                raise error(f"Replica {replica.number} did not start. Its own message is above.")
+        await asyncio.sleep(_POLL_SECONDS)

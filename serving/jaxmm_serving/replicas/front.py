@@ -1,0 +1,110 @@
+"""The application that clients meet. It answers for health and metrics, and relays all else."""
+
+import asyncio
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from jaxmm.errors import OverloadedError
+from jaxmm.intake.backlog import Backlog
+from jaxmm.units import cdiv
+from jaxmm_serving.admission import QueueLimits, Upload
+from jaxmm_serving.delivery import _while_connected
+from jaxmm_serving.errors import error_response
+from jaxmm_serving.gate import HEALTH_PATHS
+from jaxmm_serving.guards import guarded
+from jaxmm_serving.parsing import Decoder, parse_by_size
+from jaxmm_serving.replicas.balancer import Balancer
+from jaxmm_serving.replicas.exchange import ReplicaLostError, get
+from jaxmm_serving.replicas.joined_metrics import join_metrics
+from jaxmm_serving.replicas.prefixes import NO_PREFIXES, Prefixes, prefixes_of
+from jaxmm_serving.replicas.relay import relay
+from jaxmm_serving.replicas.supervisor import Launch, Replica, failure, running, watch
+from jaxmm_serving.server import Health, run
+
+_METRICS_SECONDS = 5
+
+
+def run_front(
+    launches: Sequence[Launch],
+    listener: socket.socket,
+    connections: int,
+    api_keys: Sequence[str],
+    origins: Sequence[str],
+    limits: QueueLimits,
+) -> None:
+    """Serves until SIGTERM or SIGINT. It then finishes its requests, and stops the replicas."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while they start
+    with running(launches) as replicas:
+        bodies = Backlog(limits.queued_bytes)
+        front = Front(replicas, queue_length=cdiv(limits.requests, len(replicas)))
+        app = guarded(front, api_keys, origins, limits, bodies, replies=Backlog(None))
+        health = Health(partial(failure, replicas), partial(watch, replicas))
+        run(app, listener, connections, health)
+
+
+class Front:
+    def __init__(self, replicas: Sequence[Replica], queue_length: int) -> None:
+        self._replicas = replicas
+        self._balancer = Balancer(len(replicas), queue_length)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path = scope["method"], scope["path"]
+        if method in ("GET", "HEAD") and path in HEALTH_PATHS:
+            await self._health()(scope, receive, send)
+        elif method == "GET" and path == "/metrics":
+            await (await self._metrics())(scope, receive, send)
+        else:
+            try:
+                await self._pass_on(scope, receive, send)
+            except (HTTPException, OverloadedError) as error:
+                await error_response(error)(scope, receive, send)
+
+    def _health(self) -> Response:
+        if any(replica.is_up for replica in self._replicas):
+            return JSONResponse({"status": "ok"})
+        return error_response(_unavailable("No replica is serving."))
+
+    async def _metrics(self) -> Response:
+        async def page_of(replica: Replica) -> bytes | None:
+            if not replica.is_up:
+                return None
+            return await get(replica.socket, b"/metrics", _METRICS_SECONDS)
+
+        pages = await asyncio.gather(*map(page_of, self._replicas))
+        return Response(join_metrics(pages), media_type=CONTENT_TYPE_LATEST)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        upload: Upload | None = scope["state"].get("upload")
+        prefixes = await _prefixes_in(upload) if upload else NO_PREFIXES
+        body = upload.data if upload else b""
+        lost: list[Replica] = []
+        while len(lost) < 2:  # no more, in case it is this request that kills them
+            candidates = [each.number for each in self._replicas if each.is_up and each not in lost]
+            if not candidates:
+                raise _unavailable("No replica is serving.")
+            with self._balancer.place(prefixes, candidates) as number:
+                replica = self._replicas[number]
+                try:
+                    return await _while_connected(relay(replica.socket, scope, body, send), receive)
+                except ReplicaLostError:
+                    lost.append(replica)
+        raise _unavailable("Two replicas ended before they answered this request.")
+
+
+async def _prefixes_in(upload: Upload) -> Prefixes:
+    def parse(decoder: Decoder) -> Prefixes:
+        return prefixes_of(decoder(upload.data.copy(), "").value)
+
+    return await parse_by_size(upload, parse)
+
+
+def _unavailable(cause: str) -> HTTPException:
+    return HTTPException(503, f"{cause} Try again shortly.", {"Retry-After": "1"})

@@ -1,0 +1,64 @@
+"""Who can use a server that was given no API key."""
+
+import asyncio
+import json
+
+import httpx
+import pytest
+import yaml
+from starlette.responses import Response
+
+from jaxmm_serving.gate import Gate
+from tests.support import ROOT, jaxmm
+
+SITE = "http://site.invalid:8000"
+
+
+def status_for_a_page(address, host, keys=(), origins=()):
+    """The page is at `host`, which led its browser to the server's `address`."""
+
+    async def post():
+        transport = httpx.ASGITransport(Gate(Response(), keys, origins))
+        headers = {"Host": host, "Origin": f"http://{host}", "x-api-key": "key"}
+        async with httpx.AsyncClient(transport=transport) as client:
+            return await client.post(f"http://{address}:8000/tokenize", headers=headers)
+
+    return asyncio.run(post()).status_code
+
+
+@pytest.mark.parametrize("loopback", ["127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"])
+def test_a_site_that_points_its_name_at_loopback_is_refused(loopback):
+    for host in ("site.invalid:8000", "localhost.site.invalid", "127.0.0.1.site.invalid"):
+        assert status_for_a_page(loopback, host) == 403
+    for host in ("localhost:8000", "chat.localhost", "127.0.0.1:8000", "[::1]:8000"):
+        assert status_for_a_page(loopback, host) == 200
+
+
+def test_a_named_page_is_let_in_by_a_key_by_its_origin_or_on_another_address():
+    host = SITE.removeprefix("http://")
+    assert status_for_a_page("127.0.0.1", host, keys=["key"]) == 200
+    assert status_for_a_page("127.0.0.1", host, origins=[SITE]) == 200
+    assert status_for_a_page("192.0.2.1", host) == 200
+
+
+@pytest.mark.slow
+def test_the_containers_command_needs_a_key_unless_told_otherwise(tmp_path, monkeypatch):
+    """The model is an empty folder, so a start that passes the check ends before it listens."""
+    entry_point = (ROOT / "deploy/Dockerfile").read_text().partition("\nENTRYPOINT ")[2]
+
+    def complaints(*flags):
+        return jaxmm(*json.loads(entry_point)[1:], tmp_path, "--port=0", *flags).stderr
+
+    for name in ("JAXMM_API_KEY", "VLLM_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    assert "needs an API key" in complaints()
+    told_otherwise = complaints("--no-require-api-key")
+    assert "There is no --api-key" in told_otherwise and "config.json" in told_otherwise
+
+    manifest, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    [container] = manifest["spec"]["template"]["spec"]["containers"]
+    [variable] = container["env"]
+    assert "secretKeyRef" in variable["valueFrom"]
+    monkeypatch.setenv(variable["name"], "sesame")
+    with_a_key = complaints()
+    assert "key" not in with_a_key.replace(str(tmp_path), "") and "config.json" in with_a_key
