@@ -62,7 +62,7 @@ def test_paths_and_damaged_files_get_a_400_with_the_cause(omni, folder):
         (video_url(str(folder / "a.mp4")), "a video must be an http"),
         ({"type": "video", "video": [str(folder / "a.png")]}, "a video must be an http"),
         ({"type": "audio", "audio": str(folder / "a.wav")}, "audio must be an http"),
-        (video_url(f"data:video/mp4;base64,{cut}"), "the video is cut short"),
+        (video_url(f"data:video/mp4;base64,{cut}"), "the video is damaged or cut short"),
         (video_url("data:video/mp4;base64,"), "the video is empty"),
     ]:
         answer = httpx.post(f"{omni.url}/v1/chat/completions", json={"messages": messages(part)})
