@@ -236,31 +236,43 @@ def image_sizer(llm: AsyncLLM) -> ImageSizer | None:
 
 
 async def stream_bursts(
-    llm: AsyncLLM, messages: Any, params: Params, options: Mapping[str, Any]
+    llm: AsyncLLM,
+    messages: Any,
+    params: Params,
+    options: Mapping[str, Any],
+    patience_seconds: float | None = None,
 ) -> AsyncGenerator[list[Reply]]:
     """`llm.stream` for the server. Each list has the pieces that were ready together.
 
-    A piece may hold several tokens.
+    A piece may hold several tokens. The first list is empty if the prompts have been accepted and
+    have then waited for `patience_seconds`.
     """
     feed = await llm._prepare(messages, params, options, joins_pieces=True)
-    async with contextlib.aclosing(_bursts(feed)) as bursts:
+    async with contextlib.aclosing(_bursts(feed, patience_seconds)) as bursts:
         async for pieces in bursts:
             yield pieces
 
 
-async def _bursts(feed: Feed) -> AsyncGenerator[list[Reply]]:
+async def _bursts(feed: Feed, patience_seconds: float | None = None) -> AsyncGenerator[list[Reply]]:
     inbox = Inbox[Event]()
     with feed.running(partial(mailbox().post, inbox.put)):
+        events = []
+        if patience_seconds is not None:
+            with contextlib.suppress(TimeoutError):
+                events = await asyncio.wait_for(inbox.take(), patience_seconds)
+            if not events:
+                yield []
         while feed.unfinished:
             pieces = []
             try:
-                for event in await inbox.take():
+                for event in events or await inbox.take():
                     if piece := feed.take(event):
                         pieces.append(piece)
             except Exception:
                 if pieces:  # they came before the failure
                     yield pieces
                 raise
+            events = []
             if pieces:
                 yield pieces
 

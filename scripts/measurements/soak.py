@@ -32,6 +32,7 @@ FLAGS = (
     "--kv-cache-memory-bytes=2MiB",
 )
 ROUNDS = 4
+STATUSES = {"invalid_request_error": 400, "rate_limit_error": 429}  # by the type of an error
 TOLERANCE = 1e-4  # of a log-probability: float32 sums differ this little between batch shapes
 FLAT = 1.02  # the most that memory may grow over the second half
 LONG_RUN = 5000  # with fewer requests, memory is still warming up, and no client waits for a 408
@@ -78,9 +79,11 @@ def read_answers(text, streams):
     for event in events:
         if event == "data: [DONE]":
             break
+        if event.startswith(":"):  # a ping
+            continue
         content = json.loads(event.removeprefix("data:"))
         if "error" in content:
-            return content["error"]["code"], []
+            return STATUSES.get(content["error"]["type"], 500), []
         for choice in content["choices"]:
             answers.setdefault(choice["index"], Answer()).add(choice)
     return 200, [answers[index] for index in sorted(answers)]

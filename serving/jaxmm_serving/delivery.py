@@ -15,7 +15,7 @@ from jaxmm.errors import JaxmmError, OverloadedError, RequestError
 from jaxmm.reply import Reply, join
 from jaxmm_serving.errors import CLIENT_LEFT, error_body
 from jaxmm_serving.json_encoding import encode_in_chunks
-from jaxmm_serving.outbox import Outbox, Write
+from jaxmm_serving.outbox import Outbox, Ping, Write
 from jaxmm_serving.reply_memory import ReplyMemory, piece_bytes
 from jaxmm_serving.service import Bursts, Service
 
@@ -41,6 +41,11 @@ def event(data: Json, prefix: str = "data: ") -> str:
 def named_event(data: Json) -> str:
     """One that is named after its `type`."""
     return event(data, f"event: {data['type']}\ndata: ")
+
+
+def comment() -> str:
+    """A line that readers of server-sent events skip."""
+    return ": ping\n\n"
 
 
 async def send_result(service: Service, work: Coroutine[Any, Any, Json]) -> Response:
@@ -88,11 +93,12 @@ async def send_stream(
     ending: Callable[[], Iterable[str]] = tuple,
     last_event: str = "",
     error_event: Callable[[Json], str] = event,
+    ping: Ping = comment,
 ) -> Response:
     """Responds with the events that `write` makes of the pieces, and then those of `ending`.
 
-    `last_event` closes the stream, even after an error.
-    The headers wait for the first token, so that a refusal gets a status of its own.
+    `last_event` closes the stream, even after an error. `ping` fills a silence.
+    The headers wait for the first burst, so that a refusal gets a status of its own.
     """
 
     async def first_burst() -> list[Reply]:
@@ -105,7 +111,9 @@ async def send_stream(
     async def fill(outbox: Outbox) -> None:
         errors: list[JaxmmError] = []
         try:
-            outbox.add(first)
+            if first:
+                outbox.add(first)
+            outbox.keep_alive(ping, is_overdue=not first)
             async for pieces in bursts:
                 outbox.add(pieces)
         except JaxmmError as error:

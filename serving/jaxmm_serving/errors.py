@@ -13,11 +13,19 @@ from jaxmm.errors import JaxmmError, OverloadedError, RequestError
 CLIENT_LEFT = 499  # nginx's status for it
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+# Clients act on these codes of OpenAI's: on the first, an agent shortens its history.
+_CODES_BY_PHRASE = {
+    "model's maximum context length is": "context_length_exceeded",
+    "This server has the model": "model_not_found",
+}
 
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    codes = (code for phrase, code in _CODES_BY_PHRASE.items() if phrase in message)
+    code = next(codes, _CODES.get(status))
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def error_response(error: Exception) -> Response:

@@ -18,11 +18,13 @@ from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 from jaxmm_serving.body import ModelBody
 from jaxmm_serving.metrics import Metrics, Observer
+from jaxmm_serving.outbox import PING_SECONDS
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.usage import Usage
 
 type Prompts = Messages | RawPrompt | list[RawPrompt]
-type Bursts = AsyncGenerator[list[Reply]]  # each has the pieces that were ready together
+# Each has the pieces that were ready together. The first is empty if the engine is slow to begin.
+type Bursts = AsyncGenerator[list[Reply]]
 
 
 class Service:
@@ -100,7 +102,7 @@ class Service:
         self, prompts: Prompts, params: SamplingParams, options: Mapping[str, Any]
     ) -> Bursts:
         await self._check_images(prompts)
-        bursts = stream_bursts(self._llm, prompts, params, options)
+        bursts = stream_bursts(self._llm, prompts, params, options, PING_SECONDS)
         observer = Observer(self._metrics, self._arrived)
         async with aclosing(bursts):
             async for pieces in bursts:

@@ -125,6 +125,7 @@ def test_a_stream_is_framed_as_the_clients_version_of_http_needs(server, version
         response.begin()
         *events, done = response.read().decode().removesuffix("\n\n").split("\n\n")
     assert done == "data: [DONE]"
+    events = [event for event in events if event != ": ping"]
     deltas = [json.loads(event.removeprefix("data: "))["choices"][0]["delta"] for event in events]
     assert "".join(delta.get("content") or "" for delta in deltas) == "Framed é."
 

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from openai.types import ErrorObject
 
+from tests.serving.conftest import KEY
 from tests.serving.test_openai import OSLO
 from tests.support import TOOLS, user
 
@@ -13,7 +15,7 @@ COMPLETIONS = "/v1/completions"
 
 def events(response):
     lines = response.text.split("\n\n")[:-1]
-    return [json.loads(line.removeprefix("data:")) for line in lines if "[DONE]" not in line]
+    return [json.loads(line.removeprefix("data:")) for line in lines if "{" in line]
 
 
 def choices(http, path, stream, **body):
@@ -85,7 +87,7 @@ def test_offsets_point_into_the_text(http, stream, stop, text, offsets):
 
 def test_done_follows_an_error_in_a_stream(http):
     response = http.post(CHAT, json=scripted("ax", guided_choice=["abc"], stream=True))
-    assert events(response)[-1]["error"]["code"] == 400
+    assert events(response)[-1]["error"]["type"] == "invalid_request_error"
     assert response.text.endswith("}\n\ndata: [DONE]\n\n")
 
 
@@ -147,3 +149,19 @@ def test_only_lightllm_lowers_a_length_past_the_context(http):
     assert http.post("/generate", json={"inputs": [97] * context}).status_code == 400
     body = {"prompt": prompt, "max_tokens": 4, "clip_max_tokens": True}
     assert http.post(COMPLETIONS, json=body).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("changes", "key", "code"),
+    [
+        ({"temperature": -1}, KEY, None),
+        ({"max_tokens": 10**6}, KEY, "context_length_exceeded"),
+        ({"model": "other"}, KEY, "model_not_found"),
+        ({}, "wrong", "invalid_api_key"),
+    ],
+)
+def test_an_error_has_the_type_that_openai_gives_it(http, changes, key, code):
+    response = http.post(
+        CHAT, json=scripted("") | changes, headers={"Authorization": f"Bearer {key}"}
+    )
+    assert ErrorObject.model_validate(response.json()["error"], strict=True).code == code

@@ -93,7 +93,7 @@ def test_lightllms_routes_match_transformers(http):
     assert reply["prompt_tokens"] == len(CASE["prompt_ids"])
 
     lines = post("/generate_stream", "base64", encoded).text.split("\n\n")[:-1]
-    events = [json.loads(line.removeprefix("data:")) for line in lines]
+    events = [json.loads(line.removeprefix("data:")) for line in lines if line != ": ping"]
     assert [event["token"]["id"] for event in events] == CASE["token_ids"]
     assert "".join(event["token"]["text"] for event in events) == TEXT
     assert [event["finished"] for event in events] == [False] * 31 + [True]

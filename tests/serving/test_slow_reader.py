@@ -85,7 +85,7 @@ def test_pieces_that_pile_up_are_counted_and_end_the_stream_with_a_429():
     assert max(held) == 2 * MIB
     assert held[-1] == MIB
     [error] = [body for body in sent if b"error" in body]
-    assert json.loads(error.removeprefix(b"data: "))["error"]["code"] == 429
+    assert json.loads(error.removeprefix(b"data: "))["error"]["code"] == "rate_limit_exceeded"
 
 
 def test_a_short_reply_always_has_room_and_a_lone_one_has_a_limit():

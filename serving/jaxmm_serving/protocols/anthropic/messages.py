@@ -29,7 +29,12 @@ async def messages(body: MessagesRequest, service: ServiceParameter) -> Response
     message = _Message(service, body)
     if body.stream:
         return await send_stream(
-            service, bursts, message.events, message.last_events, error_event=_error_event
+            service,
+            bursts,
+            message.events,
+            message.last_events,
+            error_event=_error_event,
+            ping=lambda: named_event({"type": "ping"}),
         )
     return await send_whole(service, bursts, message.whole)
 

@@ -32,7 +32,12 @@ async def responses(body: ResponsesRequest, service: ServiceParameter) -> Respon
     writer = _Writer(service, body)
     if body.stream:
         return await send_stream(
-            service, bursts, writer.events, writer.last_events, error_event=writer.failure
+            service,
+            bursts,
+            writer.events,
+            writer.last_events,
+            error_event=writer.failure,
+            ping=writer.ping,
         )
     return await send_whole(service, bursts, writer.whole)
 
@@ -42,13 +47,17 @@ class _Writer:
         self._usage = service.usage
         self._blocks = Blocks()
         self._numbers = itertools.count()
-        self._unfinished: Json = {
+        self._has_begun = False
+        self._head: Json = {
             "id": f"resp_{uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
             "model": service.model_name,
             "status": "in_progress",
             "output": [],
+        }
+        self._unfinished: Json = {
+            **self._head,
             "error": None,
             "incomplete_details": None,
             "store": False,
@@ -64,9 +73,8 @@ class _Writer:
         return self._finished()
 
     def events(self, pieces: list[Reply]) -> Iterator[str]:
-        if self._blocks.last_piece is None:
-            yield self._event("created", response=self._unfinished)
-            yield self._event("in_progress", response=self._unfinished)
+        if not self._has_begun:
+            yield self._beginning()
         for piece in pieces:
             for change in self._blocks.take(piece):
                 yield from self._events_of(change)
@@ -75,8 +83,16 @@ class _Writer:
         response = self._finished()
         yield self._event(response["status"], response=response)
 
+    def ping(self) -> str:
+        """An event, since Codex counts a stream with only comments as idle."""
+        if not self._has_begun:
+            return self._beginning()
+        return self._event("in_progress", response=self._head)
+
     def failure(self, body: Json) -> str:
-        error = {"code": "server_error", "message": body["error"]["message"]}
+        given = body["error"]
+        usual_code = "server_error" if given["type"] == "server_error" else "invalid_prompt"
+        error = {"code": given["code"] or usual_code, "message": given["message"]}
         return self._event(
             "failed", response={**self._unfinished, "status": "failed", "error": error}
         )
@@ -85,6 +101,11 @@ class _Writer:
     def _is_cut_off(self) -> bool:
         last = self._blocks.last_piece
         return last is not None and last.finish_reason == "length"
+
+    def _beginning(self) -> str:
+        self._has_begun = True
+        kinds = "created", "in_progress"
+        return "".join(self._event(kind, response=self._unfinished) for kind in kinds)
 
     def _finished(self) -> Json:
         usage = self._usage
