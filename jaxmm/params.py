@@ -171,6 +171,10 @@ class PromptOptions:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # in place of opening a new turn
 
+    def __post_init__(self) -> None:
+        if self.cache_salt == "":  # as an unset variable gives, and it would keep nothing apart
+            raise RequestError("cache_salt is empty. Give a secret string, or leave it out.")
+
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         known = [field.name for field in fields(cls)]

@@ -12,7 +12,7 @@ _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
 class ToolUse(NamedTuple):
-    declared: Sequence[Mapping[str, Any]]  # every tool, as the chat template shows it
+    declared: Sequence[Mapping[str, Any]]  # the tools that the chat template lists
     allowed: Mapping[str, Mapping[str, Any]]  # by name, the schema of each that may be called
     required: bool
     enforced: bool  # whether a grammar must hold calls to `allowed`
@@ -55,12 +55,17 @@ def parse_tools(options: PromptOptions) -> ToolUse | None:
         return None
     any_strict = any(function.get("strict") for function in functions)
     return ToolUse(
-        declared=declared,
+        declared=_listed(declared),
         allowed={name: schemas[name] for name in names},
         required=mode == "required",
         enforced=any_strict or len(names) < len(schemas),
         parallel=parallel,
     )
+
+
+def _listed(tools: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+    """A deferred tool is described in the messages. A template must list one, to explain calls."""
+    return [tool for tool in tools if not tool["function"].get("defer_loading")] or tools
 
 
 def _function(tool: Any, where: str) -> Mapping[str, Any]:

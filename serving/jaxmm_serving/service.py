@@ -1,7 +1,7 @@
 """A route's only way to the engine. It refuses local paths, and records what a request used."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any
 
@@ -16,9 +16,11 @@ from jaxmm.media.picture import SizeOnly
 from jaxmm.media.sources import is_data_url
 from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
-from jaxmm_serving.body import ModelBody
+from jaxmm_serving.body import Body, ModelBody
 from jaxmm_serving.metrics import Metrics, Observer
+from jaxmm_serving.options import check_options
 from jaxmm_serving.outbox import PING_SECONDS
+from jaxmm_serving.protocols.billing_line import without_billing_line
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.usage import Usage
 
@@ -32,7 +34,7 @@ class Service:
 
     The library reads any source that is not a URL as a path on this machine, which a client must
     never make it do. So the engine is private here, and each method that takes a prompt calls
-    `_check_images` first.
+    `_vetted` first.
     """
 
     def __init__(self, request: Request) -> None:
@@ -42,6 +44,7 @@ class Service:
         self._is_small: bool = request.state.upload.is_small
         self.reply_memory: ReplyMemory = request.state.reply_memory
         self._names: list[str] = request.app.state.names
+        self._path: str = request.scope["path"]
         self.model_name = self._names[0]
         self.receive = request.receive
         self.usage = Usage()
@@ -55,20 +58,19 @@ class Service:
     def generation_config(self) -> Mapping[str, Any]:
         return self._llm.generation_config
 
-    def check(self, body: ModelBody) -> None:
-        """Refuses a body that names another model, or an option that is not implemented."""
-        if body.model not in (None, "", *self._names):
+    def check(self, body: Body, needless: Collection[str] = ()) -> None:
+        """Refuses a body that names another model, or a known option that it would ignore."""
+        if isinstance(body, ModelBody) and body.model not in (None, "", *self._names):
             message = f"This server has the model {self.model_name!r}, not {body.model!r:.200}."
             raise HTTPException(404, message)
-        body.refuse_unsupported()
+        check_options(body, self._path, needless)
 
     def stream(self, prompts: Prompts, params: SamplingParams, **options: Any) -> Bursts:
         self._refuse_long_token_lists(prompts, params)
         return self._recorded(prompts, params, options)
 
     async def tokenize(self, prompt: Messages | RawPrompt, **options: Any) -> list[int]:
-        await self._check_images(prompt)
-        return await self._llm.tokenize(prompt, **options)
+        return await self._llm.tokenize(await self._vetted(prompt), **options)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         text = self._llm.detokenize(token_ids)
@@ -92,16 +94,13 @@ class Service:
                     f"raise --max-model-len.{where}"
                 )
 
-    async def _check_images(self, prompts: Prompts) -> None:
-        if self._is_small:
-            _refuse_local_paths(prompts)
-        else:
-            await asyncio.to_thread(_refuse_local_paths, prompts)
+    async def _vetted(self, prompts: Prompts) -> Any:
+        return _vet(prompts) if self._is_small else await asyncio.to_thread(_vet, prompts)
 
     async def _recorded(
         self, prompts: Prompts, params: SamplingParams, options: Mapping[str, Any]
     ) -> Bursts:
-        await self._check_images(prompts)
+        prompts = await self._vetted(prompts)
         bursts = stream_bursts(self._llm, prompts, params, options, PING_SECONDS)
         observer = Observer(self._metrics, self._arrived)
         async with aclosing(bursts):
@@ -116,6 +115,11 @@ async def _service(request: Request) -> Service:  # async, or FastAPI would take
 
 
 ServiceParameter = Annotated[Service, Depends(_service)]
+
+
+def _vet(prompts: Prompts) -> Any:
+    _refuse_local_paths(prompts)
+    return without_billing_line(prompts) if isinstance(prompts, list) else prompts
 
 
 def _each_prompt(prompts: Prompts) -> Sequence[Any]:

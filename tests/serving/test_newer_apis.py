@@ -109,7 +109,7 @@ def test_responses_takes_vllms_sampling_options(api):
         ({"extra_body": {"n": 2}}, "one choice"),
         ({"extra_body": {"allowed_token_ids": []}}, "allowed_token_ids is empty"),
         ({"input": [{"role": "user", "content": [{"type": "file", "pages": "2"}]}]}, "'pages'"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
         (
             {
@@ -169,7 +169,9 @@ def test_messages_formats_limits_and_refusals(claude, server):
     assert claude.messages.create(**common, **script("a" * 30)).stop_reason == "max_tokens"
     with pytest.raises(anthropic.BadRequestError, match="hosted tool 'web_search_20250305'"):
         claude.messages.create(
-            **common, tools=[{"type": "web_search_20250305", "name": "web_search"}]
+            **common,
+            tools=[{"type": "web_search_20250305", "name": "web_search"}],
+            tool_choice={"type": "tool", "name": "web_search"},
         )
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         claude.with_options(api_key="wrong").messages.create(**common)

@@ -15,6 +15,7 @@ from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving.body import Body, Unsupported
 from jaxmm_serving.delivery import Json, event, send_result, send_stream, send_whole
+from jaxmm_serving.options import NOT_OF_THE_PROMPT
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.service import Bursts, Service, ServiceParameter
 
@@ -28,6 +29,8 @@ _SAMPLING_FIELDS = (
     "temperature",
     "top_p",
     "top_k",
+    "min_p",
+    "thinking_token_budget",
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
@@ -52,8 +55,8 @@ class Parameters(NullableBody):
         "allowed_token_ids": ([],),
         "disable_prompt_cache": (False,),
         "exponential_decay_length_penalty": ([1, 1],),
-        "guided_grammar": ("",),
         "input_penalty": (False,),
+        "move_kv_to_decode_node": (),
         "print_eos_token": (False,),
         "prompt_logprobs": (-1,),
         "return_routed_experts": (False,),
@@ -65,6 +68,9 @@ class Parameters(NullableBody):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
+    min_p: float | None = None
+    thinking_token_budget: int | None = None
+    cache_salt: str | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
@@ -132,8 +138,6 @@ class Inputs(NullableBody):
     multimodal_params: Media = Media()
 
     def prompt(self, text: str | list[int]) -> RawPrompt:
-        self.parameters.refuse_unsupported()
-        self.multimodal_params.refuse_unsupported()
         tiles = self.parameters.image_max_patch_num
         sizing = {"max_dynamic_patch": tiles} if tiles > 0 else {}
         images = [{"url": image.source(), **sizing} for image in self.multimodal_params.images]
@@ -145,9 +149,12 @@ class GenerateRequest(Inputs):
     inputs: SkipValidation[str | list[int]]
 
     def start(self, service: Service) -> Bursts:
+        service.check(self)
         samples_by_default = bool(service.generation_config.get("do_sample"))
         params = self.parameters.sampling(samples_by_default)
-        return service.stream(self.prompt(self.inputs), params)
+        return service.stream(
+            self.prompt(self.inputs), params, **self.parameters.given("cache_salt")
+        )
 
 
 class TokensRequest(Inputs):
@@ -197,6 +204,8 @@ async def generate_stream(body: GenerateRequest, service: ServiceParameter) -> R
 @router.post("/tokens")
 @router.get("/tokens", include_in_schema=False)
 async def tokens(body: TokensRequest, service: ServiceParameter) -> Response:
+    service.check(body, needless=NOT_OF_THE_PROMPT)
+
     async def count() -> Json:
         token_ids = await service.tokenize(body.prompt(body.text))
         return {"ntokens": len(token_ids)}

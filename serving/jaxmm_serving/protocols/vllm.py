@@ -10,6 +10,7 @@ from jaxmm.errors import RequestError
 from jaxmm.params import RawPrompt
 from jaxmm_serving.body import ModelBody
 from jaxmm_serving.delivery import Json, json_response, send_result
+from jaxmm_serving.options import NOT_OF_THE_PROMPT
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.openai.chat import ChatFields
 from jaxmm_serving.service import ServiceParameter
@@ -30,11 +31,13 @@ class DetokenizeRequest(ModelBody):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, service: ServiceParameter) -> Response:
-    service.check(body)
+    service.check(body, needless=NOT_OF_THE_PROMPT)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
     if body.messages and body.add_special_tokens:
         raise RequestError("jaxmm does not support the option add_special_tokens with messages.")
+    if body.prompt is not None and body.tools:
+        raise RequestError("jaxmm does not support the option tools with prompt. Send messages.")
 
     def spell(ids: list[int]) -> list[str]:
         spelled = {token: service.detokenize([token]) for token in set(ids)}

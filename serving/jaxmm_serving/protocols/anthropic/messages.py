@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 
 from jaxmm.reply import Reply
 from jaxmm_serving.delivery import Json, named_event, send_result, send_stream, send_whole
+from jaxmm_serving.options import NOT_OF_THE_PROMPT
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.anthropic.request import CountRequest, MessagesRequest
 from jaxmm_serving.protocols.blocks import Block, Blocks, Change
@@ -25,7 +26,8 @@ _DELTAS = {  # by the kind of block: its delta's type, and the key of its text
 @router.post("/v1/messages")
 async def messages(body: MessagesRequest, service: ServiceParameter) -> Response:
     service.check(body)
-    bursts = service.stream(body.turns(), body.sampling(), **body.options())
+    turns, options = body.chat()
+    bursts = service.stream(turns, body.params(), cache_salt=body.cache_salt, **options)
     message = _Message(service, body)
     if body.stream:
         return await send_stream(
@@ -41,10 +43,11 @@ async def messages(body: MessagesRequest, service: ServiceParameter) -> Response
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, service: ServiceParameter) -> Response:
-    service.check(body)
+    service.check(body, needless=NOT_OF_THE_PROMPT)
+    turns, options = body.chat()
 
     async def count() -> Json:
-        return {"input_tokens": len(await service.tokenize(body.turns(), **body.options()))}
+        return {"input_tokens": len(await service.tokenize(turns, **options))}
 
     return await send_result(service, count())
 
@@ -52,8 +55,8 @@ async def count_tokens(body: CountRequest, service: ServiceParameter) -> Respons
 class _Message:
     def __init__(self, service: Service, body: MessagesRequest) -> None:
         self._usage = service.usage
-        self._max_tokens = body.max_tokens
-        self._blocks = Blocks(with_reasoning=(body.thinking or {}).get("display") != "omitted")
+        self._max_tokens = body.max_completion_tokens or body.max_tokens
+        self._blocks = Blocks(with_reasoning=body.shows_thought)
         self._head = {
             "id": f"msg_{uuid4().hex}",
             "type": "message",

@@ -1,88 +1,129 @@
 """From a request in Anthropic's shape to the library's messages and options."""
 
 import json
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from jaxmm.errors import RequestError
 from jaxmm.params import SamplingParams
-from jaxmm_serving.body import ModelBody, Unsupported
+from jaxmm_serving.body import Body, ModelBody, Unsupported
 from jaxmm_serving.delivery import Json
+from jaxmm_serving.protocols.anthropic.tools import Tools
+from jaxmm_serving.protocols.openai.fields import OneReplyRequest, PromptFields
 
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_THINKS = {"enabled": True, "adaptive": True, "disabled": False}
+
+class Thinking(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
-class CountRequest(ModelBody):
+class OutputConfig(Body):
+    unsupported: ClassVar[Unsupported] = {"task_budget": ()}
+
+    effort: str | None = None
+    format: dict[str, Any] | None = None
+
+
+class ContextManagement(Body):
+    edits: list[dict[str, Any]] | None = None
+
+    def refuse_unsupported(self) -> None:
+        for edit in self.edits or ():
+            match edit:
+                case {"type": "clear_thinking_20251015", "keep": "all" | {"type": "all"}}:
+                    pass
+                case _:
+                    raise RequestError(
+                        "jaxmm never edits a conversation, so it does not support the edit "
+                        f"{edit.get('type')!r:.40} in context_management. Shorten the messages."
+                    )
+
+
+class CountRequest(ModelBody, PromptFields):
     unsupported: ClassVar[Unsupported] = {
+        "compaction": (),
         "container": (),
-        "context_management": ({},),
-        "kv_transfer_params": ({},),
+        "fallbacks": ([],),
         "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
+        "server_timeout_minutes": (),
+        "thread": (),
     }
 
     messages: list[dict[str, Any]]
     system: str | list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: dict[str, Any] | None = None
-    thinking: dict[str, Any] | None = None
-    output_config: dict[str, Any] | None = None
-    # vLLM's additions.
-    cache_salt: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    media_io_kwargs: dict[str, Any] | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    context_management: ContextManagement | None = None
 
-    def turns(self) -> list[Json]:
-        turns = _turns({"role": "system", "content": self.system}, "system") if self.system else []
-        for index, message in enumerate(self.messages):
-            turns += _turns(message, f"messages[{index}]")
-        return turns
-
-    def options(self) -> Json:
-        variables = dict(self.chat_template_kwargs or {})
+    def chat(self) -> tuple[list[Json], Json]:
+        """The library's messages, and its keywords."""
+        tools = Tools(self.tools or [])
+        turns = []
+        for where, message in self._shown_messages():
+            turns += _turns(message, where, tools)
+        options = self.given(*PromptFields.model_fields)
+        if effort := self._effort():
+            options["reasoning_effort"] = effort
         if self.thinking:
-            kind = self.thinking.get("type")
-            if not isinstance(kind, str) or kind not in _THINKS:
-                raise RequestError(f"thinking.type is one of {', '.join(_THINKS)}.")
-            variables.setdefault("enable_thinking", _THINKS[kind])
-        return {
-            **self.given("cache_salt", "media_io_kwargs", "mm_processor_kwargs"),
-            "tools": [_tool(tool, f"tools[{i}]") for i, tool in enumerate(self.tools or ())],
-            **_tool_choice(self.tool_choice or {"type": "auto"}),
-            "chat_template_kwargs": variables,
-            "reasoning_effort": (self.output_config or {}).get("effort"),
-            "continue_final_message": bool(self.messages)
-            and self.messages[-1].get("role") == "assistant",
-        }
+            thinks = {"enable_thinking": self.thinking.type != "disabled"}
+            options["chat_template_kwargs"] = thinks | (self.chat_template_kwargs or {})
+        ends_with_assistant = bool(turns) and turns[-1]["role"] == "assistant"
+        options.setdefault("continue_final_message", ends_with_assistant)
+        return turns, options | tools.options(self.tool_choice or {"type": "auto"})
+
+    def _shown_messages(self) -> list[tuple[str, Json]]:
+        """Each with its place. A system message may be empty, or ask to last only for its turn."""
+        roles = [message.get("role") for message in self.messages]
+        last_user = max((index for index, role in enumerate(roles) if role == "user"), default=0)
+        shown = [("system", {"role": "system", "content": self.system})] if self.system else []
+        for index, message in enumerate(self.messages):
+            is_cleared = message.get("clear_at") == "next_user_message" and index < last_user
+            if roles[index] != "system" or (message.get("content") and not is_cleared):
+                shown.append((f"messages[{index}]", message))
+        return shown
+
+    def _effort(self) -> Any:
+        """A system message may change the request's."""
+        for message in reversed(self.messages):
+            match message:
+                case {"role": "system", "output_config": {"effort": effort}} if effort:
+                    return effort
+        return self.output_config.effort if self.output_config else None
 
 
-class MessagesRequest(CountRequest):
+class MessagesRequest(CountRequest, OneReplyRequest):
+    """It takes the options of the other routes too."""
+
     max_tokens: int
-    stream: bool | None = None
     stop_sequences: list[str] | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
     output_format: dict[str, Any] | None = None  # the older place of output_config.format
 
-    def sampling(self) -> SamplingParams:
+    @property
+    def shows_thought(self) -> bool:
+        is_omitted = self.thinking is not None and self.thinking.display == "omitted"
+        return self.include_reasoning is not False and not is_omitted
+
+    def params(self) -> SamplingParams:
         output_format = None
-        match (self.output_config or {}).get("format") or self.output_format:
+        match (self.output_config and self.output_config.format) or self.output_format:
             case None:
                 pass
             case {"type": "json_schema", "schema": schema}:
                 output_format = {"type": "json_schema", "json_schema": {"schema": schema}}
             case _:
                 raise RequestError("output_config.format has the type json_schema, and a schema.")
-        return SamplingParams(
-            **self.given("max_tokens", "temperature", "top_p", "top_k"),
+        return self.sampling(
             stop=self.stop_sequences,
             response_format=output_format,
+            thinking_token_budget=self.thinking.budget_tokens if self.thinking else None,
             clip_max_tokens=True,  # its clients must send one, and send the most that Claude takes
         )
 
 
-def _turns(message: Json, where: str) -> list[Json]:
+def _turns(message: Json, where: str, tools: Tools) -> list[Json]:
     """Each tool result is a turn of its own, before whatever else its message holds."""
     content = message.get("content")
     if not isinstance(content, list):
@@ -97,25 +138,28 @@ def _turns(message: Json, where: str) -> list[Json]:
                 function = {"name": name, "arguments": json.dumps(arguments)}
                 calls.append({"id": call_id, "type": "function", "function": function})
             case {"type": "tool_result", "tool_use_id": call_id}:
-                output = _result(block, place)
+                output = _result(block, place, tools)
                 results.append({"role": "tool", "tool_call_id": call_id, "content": output})
             case _:
-                parts += _parts(block, place)
+                parts += _parts(block, place, tools)
     if results and not (parts or calls):
         return results
     return [*results, {"role": message.get("role"), "content": parts, "tool_calls": calls}]
 
 
-def _result(block: Json, where: str) -> list[Json]:
+def _result(block: Json, where: str, tools: Tools) -> list[Json]:
     content = block.get("content") or ""
     blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    error = [{"type": "text", "text": "Error: "}] if block.get("is_error") else []
-    return error + [part for each in blocks for part in _parts(each, where)]
+    has_failed = block.get("is_error") or block.get("status") == "failed"
+    error = [{"type": "text", "text": "Error: "}] if has_failed else []
+    return error + [part for each in blocks for part in _parts(each, where, tools)]
 
 
-def _parts(block: Any, where: str) -> list[Json]:
+def _parts(block: Any, where: str, tools: Tools) -> list[Json]:
     """A document's title and context go before it, as text."""
     match block:
+        case {"type": "tool_reference" | "tool_addition" | "tool_removal"}:
+            return [{"type": "text", "text": tools.text_of(block, where)}]
         case {"type": "document", "citations": {"enabled": True}}:
             raise RequestError(f"{where} asks for citations, which jaxmm does not support.")
         case {"type": "document"}:
@@ -136,7 +180,7 @@ def _part(block: Any, where: str) -> Json:
     kind = block.get("type") if isinstance(block, dict) else None
     raise RequestError(
         f"{where} has type {kind!r:.40}; jaxmm takes whole text, image, document, thinking, "
-        "tool_use and tool_result blocks."
+        "tool_use, tool_result and tool_reference blocks."
     )
 
 
@@ -147,28 +191,3 @@ def _url(source: Any, where: str) -> str:
         case {"type": "url", "url": str(url)}:
             return url
     raise RequestError(f"{where}.source has the type base64 or url. jaxmm stores no files.")
-
-
-def _tool(tool: Json, where: str) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise RequestError(
-            f"{where} is the hosted tool {tool['type']!r:.40}. jaxmm takes only your own, with an "
-            "input_schema."
-        )
-    function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-    return {"type": "function", "function": {**function, "parameters": tool.get("input_schema")}}
-
-
-def _tool_choice(given: Json) -> Json:
-    choice: Any
-    match given:
-        case {"type": "tool", "name": name}:
-            choice = {"type": "function", "function": {"name": name}}
-        case {"type": str(kind)} if kind in _CHOICES:
-            choice = _CHOICES[kind]
-        case _:
-            raise RequestError("tool_choice.type is auto, any, none, or tool with a name.")
-    return {
-        "tool_choice": choice,
-        "parallel_tool_calls": not given.get("disable_parallel_tool_use"),
-    }

@@ -14,13 +14,13 @@ from jaxmm_serving.body import ModelBody, Unsupported
 from jaxmm_serving.delivery import Json, send_whole
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.openai.envelope import Envelope
-from jaxmm_serving.protocols.openai.fields import GenerationRequest, prompt_scores
+from jaxmm_serving.protocols.openai.fields import GenerationRequest, PromptFields, prompt_scores
 from jaxmm_serving.service import ServiceParameter
 
 router = APIRouter(route_class=JsonRoute)
 
 
-class ChatFields(ModelBody):
+class ChatFields(ModelBody, PromptFields):
     """The fields that shape a chat's prompt."""
 
     unsupported: ClassVar[Unsupported] = {
@@ -35,13 +35,6 @@ class ChatFields(ModelBody):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    max_image_tokens: int | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    media_io_kwargs: dict[str, Any] | None = None
 
     def options(self) -> dict[str, Any]:
         """The library's keywords for these fields."""
@@ -51,7 +44,6 @@ class ChatFields(ModelBody):
 
 class ChatRequest(GenerationRequest, ChatFields):
     unsupported: ClassVar[Unsupported] = {
-        **GenerationRequest.unsupported,
         **ChatFields.unsupported,
         "audio": (),
         "echo": (False,),

@@ -17,6 +17,7 @@ from jaxmm.params import RawPrompt
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving.body import Unsupported
 from jaxmm_serving.delivery import Json, send_whole
+from jaxmm_serving.options import OF_TEMPLATE_AND_MEDIA
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.openai.envelope import Envelope
 from jaxmm_serving.protocols.openai.fields import GenerationRequest, prompt_scores
@@ -30,7 +31,6 @@ _MAX_OUTPUTS = 1024
 
 class CompletionRequest(GenerationRequest):
     unsupported: ClassVar[Unsupported] = {
-        **GenerationRequest.unsupported,
         "prompt_embeds": (),
         "suffix": ("",),
     }
@@ -55,7 +55,7 @@ class CompletionRequest(GenerationRequest):
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, service: ServiceParameter) -> Response:
-    service.check(body)
+    service.check(body, needless=OF_TEMPLATE_AND_MEDIA)
     only_echoes = bool(body.echo) and body.max_tokens == 0
     scores_echo = body.logprobs if body.echo and body.prompt_logprobs is None else None
     params = body.sampling(

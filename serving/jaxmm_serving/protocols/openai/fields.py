@@ -1,13 +1,13 @@
-"""The request fields that OpenAI's routes share, with vLLM's additions."""
+"""The request fields that OpenAI's routes share, with vLLM's additions. Messages takes them too."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import BaseModel
 
 from jaxmm.errors import RequestError
 from jaxmm.params import SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
-from jaxmm_serving.body import ModelBody, Unsupported
+from jaxmm_serving.body import Body, ModelBody
 
 
 def prompt_scores(reply: Reply) -> list[dict[str, Any] | None] | None:
@@ -29,9 +29,21 @@ def _by_token_id(entry: TokenLogprob) -> dict[str, Any]:
     }
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class PromptFields(BaseModel):
+    """The keywords of `chat` that every protocol with messages takes under the same name."""
+
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    max_image_tokens: int | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
 
 
 class SamplingFields(BaseModel):
@@ -39,6 +51,7 @@ class SamplingFields(BaseModel):
 
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -62,27 +75,6 @@ class SamplingFields(BaseModel):
 
 
 class GenerationRequest(ModelBody, SamplingFields):
-    unsupported: ClassVar[Unsupported] = {
-        "best_of": (1,),
-        "ec_transfer_params": ({},),
-        "guided_grammar": (),
-        "kv_transfer_params": ({},),
-        "length_penalty": (1,),
-        "logits_processors": ([],),
-        "logprob_token_ids": (),
-        "priority": (0,),
-        "repetition_detection": (),
-        "return_prompt_text": (False,),
-        "return_token_ids": (False,),
-        "return_tokens_as_token_ids": (False,),
-        "structural_tag": (),
-        "thinking_token_budget": (),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-        "vllm_xargs": ({},),
-        "watermarking": (False,),
-    }
-
     cache_salt: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -111,3 +103,16 @@ class GenerationRequest(ModelBody, SamplingFields):
             if value is not None:
                 fields[name] = value
         return SamplingParams(**fields)
+
+
+class OneReplyRequest(GenerationRequest):
+    """For the protocols whose reply is a row of blocks, with no choices and no logprobs."""
+
+    include_reasoning: bool | None = None
+
+    def sampling(self, **overrides: Any) -> SamplingParams:
+        if self.n not in (None, 1):
+            raise RequestError("This API gives one choice, so n is 1. Use /v1/chat/completions.")
+        if self.prompt_logprobs is not None:
+            raise RequestError("This API has no prompt_logprobs. Use /v1/chat/completions.")
+        return super().sampling(**overrides)

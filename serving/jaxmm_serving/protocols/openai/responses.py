@@ -13,23 +13,25 @@ from jaxmm_serving.delivery import Json, named_event, send_stream, send_whole
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.blocks import Block, Blocks, Change
 from jaxmm_serving.protocols.openai.responses_request import ResponsesRequest
+from jaxmm_serving.protocols.openai.responses_tools import Tools
 from jaxmm_serving.service import Service, ServiceParameter
 
 router = APIRouter(route_class=JsonRoute)
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-_TEXT_EVENTS = {
-    "reasoning": "reasoning_text",
-    "text": "output_text",
-    "call": "function_call_arguments",
+_TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
+_CALL_EVENTS = {  # by the type of the item: the name of its events, and the key of its text
+    "function_call": ("function_call_arguments", "arguments"),
+    "custom_tool_call": ("custom_tool_call_input", "input"),
 }
 
 
 @router.post("/v1/responses")
 async def responses(body: ResponsesRequest, service: ServiceParameter) -> Response:
     service.check(body)
-    bursts = service.stream(body.turns(), body.params(), **body.options())
-    writer = _Writer(service, body)
+    tools = body.all_tools()
+    bursts = service.stream(body.turns(), body.params(), **body.options(tools))
+    writer = _Writer(service, body, tools)
     if body.stream:
         return await send_stream(
             service,
@@ -43,9 +45,10 @@ async def responses(body: ResponsesRequest, service: ServiceParameter) -> Respon
 
 
 class _Writer:
-    def __init__(self, service: Service, body: ResponsesRequest) -> None:
+    def __init__(self, service: Service, body: ResponsesRequest, tools: Tools) -> None:
         self._usage = service.usage
-        self._blocks = Blocks()
+        self._blocks = Blocks(with_reasoning=body.include_reasoning is not False)
+        self._tools = tools
         self._numbers = itertools.count()
         self._has_begun = False
         self._head: Json = {
@@ -65,7 +68,7 @@ class _Writer:
             "tool_choice": body.tool_choice or "auto",
             "tools": body.tools or [],
             **body.given("instructions", "max_output_tokens", "metadata", "temperature", "top_p"),
-            **body.given("reasoning", "text"),
+            **body.model_dump(include={"reasoning", "text"}, exclude_unset=True),
         }
 
     def whole(self, replies: list[Reply]) -> Json:
@@ -128,34 +131,45 @@ class _Writer:
             status = "incomplete"
         head = {"id": _id_of(block), "status": status}
         if block.call:
-            call = {"call_id": block.call.id, "name": block.call.name, "arguments": block.text}
-            return {"type": "function_call", **head, **call}
+            item = self._tools.item(block.call)
+            _, key = _CALL_EVENTS[item["type"]]
+            return {**item, **head, key: item[key] if block.pieces else ""}
         content = [_part(block)] if block.pieces else []
         if block.kind == "reasoning":
             return {"type": "reasoning", **head, "summary": [], "content": content}
         return {"type": "message", **head, "role": "assistant", "content": content}
 
     def _events_of(self, change: Change) -> Iterator[str]:
-        what, block, text = change
-        name = _TEXT_EVENTS[block.kind]
-        place: Json = {"item_id": _id_of(block), "output_index": block.index}
-        if not block.call:
-            place["content_index"] = 0
-        extra: Json = {"logprobs": []} if block.kind == "text" else {}
+        what, block, _ = change
         if what == "open":
             yield self._event("output_item.added", output_index=block.index, item=self._item(block))
-            if not block.call:
-                yield self._event("content_part.added", **place, part=_part(block))
-            return
+        yield from self._call_events(change) if block.call else self._text_events(change)
+        if what == "close":
+            yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def _call_events(self, change: Change) -> Iterator[str]:
+        """A call comes whole, so it has one delta."""
+        what, block, _ = change
+        item = self._item(block)
+        name, key = _CALL_EVENTS[item["type"]]
+        place = {"item_id": item["id"], "output_index": block.index}
         if what == "add":
+            yield self._event(f"{name}.delta", **place, delta=item[key])
+        elif what == "close":
+            yield self._event(f"{name}.done", **place, name=item["name"], **{key: item[key]})
+
+    def _text_events(self, change: Change) -> Iterator[str]:
+        what, block, text = change
+        name = _TEXT_EVENTS[block.kind]
+        place = {"item_id": _id_of(block), "output_index": block.index, "content_index": 0}
+        extra: Json = {"logprobs": []} if block.kind == "text" else {}
+        if what == "open":
+            yield self._event("content_part.added", **place, part=_part(block))
+        elif what == "add":
             yield self._event(f"{name}.delta", **place, **extra, delta=text)
-            return
-        if block.call:
-            yield self._event(f"{name}.done", **place, name=block.call.name, arguments=block.text)
         else:
             yield self._event(f"{name}.done", **place, **extra, text=block.text)
             yield self._event("content_part.done", **place, part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
     def _event(self, kind: str, /, **data: Any) -> str:
         return named_event(

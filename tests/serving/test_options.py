@@ -1,0 +1,211 @@
+"""No protocol accepts an option and ignores it. The options come from the clients' own types.
+
+The engine here only records what it is asked. The library's tests show what it does with that.
+"""
+
+import asyncio
+import re
+import types
+import typing
+from collections.abc import Iterable
+from unittest.mock import MagicMock
+
+import anthropic.types.beta.message_create_params as beta_messages
+import anthropic.types.message_create_params as messages
+import httpx
+import openai.types.chat.completion_create_params as chat
+import openai.types.completion_create_params as completions
+import openai.types.responses.response_create_params as responses
+import pytest
+from typing_extensions import get_type_hints, is_typeddict
+
+from jaxmm.params import PromptOptions, SamplingParams
+from jaxmm.reply import Reply, TokenLogprob
+from jaxmm_serving import options, service
+from jaxmm_serving.app import create_app
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+LIGHTLLM = "/generate"
+HELLO = [{"role": "user", "content": "Hi"}]
+BODIES = {
+    CHAT: {"messages": HELLO},
+    COMPLETIONS: {"prompt": "Hi"},
+    RESPONSES: {"input": "Hi"},
+    MESSAGES: {"messages": HELLO, "max_tokens": 9},
+    LIGHTLLM: {"inputs": "Hi"},
+}
+CLIENT_TYPES = [
+    (CHAT, chat.CompletionCreateParamsStreaming),
+    (COMPLETIONS, completions.CompletionCreateParamsStreaming),
+    (RESPONSES, responses.ResponseCreateParamsStreaming),
+    (MESSAGES, messages.MessageCreateParamsStreaming),
+    (MESSAGES, beta_messages.MessageCreateParamsStreaming),
+]
+SENT_AS_HEADERS = {"betas", "user_profile_id", "workspace_id"}
+HARMLESS = {
+    *("metadata", "user", "safety_identifier", "diagnostics"),  # labels
+    *("service_tier", "speed", "inference_geo", "billing_policy", "fallback_credit_token"),
+    *("cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("store", "storage_routing", "prediction", "stream_options.include_obfuscation"),
+    *("reasoning.summary", "reasoning.generate_summary", "thinking.block_binding"),
+}
+GROUPS = {"reasoning", "text", "thinking", "output_config", "stream_options"}  # of more options
+SCHEMA = {"type": "json_schema", "name": "a", "schema": {}}
+# Values for the options of which `example` would make one that is malformed, or asks for nothing.
+VALUES = {
+    "logit_bias": {"1": 1},
+    "parallel_tool_calls": False,
+    "add_generation_prompt": False,
+    "skip_special_tokens": False,
+    "truncation": "auto",
+    "modalities": ["audio"],
+    "output_config.format": SCHEMA,
+    "text.format": SCHEMA,
+    "thinking.display": "omitted",
+    "context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]},
+    "resumption": {"type": "enabled"},
+    "image": {"context_compression": "enabled"},
+    "tools": [{"type": "function", "name": "f"}],
+    "tool_choice": "none",
+    "model": "other",
+    (MESSAGES, "tools"): [{"name": "f", "input_schema": {}}],
+    (MESSAGES, "tool_choice"): {"type": "none"},
+    (CHAT, "logprobs"): True,
+    (LIGHTLLM, "skip_special_tokens"): True,
+}
+NEEDS = {
+    "top_logprobs": {"logprobs": True},
+    "stream_options": {"stream": True},
+    "thinking": {"thinking": {"type": "enabled"}},
+}
+
+
+class Probe:
+    def __init__(self, monkeypatch):
+        monkeypatch.setattr(service, "stream_bursts", self._answer)
+        llm = MagicMock(generation_config={"do_sample": True})
+        llm.plan.max_model_len = 100
+        monkeypatch.setattr("jaxmm_serving.app.Metrics", MagicMock())
+        self._transport = httpx.ASGITransport(create_app(llm, "tiny"))
+        self.asked = None
+
+    async def _answer(self, llm, prompts, params, keywords, patience_seconds):
+        self.asked = prompts, params, PromptOptions.parse(keywords)
+        logprobs = None if params.logprobs is None else [TokenLogprob(1, b"a", -1.0)]
+        yield [Reply("a", [1], 1, "stop", reasoning="Hm.", logprobs=logprobs)]
+
+    def post(self, path, **fields):
+        given = {"parameters": fields} if path == LIGHTLLM else fields
+        client = httpx.AsyncClient(transport=self._transport, base_url="http://localhost")
+        return asyncio.run(client.post(path, json=BODIES[path] | given))
+
+    def outcome(self, path, fields):
+        """What the engine is asked and what the client gets, but for ids and echoed options."""
+        response = self.post(path, **fields)
+        if response.status_code != 200:
+            return response.json()["error"]["message"]
+        text = re.sub(r'"(id|created)": [^,]+', "", response.text)
+        if not fields.get("stream") and path == RESPONSES:
+            text = [item["type"] for item in response.json()["output"]]
+        return self.asked, "streamed" if fields.get("stream") and path == RESPONSES else text
+
+    def is_ignored(self, path, name, kind):
+        group, _, member = name.partition(".")
+        value = VALUES.get((path, name), VALUES.get(name, example(kind)))
+        before = NEEDS.get(group, {}) if member or group == "top_logprobs" else {}
+        after = {group: {**before.get(group, {}), member: value} if member else value}
+        outcome = self.outcome(path, before | after)
+        if isinstance(outcome, str):
+            is_named = (member or group) in outcome or name == "n"
+            assert is_named and re.search("not support|has no|has the|cannot|n is 1", outcome), name
+            return False
+        return outcome == self.outcome(path, before)
+
+
+@pytest.fixture
+def probe(monkeypatch):
+    options._log.cache_clear()
+    return Probe(monkeypatch)
+
+
+def members(kind):
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return (
+        [each for each in typing.get_args(kind) if each is not type(None)] if is_union else [kind]
+    )
+
+
+def example(kind):
+    """A value of a type, which is unlikely to be its default."""
+    kind = members(kind)[0]
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is typing.Literal:
+        return arguments[-1]
+    if is_typeddict(kind):
+        return {next(iter(kind.__annotations__)): "a"}
+    if origin and hasattr(origin, "items"):
+        return {"a": "b"}
+    if origin and issubclass(origin, Iterable):
+        return [example(arguments[0])]
+    return {bool: True, int: 2, float: 0.5}.get(kind, "a")
+
+
+def options_of(client_type):
+    for name, kind in get_type_hints(client_type).items():
+        if name not in GROUPS:
+            yield name, kind
+            continue
+        for member in members(kind):
+            for inner, inner_kind in get_type_hints(member).items():
+                if inner != "type":
+                    yield f"{name}.{inner}", inner_kind
+
+
+@pytest.mark.parametrize(("path", "client_type"), CLIENT_TYPES, ids=range(len(CLIENT_TYPES)))
+def test_each_option_of_a_client_has_an_effect_or_is_refused(probe, path, client_type, caplog):
+    walked = dict(options_of(client_type))
+    names = walked.keys() - SENT_AS_HEADERS - {"messages", "prompt" if path == COMPLETIONS else ""}
+    ignored = {name for name in names if probe.is_ignored(path, name, walked[name])}
+    assert len(names) > 15 and ignored <= HARMLESS
+    assert "unknown field" not in caplog.text
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_each_option_of_the_library_has_an_effect_or_is_refused(probe, path):
+    walked = get_type_hints(SamplingParams) | get_type_hints(PromptOptions)
+    walked["no_repeat_ngram_size"] = int
+    ignored = {name for name, kind in walked.items() if probe.is_ignored(path, name, kind)}
+    if path == COMPLETIONS:  # it has no template and no media
+        ignored -= {"chat_template_kwargs", "max_image_tokens"}
+        ignored -= {"media_io_kwargs", "mm_processor_kwargs"}
+    assert not ignored
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_an_unknown_field_is_accepted_and_logged_once_as_text(probe, path, caplog):
+    fields = {"cache_slat": "secret", "a\nFORGED \x1b[0m" + "b" * 999: 1}
+    assert [probe.post(path, **fields).status_code for _ in range(2)] == [200, 200]
+    misspelt, forged = [line for line in caplog.messages if "unknown field" in line]
+    assert misspelt.endswith("'cache_slat'.") and path in misspelt
+    assert forged.isprintable() and len(forged) < 200 and "secret" not in caplog.text
+
+
+def test_unknown_fields_fill_neither_the_log_nor_memory(probe, caplog):
+    for request in range(80):
+        probe.post(CHAT, **{f"field {request} {number}": 1 for number in range(100)})
+    assert len([line for line in caplog.messages if "unknown field" in line]) == 80 * 16
+    assert options._log.cache_info().currsize == 1024
+
+
+def test_an_empty_salt_is_refused(probe):
+    assert "cache_salt is empty" in probe.post(CHAT, cache_salt="").text
+
+
+@pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
+def test_a_hosted_tool_is_left_out_and_logged_once(probe, path, caplog):
+    hosted = {"tools": [{"type": "web_search", "name": "web_search"}]}
+    assert probe.outcome(path, hosted) == probe.outcome(path, hosted) == probe.outcome(path, {})
+    assert caplog.text.count("leaves out this one: 'web_search'") == 1
