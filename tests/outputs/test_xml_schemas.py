@@ -7,6 +7,7 @@ import pytest
 
 from jaxmm import RequestError, SamplingParams
 from jaxmm.chat.expectation import Expectation
+from jaxmm.chat.formats import xml_schemas
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.tools import parse_tools
 from jaxmm.outputs.grammar import Grammars
@@ -112,3 +113,8 @@ def test_a_parameter_that_is_only_required_or_is_forbidden(grammars):
 def test_what_cannot_be_enforced_is_refused(grammars, schema, cause):
     with pytest.raises(RequestError, match=cause):
         grammars.matcher(SamplingParams(), forced(schema))
+
+
+def test_a_union_that_refers_to_itself_is_not_multiplied_out():
+    union = {"anyOf": [{"$ref": "#/$defs/a"}] * 200}
+    assert len(xml_schemas._alternatives({**union, "$defs": {"a": union}})) == 200

@@ -19,6 +19,7 @@ import openai.types.responses.response_create_params as responses
 import pytest
 from typing_extensions import get_type_hints, is_typeddict
 
+from jaxmm.chat.tools import parse_tools
 from jaxmm.params import PromptOptions, SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving import options, service
@@ -209,3 +210,28 @@ def test_a_hosted_tool_is_left_out_and_logged_once(probe, path, caplog):
     hosted = {"tools": [{"type": "web_search", "name": "web_search"}]}
     assert probe.outcome(path, hosted) == probe.outcome(path, hosted) == probe.outcome(path, {})
     assert caplog.text.count("leaves out this one: 'web_search'") == 1
+
+
+def test_allowed_tools_may_name_namespaces_their_tools_and_hosted_tools(probe):
+    def namespace(name, *members):
+        tools = [{"type": "function", "name": member} for member in members]
+        return {"type": "namespace", "name": name, "description": "", "tools": tools}
+
+    tools = [namespace("a", "f", "g"), namespace("b", "f", "h"), namespace("c", "i")]
+    listed = [
+        {"type": "function", "name": "h"},
+        {"type": "function", "name": "f", "namespace": "a"},
+    ]
+    listed += [{"type": "namespace", "name": "c"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": listed}
+    probe.post(RESPONSES, tools=tools, tool_choice=choice)
+    assert set(parse_tools(probe.asked[2]).allowed) == {"a__f", "b__h", "c__i"}
+
+
+def test_a_small_body_of_tools_cannot_become_a_huge_prompt(probe):
+    tool = {"name": "f", "description": "d" * 1000, "input_schema": {}, "defer_loading": True}
+    references = [{"type": "tool_reference", "tool_name": "f"}] * 9
+    probe.post(MESSAGES, tools=[tool], messages=[{"role": "user", "content": references}])
+    assert str(probe.asked[0]).count(tool["description"]) == 1
+    long = {"type": "namespace", "name": "n" * 251, "tools": []}
+    assert "over 250 characters" in probe.post(RESPONSES, tools=[long]).text

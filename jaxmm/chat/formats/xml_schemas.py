@@ -30,6 +30,9 @@ _WHOLE_CALL_RULES = {
 _ESCAPE_OR_CLASS = re.compile(r"\[\^?(?:\\.|[^\]\\])*\]|\\[^AbBzZ]", re.DOTALL)
 _ANCHOR = re.compile(r"[$^\\]")  # in a pattern that has lost its classes and its other escapes
 _ANY_TEXT = "(?s:.*)"
+# A call is read on the thread that all requests share. Past these, a parameter is JSON.
+_MOST_ALTERNATIVES = 256
+_LONGEST_PATTERN = 1024
 
 
 def parameter_schemas(schema: Schema) -> dict[str, dict[str, Any]]:
@@ -105,7 +108,7 @@ def _is_plain(schema: Schema) -> bool:
     if schema.keys() & _QUOTED_RULES:
         return False
     pattern = schema.get("pattern", "")
-    if not isinstance(pattern, str):
+    if not isinstance(pattern, str) or len(pattern) > _LONGEST_PATTERN:
         return False
     return not _ANCHOR.search(_outline(pattern).removeprefix("^").removesuffix("$"))
 
@@ -123,17 +126,21 @@ def _as_whole_match(pattern: str) -> str:
     return f"{before}(?:{inner}){after}"
 
 
-def _alternatives(schema: Schema, depth: int = 2) -> list[dict[str, Any]]:
+def _alternatives(
+    schema: Schema, depth: int = 2, room: int = _MOST_ALTERNATIVES
+) -> list[dict[str, Any]]:
     """Splits a schema into alternatives of one type each, through `depth` levels of unions."""
     section, _, name = str(schema.get("$ref")).removeprefix("#/").partition("/")
     if isinstance(schema.get(section), Mapping) and name in schema[section]:
         schema = _merged(schema[section][name], schema, "$ref")
     keyword = "anyOf" if "anyOf" in schema else "oneOf"
     members = schema.get(keyword)
-    if depth > 0 and members and isinstance(members, list):
+    if depth > 0 and isinstance(members, list) and 0 < len(members) <= room:
         found = []
         for member in members:
-            found += _alternatives(_merged(member, schema, keyword), depth - 1)
+            found += _alternatives(
+                _merged(member, schema, keyword), depth - 1, room // len(members)
+            )
         if keyword == "oneOf" and _may_overlap(found):
             return [{**alternative, "oneOf": members} for alternative in found]
         return found

@@ -35,6 +35,7 @@ class Tools:
                 return f"The tool {name} can no longer be called.\n"
             case {"type": "tool_addition", "tool": {"definition": dict(tool)}}:
                 name = self._define({"defer_loading": True, **tool}, where)
+                self._described.discard(name)
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 pass
             case {"type": "tool_reference", "tool_name": str(name)}:
@@ -43,8 +44,10 @@ class Tools:
                 raise RequestError(f"{where} must name or define one tool.")
         if name not in self._functions:  # its client has dropped it since, or it is hosted
             return f"The tool {name} cannot be called.\n"
-        self._described.add(name)
         self._removed.discard(name)
+        if name in self._described:  # or many short references could make a huge prompt
+            return f"The tool {name} can be called, as described above.\n"
+        self._described.add(name)
         definition = json.dumps(self._functions[name], ensure_ascii=False)
         return f"This tool can now be called: {definition}\n"
 

@@ -5,6 +5,7 @@ parameter is its text.
 """
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from jaxmm_serving.delivery import Json
 from jaxmm_serving.options import log_left_out, log_once
 
 _INPUT = "input"  # a custom tool's parameter
+_LONGEST_NAMESPACE = 250  # each of its tools repeats it
 _OWN_TYPES = ("function", "custom", "namespace")  # any other is hosted, or built into GPT models
 
 
@@ -42,14 +44,14 @@ class Tools:
         """`tool_choice` as the library takes it."""
         match given:
             case {"type": "allowed_tools", "mode": mode, "tools": list(listed)}:
-                allowed = [function for each in listed for function in self._named_by(each)]
+                allowed = self._named_by(listed)
                 if not allowed and mode == "auto":
                     return "none"
                 if not allowed:
                     raise RequestError("tool_choice allows no tool that jaxmm can call.")
                 return {"allowed_tools": {"mode": mode, "tools": allowed}}
             case {"type": "function" | "custom"}:
-                return self._named_by(given)[0]
+                return self._named_by([given])[0]
             case dict():
                 raise RequestError(
                     f"tool_choice forces the tool {given.get('type')!r:.40}, but jaxmm runs no "
@@ -69,20 +71,24 @@ class Tools:
         as_text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
         return {"type": "custom_tool_call", **item, "input": as_text}
 
-    def _named_by(self, choice: Any) -> list[Json]:
+    def _named_by(self, choices: list[Any]) -> list[Json]:
         """A choice may leave out the namespace of a tool whose name is unique."""
-        match choice:
-            case {"type": "namespace", "name": namespace}:
-                names = [name for name, tool in self._tools.items() if tool.namespace == namespace]
-            case {"type": "function" | "custom", "name": str()}:
-                wanted = _full_name(choice["name"], choice.get("namespace"))
-                names = [name for name, tool in self._tools.items() if tool.name == wanted]
-                if wanted in self._tools or len(names) != 1:
-                    names = [wanted]
-            case {"type": str(kind)} if kind not in _OWN_TYPES:
-                names = []
-            case _:
-                raise RequestError("A tool in tool_choice has a type and a name.")
+        counts = Counter(tool.name for tool in self._tools.values())
+        unique = {tool.name: name for name, tool in self._tools.items() if counts[tool.name] == 1}
+        names = []
+        namespaces = set()
+        for choice in choices:
+            match choice:
+                case {"type": "namespace", "name": str(namespace)}:
+                    namespaces.add(namespace)
+                case {"type": "function" | "custom", "name": str()}:
+                    name = _full_name(choice["name"], choice.get("namespace"))
+                    names.append(name if name in self._tools else unique.get(name, name))
+                case {"type": str(kind)} if kind not in _OWN_TYPES:
+                    pass
+                case _:
+                    raise RequestError("A tool in tool_choice has a type and a name.")
+        names += [name for name, tool in self._tools.items() if tool.namespace in namespaces]
         return [{"type": "function", "function": {"name": name}} for name in names]
 
 
@@ -105,6 +111,8 @@ def _each_tool(tools: list[Any], where: str) -> Iterator[_Tool]:
         place = f"{where}[{index}]"
         match tool:
             case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
+                if len(namespace) > _LONGEST_NAMESPACE:
+                    raise RequestError(f"{place}.name is over {_LONGEST_NAMESPACE} characters.")
                 for number, member in enumerate(members):
                     found = _tool(member, namespace, f"{place}.tools[{number}]")
                     if number == 0 and tool.get("description"):
