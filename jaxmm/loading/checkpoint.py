@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,7 +57,8 @@ def open_weights(blueprint: Blueprint, *, dummy: bool = False) -> Iterator[np.nd
     folder = blueprint.folder
     groups = _by_matrix(blueprint.weights)
     if dummy:
-        return _run_ahead(_Task(each, partial(_dummy, each, blueprint.dtype)) for each in groups)
+        make = partial(_dummy, dtype=blueprint.dtype, large_matrix=cache(dummy_matrix))
+        return _run_ahead(_Task(each, partial(make, each)) for each in groups)
     if blueprint.precision.on_load != converted_as(folder):
         as_stored = replace(blueprint.settings, quantization=None, tensor_parallel_size=1)
         plain = open_weights(blueprint.variant(as_stored))
@@ -213,11 +214,12 @@ def _quantised(weights: list[Weight], plain: np.ndarray) -> list[np.ndarray]:
     return [parts[weight.part] for weight in weights]
 
 
-def _dummy(weights: list[Weight], dtype: Any) -> list[np.ndarray]:
+def _dummy(weights: list[Weight], dtype: Any, large_matrix: Any) -> list[np.ndarray]:
+    """`large_matrix` gives the same array again for a shape that it has made before."""
     if weights[0].source.matrix:
         return [dummy_part(weight) for weight in weights]
     if is_large_matrix(weights[0]):  # arranging it would only copy it
-        return [dummy_matrix(weights[0])]
+        return [large_matrix(weights[0].shape, weights[0].dtype)]
     return _arranged(weights, partial(dummy_tensor, dtype))
 
 

@@ -28,10 +28,10 @@ def is_large_matrix(weight: Weight) -> bool:
     return len(weight.shape) > 1 and weight.size > 100 * _POOL
 
 
-def dummy_matrix(weight: Weight) -> np.ndarray:
+def dummy_matrix(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """A plain parameter whose last axis is its inputs."""
-    pool = _generator(weight.source.tensors[0]).standard_normal(_POOL) * weight.shape[-1] ** -0.5
-    return np.resize(pool.astype(weight.dtype), weight.shape)
+    pool = np.random.default_rng(shape).standard_normal(_POOL) * shape[-1] ** -0.5
+    return np.resize(pool.astype(dtype), shape)
 
 
 def dummy_part(weight: Weight) -> np.ndarray:

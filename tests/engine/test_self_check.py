@@ -116,7 +116,7 @@ def test_a_kernel_that_is_wrong_in_one_bucket_gives_way_and_stays_dropped(kernel
     [
         ("gated_silu", 32, lambda x: 1.1 * x),  # the bucket that the others are compared with
         ("decode_attention", 2, lambda x: x.at[-1].set(jnp.nan)),
-        ("vit_attention", 1024, lambda x: x.at[-16:].set(0)),
+        ("vit_attention", 320, lambda x: x.at[-16:].set(0)),
         ("gated_silu", 80, crash),
     ],
     ids=["the first bucket", "NaN in a last row", "the end of a vision bucket", "a crash"],
