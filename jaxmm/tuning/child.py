@@ -84,7 +84,7 @@ class Child:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(child_end.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(child_end.fileno())],
                 pass_fds=[child_end.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
