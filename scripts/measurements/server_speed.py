@@ -55,9 +55,9 @@ class Reader(asyncio.Protocol):
             self.ended.set_result(None)
 
 
-def http_request(content, max_tokens):
+def http_request(content, max_tokens, **options):
     messages = [{"role": "user", "content": content}]
-    options = {"max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+    options |= {"max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     body = json.dumps({"messages": messages, **options}).encode()
     head = "POST /v1/chat/completions HTTP/1.1\r\nHost: jaxmm\r\nConnection: close\r\n"
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
