@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import stat
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -270,6 +271,8 @@ def test_any_of_the_keys_is_needed_and_ctrl_c_finishes_requests(thinker, tmp_pat
         for origin, allowed in (("ours", "https://ours.invalid"), ("theirs", None)):
             reply = client.get("/v1/plan", headers={"Origin": f"https://{origin}.invalid"})
             assert reply.headers.get("access-control-allow-origin") == allowed
+        named_page = {"Host": "chat.invalid", "Origin": "http://chat.invalid"}
+        assert client.post("/tokenize", json={"prompt": "a"}, headers=named_page).is_success
 
         unseeded = [{"prompt": "a" * 64, "cache_salt": salt, "ignore_eos": True} for salt in "ab"]
         first, second = (client.post("/v1/completions", json=body).json() for body in unseeded)
@@ -299,6 +302,19 @@ def test_a_replica_that_cannot_restart_stops_the_server_only_if_it_is_the_last(t
         assert refused.status_code == 503 and refused.headers["retry-after"]
         assert server.wait(300) == 1
     assert "No replica could be started again" in server.log.read_text()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
+def test_a_signal_during_the_start_leaves_nothing_behind(sent):
+    command = [sys.executable, "-m", "jaxmm", "serve", TINY, *flags_of(SMALL), "-dp=2", "--port=0"]
+    with tempfile.TemporaryDirectory() as sockets:
+        with psutil.Popen(command, env={**os.environ, "TMPDIR": sockets}) as server:
+            wait_until(lambda: list(Path(sockets).glob("jaxmm-*/1")), 300)
+            started = server.children(recursive=True)
+            server.send_signal(sent)
+        wait_until(lambda: all(map(has_ended, started)))
+        assert len(started) >= 2 and not list(Path(sockets).iterdir())
 
 
 @pytest.mark.matrix

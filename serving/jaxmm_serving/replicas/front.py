@@ -54,6 +54,7 @@ class Front:
     def __init__(self, replicas: Sequence[Replica], queue_length: int) -> None:
         self._replicas = replicas
         self._balancer = Balancer(len(replicas), queue_length)
+        self._scraping = asyncio.Lock()  # each scrape takes a file for every replica
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         method, path = scope["method"], scope["path"]
@@ -78,7 +79,8 @@ class Front:
                 return None
             return await get(replica.socket, b"/metrics", _METRICS_SECONDS)
 
-        pages = await asyncio.gather(*map(page_of, self._replicas))
+        async with self._scraping:
+            pages = await asyncio.gather(*map(page_of, self._replicas))
         return Response(join_metrics(pages), media_type=CONTENT_TYPE_LATEST)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
