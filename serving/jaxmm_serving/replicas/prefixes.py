@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-_BILLING_LINE = "x-anthropic-billing-header:"  # how it starts; the rest changes at each turn
+from jaxmm_serving.protocols.billing_line import without_billing_line
+
 _NOT_CONTENT = ("type", "cache_control")  # clients change these in a turn that they send again
 _MEDIA_WORDS = ("image", "video", "audio", "file", "document")  # in the types of such parts
 _SYSTEM_ROLES = ("system", "developer")
@@ -44,9 +45,10 @@ def _of_conversation(body: dict[str, Any], items: list[Any]) -> Iterator[bytes]:
 
     None ends with the system prompt or an instruction, which unrelated conversations share.
     """
-    digest = _Digest(body.get("cache_salt"), body.get("instructions"), body.get("system"))
+    digest = _Digest(body.get("cache_salt"))
+    system = {"role": "system", "content": body.get("instructions") or body.get("system")}
     has_begun = False
-    for item in items:
+    for item in without_billing_line([system, *items]):
         fields = item if isinstance(item, dict) else {"content": item}
         if fields.get("role") in _SYSTEM_ROLES:
             if not has_begun:  # a later one is often a reminder, which the next turn leaves out
@@ -81,9 +83,9 @@ def _of_raw_prompt(body: dict[str, Any], prompt: Any) -> Iterator[bytes]:
 class _Digest:
     """Of the strings and numbers in JSON values, so a text is the same alone or in a block."""
 
-    def __init__(self, *values: Any) -> None:
+    def __init__(self, salt: Any) -> None:
         self._hash = hashlib.sha256()
-        self.add(list(values))
+        self.add(salt)
 
     def add(self, value: Any) -> None:
         unseen = [value]
@@ -94,10 +96,7 @@ class _Digest:
             elif isinstance(value, list):
                 unseen += reversed(value)
             elif value is not None:
-                text = str(value)
-                if text.startswith(_BILLING_LINE):
-                    text = text.partition("\n")[2]
-                self._hash.update(text.encode(errors="surrogatepass"))
+                self._hash.update(str(value).encode(errors="surrogatepass"))
 
     def value(self) -> bytes:
         return self._hash.digest()
