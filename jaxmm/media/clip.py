@@ -17,6 +17,7 @@ from jaxmm.media.frame_shape import Resizing
 from jaxmm.media.picture import MAX_ASPECT_RATIO, Picture
 from jaxmm.media.shared_file import Answers, SharedFile
 from jaxmm.media.sound_decoder import SoundHeader
+from jaxmm.media.timeline import Join
 from jaxmm.media.video_header import VideoHeader, read_video_header
 
 # Roughly what a decoder gets through in a second.
@@ -56,10 +57,13 @@ class NoSoundError(RequestError):
 class Sound:
     """A recording, or a video's sound track."""
 
-    def __init__(self, file: SharedFile, start_seconds: float | None = None) -> None:
-        """`start_seconds` is where its video starts, on the file's clock."""
+    def __init__(
+        self, file: SharedFile, start_seconds: float | None = None, joins: Sequence[Join] = ()
+    ) -> None:
+        """`start_seconds` and `joins` are its video's, on the file's clock."""
         self._file = file
         self._start_seconds = start_seconds
+        self._joins = joins
         reading = file.length / _BYTES_A_SECOND
         seconds: float | None = file.run(
             sound_decoder.stated_seconds, file.noun, take=next, work_seconds=reading
@@ -84,10 +88,8 @@ class Sound:
                 place = samples[max(0, start) : max(0, start + len(stretch.samples))]
                 place[:] = stretch.samples[max(0, -start) :][: len(place)]
 
-        file = self._file
-        file.run(
-            sound_decoder.decode_sound, file.noun, rate, take=take, work_seconds=self._work_seconds
-        )
+        file, decode = self._file, sound_decoder.decode_sound
+        file.run(decode, file.noun, self._joins, rate, take=take, work_seconds=self._work_seconds)
         if not np.isfinite(samples).all():
             raise RequestError("the sound is damaged: some of its samples are not numbers")
         _log(self._header.damage, "sound", "Silence takes their place")
@@ -98,8 +100,8 @@ class Sound:
 
     @cached_property
     def _header(self) -> SoundHeader:
-        read = sound_decoder.read_sound_header
-        return self._file.run(read, self._file.noun, take=next, work_seconds=self._work_seconds)
+        file, read = self._file, sound_decoder.read_sound_header
+        return file.run(read, file.noun, self._joins, take=next, work_seconds=self._work_seconds)
 
     @property
     def _delay_seconds(self) -> float:
@@ -150,7 +152,7 @@ class Video:
 
     def sound(self) -> Sound:
         if self._sound is None:
-            self._sound = Sound(self._file, self._header.start_seconds)
+            self._sound = Sound(self._file, self._header.start_seconds, self._header.joins)
         return self._sound
 
     def discard(self) -> None:

@@ -68,7 +68,8 @@ def opened(av: Any, length: int, noun: str) -> Iterator[Any]:
         ) from None
     try:
         with container:
-            check_seconds(noun, (container.duration or 0) / av.time_base)
+            if not clock_may_jump(container):
+                check_seconds(noun, (container.duration or 0) / av.time_base)
             _check_length(noun, length, _indexed_bytes(container))
             yield container
             # A fragmented MP4's index grows as it is read.
@@ -78,6 +79,11 @@ def opened(av: Any, length: int, noun: str) -> Iterator[Any]:
     except Exception as error:  # damaged files make decoders raise nearly anything
         cause = getattr(error, "strerror", None) or error
         raise RequestError(f"the {noun} is damaged or cut short ({cause})") from None
+
+
+def clock_may_jump(container: Any) -> bool:
+    """Files in a broadcast's formats can be joined byte for byte, each with its own clock."""
+    return container.format.name in ("mpegts", "mpeg")
 
 
 def video_streams(av: Any, container: Any) -> list[Any]:

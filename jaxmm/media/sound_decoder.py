@@ -1,6 +1,7 @@
 """In a clip decoder's process: measures and decodes sound, with each stretch at its own time."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import groupby
 from operator import attrgetter
@@ -10,6 +11,7 @@ import numpy as np
 
 from jaxmm.errors import RequestError
 from jaxmm.media.clip_decoder import Damage, check_seconds, opened, packets_of
+from jaxmm.media.timeline import Join
 
 _SAMPLES_AT_ONCE = 2**16
 _JITTER_SECONDS = 0.05  # by which a file's clock may differ from the count of its samples
@@ -50,10 +52,10 @@ def stated_seconds(av: Any, length: int, noun: str) -> float | None:
         return seconds if has_packets else None
 
 
-def read_sound_header(av: Any, length: int, noun: str) -> SoundHeader:
+def read_sound_header(av: Any, length: int, noun: str, joins: Sequence[Join]) -> SoundHeader:
     """It decodes it all, since only the decoder knows the exact count of samples."""
     with opened(av, length, noun) as container:
-        track = _Track(av, container)
+        track = _Track(av, container, joins)
         for _ in track.frames():
             check_seconds(noun, float(track.seconds))
         damage = Damage(track.damaged, track.packets)
@@ -66,10 +68,13 @@ def read_sound_header(av: Any, length: int, noun: str) -> SoundHeader:
         return SoundHeader(track.seconds, track.start_seconds, damage)
 
 
-def decode_sound(av: Any, length: int, noun: str, rate: int) -> Iterator[Stretch | None]:
+def decode_sound(
+    av: Any, length: int, noun: str, joins: Sequence[Join], rate: int
+) -> Iterator[Stretch | None]:
     """Stretches with the channels averaged, and then None. Between them there may be gaps."""
     with opened(av, length, noun) as container:
-        for (seconds, *_), run in groupby(_Track(av, container).frames(), attrgetter("run")):
+        track = _Track(av, container, joins)
+        for (seconds, *_), run in groupby(track.frames(), attrgetter("run")):
             start = round(seconds * rate)
             for frame in _resampled(av, run, rate):
                 channels = [np.frombuffer(each, np.float32, frame.samples) for each in frame.planes]
@@ -86,12 +91,20 @@ def _resampled(av: Any, run: Iterator[_Placed], rate: int) -> Iterator[Any]:
     yield from resampler.resample(None)
 
 
+def _rounded(seconds: float) -> Fraction:
+    """To a microsecond."""
+    return Fraction(round(seconds * 10**6), 10**6)
+
+
 class _Track:
     """A file's first audio stream. Its attributes describe what has been read so far."""
 
-    def __init__(self, av: Any, container: Any) -> None:
+    def __init__(self, av: Any, container: Any, joins: Sequence[Join]) -> None:
+        """`joins` are those of the file's video, which the sound follows."""
         self._av = av
         self._container = container
+        self._joins = deque(joins)  # those still to come
+        self._position = 0  # in bytes
         self.seconds = Fraction(0)
         self.start_seconds = 0.0
         self.packets = 0
@@ -108,17 +121,37 @@ class _Track:
                 if run is None:
                     start = Fraction(0)
                     self.start_seconds = frame.time
-                # Recordings that were joined may each start the clock again.
-                if last_time is None or frame.time < last_time - _JITTER_SECONDS:
+                restarts = last_time is not None and frame.time < last_time - _JITTER_SECONDS
+                if last_time is None:
+                    origin = frame.time - start
+                elif (jump := self._pass_join(frame.time, restarts)) is not None:
+                    origin += jump
+                    start = _rounded(frame.time - origin)  # or small errors would add up
+                elif restarts:  # with no video to follow, joined recordings are heard in a row
                     origin = frame.time - start
                 last_time = frame.time
                 if abs(frame.time - origin - start) > _JITTER_SECONDS:
-                    start = Fraction(round((frame.time - origin) * 10**6), 10**6)
+                    start = _rounded(frame.time - origin)
             form = frame.sample_rate, frame.format.name, frame.layout.name
             if run is None or start != self.seconds or form != run[1:]:
                 run = (start, *form)
             self.seconds = start + Fraction(frame.samples, frame.sample_rate)
             yield _Placed(frame, run)
+
+    def _pass_join(self, time: float, restarts: bool) -> float | None:
+        """By how much the video's clock jumps, if sound at `time` is the first after a join."""
+        if not self._joins:
+            return None
+        end, start, position = self._joins[0]
+        is_nearer_start = abs(time - start) < abs(time - end)
+        if start > end:
+            has_passed = is_nearer_start
+        else:  # a sound that ended early may run on with no jump of its own
+            has_passed = restarts or (is_nearer_start and self._position > position)
+        if not has_passed:
+            return None
+        self._joins.popleft()
+        return start - end
 
     def _decoded(self) -> Iterator[tuple[Any, Fraction]]:
         """Each frame, and the seconds of damaged packets just before it."""
@@ -129,6 +162,7 @@ class _Track:
         lost_seconds = Fraction(0)
         for packet in packets_of(self._container, stream):
             self.packets += 1
+            self._position = packet.pos or self._position
             try:
                 frames = codec.decode(packet)
             except MemoryError:

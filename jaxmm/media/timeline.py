@@ -1,6 +1,7 @@
 """When a video's frames are shown, and which packets must be decoded to reach some of them."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -56,15 +57,35 @@ class Playback(NamedTuple):
     fps: float
 
 
-def joined(ticks: np.ndarray, is_key: np.ndarray, frame_ticks: int) -> np.ndarray:
-    """Recordings that were joined may each start the clock again. This puts them in a row."""
+class Join(NamedTuple):
+    """Between two recordings in one file. Its times are seconds on the file's clock."""
+
+    end: float  # of the earlier one's frames
+    start: float  # of the later one's
+    position: int  # of the later one's first frame, in bytes
+
+
+def recording_starts(ticks: np.ndarray, is_key: np.ndarray, most_gap_ticks: float) -> np.ndarray:
+    """The numbers of the packets at which a joined recording begins, with its own clock.
+
+    Each is a key frame that is due before an earlier frame, or too long after the last.
+    """
     keys = np.flatnonzero(is_key)
-    restarts = keys[1:][np.diff(ticks[keys]) <= 0]
-    recordings = np.split(ticks, restarts)
-    for number in range(1, len(recordings)):
-        start = recordings[number - 1].max() + frame_ticks
-        recordings[number] = recordings[number] - recordings[number].min() + start
-    return np.concatenate(recordings)
+    gaps = ticks[keys[1:]] - np.maximum.reduceat(ticks, keys)[:-1]
+    return keys[1:][(gaps < 0) | (gaps > most_gap_ticks) | (np.diff(ticks[keys]) == 0)]
+
+
+def joined(
+    recordings: list[np.ndarray], positions: list[int], frame_ticks: int, tick: float
+) -> tuple[np.ndarray, list[Join]]:
+    """Puts their ticks in a row. `positions` are the joins'. `tick` is in seconds."""
+    in_a_row = recordings[:1]
+    joins = []
+    for (earlier, later), position in zip(pairwise(recordings), positions, strict=True):
+        end, start = int(earlier.max()) + frame_ticks, int(later.min())
+        joins.append(Join(end * tick, start * tick, position))
+        in_a_row.append(later - start + in_a_row[-1].max() + frame_ticks)
+    return np.concatenate(in_a_row), joins
 
 
 def playback(shown: np.ndarray, last_ticks: int, tick: float, stated_fps: float | None) -> Playback:

@@ -1,5 +1,6 @@
 """In a clip decoder's process: finds a video's shape, and when each of its frames is shown."""
 
+import math
 from array import array
 from typing import Any, NamedTuple
 
@@ -12,16 +13,18 @@ from jaxmm.media.clip_decoder import (
     MAX_SECONDS,
     Damage,
     check_seconds,
+    clock_may_jump,
     opened,
     packets_of,
     video_streams,
 )
 from jaxmm.media.frame_shape import shown_size, upright_of
-from jaxmm.media.timeline import Playback, Timeline, joined, playback
+from jaxmm.media.timeline import Join, Playback, Timeline, joined, playback, recording_starts
 
 _MAX_PACKETS = 120 * MAX_SECONDS
 _THREADS = 4
 _USUAL_FPS = 25  # for a file with neither times nor a rate
+_JUMP_SECONDS = 60  # where the clock may jump, a longer gap is taken for a join
 _WITHOUT_SHOWN_TIMES = ("avi", "asf")  # which store only when a packet is decoded
 
 
@@ -31,6 +34,7 @@ class VideoHeader(NamedTuple):
     stretch: float  # a pixel's width over its height
     codec_stretch: float  # the same by the codec, whom the container may overrule
     start_seconds: float  # on the file's clock
+    joins: list[Join]
     timeline: Timeline
     playback: Playback
     before_first_key: int  # packets that cannot be decoded, which the timeline leaves out
@@ -43,7 +47,7 @@ def read_video_header(av: Any, length: int) -> VideoHeader:
         stream = video_stream(av, container, careful=True)
         codec = stream.codec_context
         by_decoding = container.format.name in _WITHOUT_SHOWN_TIMES
-        ticks, durations = array("q"), array("q")
+        ticks, durations, positions = array("q"), array("q"), array("q")
         is_key, is_shown = array("b"), array("b")
         has_clock = True
         damaged = set()
@@ -60,6 +64,7 @@ def read_video_header(av: Any, length: int) -> VideoHeader:
             has_clock = has_clock and tick is not None
             ticks.append(tick or 0)
             durations.append(packet.duration or 0)
+            positions.append(packet.pos or 0)
             is_key.append(packet.is_keyframe)
             is_shown.append(not packet.is_discard)
             if packet.is_corrupt:
@@ -79,9 +84,13 @@ def read_video_header(av: Any, length: int) -> VideoHeader:
         keys = np.array(is_key, bool)
         if has_clock:
             frame_ticks = durations[0] or max(1, round(1 / stated_fps / tick_seconds))
-            times = joined(np.array(ticks), keys, frame_ticks)
+            most_gap = _JUMP_SECONDS if clock_may_jump(container) else math.inf
+            starts = recording_starts(np.array(ticks), keys, most_gap / tick_seconds)
+            recordings = np.split(np.array(ticks), starts)
+            at_joins = [positions[number] for number in starts]
+            times, joins = joined(recordings, at_joins, frame_ticks, tick_seconds)
         else:
-            times = np.arange(len(ticks))
+            times, joins = np.arange(len(ticks)), []
         # Times that only ever rise say nothing of frames that are stored out of order.
         tells_order = has_clock and not (codec.has_b_frames and (np.diff(times) >= 0).all())
         # Time starts at the first frame that can be decoded, as it does in a player.
@@ -109,6 +118,7 @@ def read_video_header(av: Any, length: int) -> VideoHeader:
             stretch,
             float(codec.sample_aspect_ratio or 1),
             float(start_seconds),
+            joins,
             timeline,
             played,
             before_first_key,

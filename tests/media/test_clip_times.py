@@ -46,11 +46,13 @@ def key_frame_options(codec, random):
     return {} if codec == "mjpeg" else {"g": str(keys), "bf": str(b_frames)}
 
 
-def encode(kind, options, milliseconds, sound, gap):
-    """The packets of sound that start within `gap` are left out."""
+def encode(kind, options, milliseconds, sound, gap=(0, 0), clock=0):
+    """The packets of sound that start within `gap` are left out. It starts at `clock` seconds."""
     format, video_codec, sound_codec, has_times = kind
     data = io.BytesIO()
-    with av.open(data, "w", format) as container:
+    with av.open(
+        data, "w", format, container_options={"output_ts_offset": str(clock)}
+    ) as container:
         video = container.add_stream(video_codec, 25, options, width=64, height=32)
         video.codec_context.pix_fmt = "yuvj420p" if video_codec == "mjpeg" else "yuv420p"
         if has_times:
@@ -105,3 +107,17 @@ def check(kind, seed):
 def test_every_frame_and_every_beep_is_at_its_time(kind, seeds):
     for seed in seeds:
         check(kind, seed)
+
+
+@pytest.mark.parametrize("clocks", [(0, 0, 0), (0, 1, 2), (0, 3000, 20_000), (3000, 0, 0)], ids=str)
+@pytest.mark.parametrize("sound_seconds", [1, 2, 3])
+def test_joined_videos_are_in_a_row_and_each_keeps_its_sound(clocks, sound_seconds):
+    kind = ("mpegts", "libx264", "mp2", True)
+    options = {"x264-params": "keyint=250:scenecut=0"}
+    sound = beeps(sound_seconds, [0.5], SOUND_RATE)
+    pieces = [encode(kind, options, range(0, 2000, 40), sound, clock=clock) for clock in clocks]
+    video = opened(b"".join(pieces))
+    assert video.footage[2:] == (150, pytest.approx(25))
+    assert numbers_at(video, range(150)) == list(range(50)) * 3
+    heard = beep_starts(video.sound().decode(RATE))
+    assert heard == pytest.approx([0.5, 2.5, 4.5], abs=BEEP_SLACK_SECONDS)
