@@ -34,11 +34,38 @@ class _Work:
     due: float = 0.0  # of those that wait, the earliest goes next
 
 
+class _Lane:
+    """A queue, of which the first `size` may go on. A semaphore would let a newcomer jump it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._places: list[threading.Event] = []
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def queuing(self) -> Iterator[threading.Event]:
+        """The event is set once this job may go on."""
+        may_go = threading.Event()
+        with self._lock:
+            self._places.append(may_go)
+            self._admit()
+        try:
+            yield may_go
+        finally:
+            with self._lock:
+                self._places.remove(may_go)
+                self._admit()
+
+    def _admit(self) -> None:
+        for may_go in self._places[: self._size]:
+            may_go.set()
+
+
 class Turns:
     def __init__(self, at_once: int, long_jobs: int) -> None:
         """So many threads work `at_once`, and each lane holds `long_jobs`."""
         self._at_once = at_once
-        self._lanes = [threading.Semaphore(long_jobs) for _ in range(len(_LANE_BOUNDS_SECONDS) + 1)]
+        self._lanes = [_Lane(long_jobs) for _ in range(len(_LANE_BOUNDS_SECONDS) + 1)]
         self._waiting: list[_Work] = []
         self._working: list[_Work] = []
         self._lock = threading.Lock()
@@ -112,15 +139,11 @@ def long_job(seconds: float) -> Iterator[None]:
         yield
         return
     turns = work.turns
-    lane = turns._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)]
-    if not lane.acquire(blocking=False):
-        turns._leave(work)
-        while not lane.acquire(timeout=_POLL_SECONDS):
-            if work.cancelled():
-                raise CancelledError
-    try:
-        if not work.has_turn.is_set():
+    with turns._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)].queuing() as may_go:
+        if not may_go.is_set():
+            turns._leave(work)
+            while not may_go.wait(_POLL_SECONDS):
+                if work.cancelled():
+                    raise CancelledError
             turns._wait(work)
         yield
-    finally:
-        lane.release()

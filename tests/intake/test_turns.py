@@ -129,6 +129,24 @@ def test_a_long_job_waits_only_for_others_as_long_and_can_be_cancelled_meanwhile
         assert pool.submit(work, 600).result(60) == "done"
 
 
+def test_a_long_job_that_waits_goes_before_one_that_comes_later():
+    turns = Turns(at_once=2, long_jobs=1)
+    order = []
+
+    def work():
+        with turns.taking(never), long_job(600):
+            order.append("waited")
+
+    with ThreadPoolExecutor(1) as pool, turns.taking(never):
+        with long_job(600):
+            waiting = pool.submit(work)
+            wait_until(lambda: len(turns._lanes[-1]._places) == 2)
+        with long_job(600):
+            order.append("came later")
+        waiting.result(60)
+    assert order == ["waited", "came later"]
+
+
 def test_one_call_takes_only_its_share_of_the_threads():
     pool = TurnTakingPool(4, "test", threads_per_call=1)
     may_end, order = threading.Event(), []
