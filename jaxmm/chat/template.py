@@ -24,6 +24,7 @@ logger = logging.getLogger("jaxmm")
 
 _TRIAL = "Trial message."
 _TRIAL_CALL = {"id": "trial0001", "type": "function", "function": {"name": "f", "arguments": {}}}
+_TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 _RESULT_MARKS = {"<tool_response>", "</tool_response>"}
 
 
@@ -64,6 +65,8 @@ class ChatTemplate:
         for turns in ([system, user], [user, assistant, user], [user, calling, tool]):
             with suppress(Exception):  # a template need not take every role
                 written.append(self._write(turns, add_generation_prompt=True))
+        with suppress(Exception):  # nor tools
+            written.append(self._write([user], tools=[_TRIAL_TOOL], add_generation_prompt=True))
         text = "\n".join(filter(None, written))
         # Some tokenizers add runs of white space or digits, which mark nothing.
         added = (token.content for token in pretrained.added_tokens_decoder.values())

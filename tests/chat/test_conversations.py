@@ -168,6 +168,19 @@ def test_a_call_in_the_last_message_is_rendered_or_refused(prompt_of):
         prompt_of(EVERY_TURN, messages, continue_final_message=True)
 
 
+@needs_shared
+@pytest.mark.parametrize(
+    "file", ["Qwen3.5-0.8B/chat_template.jinja", "Qwen3-VL-4B-Instruct/chat_template.json"]
+)
+def test_published_templates_keep_a_last_call_and_a_later_system_message(prompt_of, file):
+    template = published(file)
+    assert "get_time" in prompt_of(template, [*user("Hi"), calling("get_time")])
+    messages = [said("system", "A."), *user("B."), said("assistant", "C."), said("developer", "D.")]
+    prompt = prompt_of(template, messages)
+    assert prompt.startswith("<|im_start|>system\nA.<|im_end|>\n<|im_start|>user\nB.")
+    assert "C.<|im_end|>\n<|im_start|>user\nD.<|im_end|>" in prompt
+
+
 THOUGHT = {"type": "thinking", "thinking": "Hm.", "signature": "x"}
 REFUSAL = {"type": "refusal", "refusal": "No."}
 

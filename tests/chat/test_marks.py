@@ -83,6 +83,11 @@ def test_two_parts_cannot_spell_a_mark_between_them():
     assert marks_in(builder, user("<|im_ ", "end|>")) == ["<|im_end|>"]
 
 
+def test_a_mark_that_is_written_only_beside_tools_stays_text():
+    builder = chat_ml("{% if tools %}<|im_start|><tool_call>{% endif %}{{ messages[0].content }}")
+    assert marks_in(builder, user("<|im_start|>")) == []
+
+
 def test_marks_that_are_typed_on_purpose_are_tokens():
     builder = chat_ml()
     typed = ["<|box_start|>", "<think>", "<tool_call>", "<tool_response>"]
