@@ -25,7 +25,7 @@ def _stop_at_first_error(schema: Any) -> None:
 
 
 class Body(BaseModel):
-    """Unknown fields are ignored, as in vLLM. A known one that is not implemented is refused."""
+    """An unknown field is accepted and logged. A known one that is not implemented is refused."""
 
     model_config = ConfigDict(extra="allow")
     unsupported: ClassVar[Unsupported] = {}

@@ -17,6 +17,8 @@ from jaxmm_serving.errors import error_response
 logger = logging.getLogger("jaxmm.requests")
 
 HEALTH_PATHS = ("/health", "/healthz", "/readiness", "/liveness", "/ping")  # as others name it
+# Which of several keys a request has. With no key a client may set it, as it may any cache_salt.
+KEY_NUMBER_HEADER = "x-jaxmm-key-number"
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")  # any other is replaced, as it could forge a log line
 # An IP address or localhost, which no site's name server decides.
 _FIXED_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w.-]+\.)?localhost)(:\d+)?")
@@ -38,6 +40,9 @@ class Gate:
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else uuid4().hex
         headers["x-request-id"] = request_id  # so that a replica logs the same one
+        key_number = self._key_number(headers)
+        if len(self._keys) > 1:
+            headers[KEY_NUMBER_HEADER] = str(key_number)
         status = 500  # unless a response begins
         # Many scripts send JSON under no type or curl's default. A browser names its origin, and
         # must name the type too, or any site's form could post here.
@@ -53,7 +58,7 @@ class Gate:
             await send(message)
 
         try:
-            refusal = self._refusal(scope, headers)
+            refusal = self._refusal(scope, headers, key_number)
             app = error_response(refusal) if refusal else self._app
             await app(scope, receive, send_and_note_status)
         finally:
@@ -61,10 +66,12 @@ class Gate:
             if not is_routine and not scope["state"].get("is_logged"):
                 logger.info(f"{_log_line(scope, status)} id={request_id}")
 
-    def _refusal(self, scope: Scope, headers: MutableHeaders) -> HTTPException | None:
+    def _refusal(
+        self, scope: Scope, headers: MutableHeaders, key_number: int | None
+    ) -> HTTPException | None:
         if scope["path"] in _OPEN_PATHS:
             return None
-        if self._keys and not self._has_key(headers):
+        if self._keys and key_number is None:
             message = "Send the server's API key, as Authorization: Bearer KEY or x-api-key."
             return HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         if not self._keys and self._may_be_rebound(scope, headers):
@@ -84,10 +91,15 @@ class Gate:
             return False
         return _is_loopback(scope.get("server")) and not _FIXED_HOST.fullmatch(host)
 
-    def _has_key(self, headers: MutableHeaders) -> bool:
+    def _key_number(self, headers: MutableHeaders) -> int | None:
         offers = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
-        matches = [_is_bearer_of(offer, key) for offer in offers for key in self._keys]
-        return any(matches)
+        matches = [
+            number
+            for offer in offers
+            for number, key in enumerate(self._keys)
+            if _is_bearer_of(offer, key)
+        ]
+        return matches[0] if matches else None
 
 
 def _is_loopback(address: tuple[str, int | None] | None) -> bool:

@@ -17,6 +17,7 @@ from jaxmm.media.sources import is_data_url
 from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 from jaxmm_serving.body import Body, ModelBody
+from jaxmm_serving.gate import KEY_NUMBER_HEADER
 from jaxmm_serving.metrics import Metrics, Observer
 from jaxmm_serving.options import check_options
 from jaxmm_serving.outbox import PING_SECONDS
@@ -45,6 +46,7 @@ class Service:
         self.reply_memory: ReplyMemory = request.state.reply_memory
         self._names: list[str] = request.app.state.names
         self._path: str = request.scope["path"]
+        self._key_number = request.headers.get(KEY_NUMBER_HEADER)
         self.model_name = self._names[0]
         self.receive = request.receive
         self.usage = Usage()
@@ -67,6 +69,10 @@ class Service:
 
     def stream(self, prompts: Prompts, params: SamplingParams, **options: Any) -> Bursts:
         self._refuse_long_token_lists(prompts, params)
+        salt = options.get("cache_salt")
+        if self._key_number and salt != "":  # which the engine refuses
+            # Otherwise a cache hit would tell one key's holder what another has sent.
+            options["cache_salt"] = repr((self._key_number, salt))
         return self._recorded(prompts, params, options)
 
     async def tokenize(self, prompt: Messages | RawPrompt, **options: Any) -> list[int]:

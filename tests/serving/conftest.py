@@ -7,6 +7,7 @@ import pytest
 from tests.support import SMALL, TINY, flags_of, serving, tiny_copy
 
 KEY = "sesame"
+OTHER_KEY = "swordfish"
 SCRIPTED = ("-m", "tests.serving.scripted")
 
 
@@ -31,7 +32,8 @@ def replicas(request):
 
 @pytest.fixture(scope="session")
 def server(thinker, replicas, tmp_path_factory):
-    flags = [*flags_of(SMALL), "--served-model-name=tiny", f"--api-key={KEY}", f"-dp={replicas}"]
+    flags = [*flags_of(SMALL), "--served-model-name=tiny", "--api-key", KEY, OTHER_KEY]
+    flags += [f"-dp={replicas}"]
     flags += ["--allowed-media-domains=127.0.0.1", f"--allowed-local-media-path={thinker}"]
     log = tmp_path_factory.mktemp("server") / "log"
     with serving(log, thinker, *flags, program=SCRIPTED) as server:

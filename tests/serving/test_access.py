@@ -1,4 +1,4 @@
-"""Who can use a server that was given no API key."""
+"""Who can use a server, and what one key's holder can learn of another's."""
 
 import asyncio
 import json
@@ -8,7 +8,8 @@ import pytest
 import yaml
 from starlette.responses import Response
 
-from jaxmm_serving.gate import Gate
+from jaxmm_serving.gate import KEY_NUMBER_HEADER, Gate
+from tests.serving.conftest import KEY, OTHER_KEY
 from tests.support import ROOT, jaxmm
 
 SITE = "http://site.invalid:8000"
@@ -39,6 +40,17 @@ def test_a_named_page_is_let_in_by_a_key_by_its_origin_or_on_another_address():
     assert status_for_a_page("127.0.0.1", host, keys=["key"]) == 200
     assert status_for_a_page("127.0.0.1", host, origins=[SITE]) == 200
     assert status_for_a_page("192.0.2.1", host) == 200
+
+
+def test_two_keys_share_no_cache(http):
+    body = {"messages": [{"role": "user", "content": "A secret. " * 20}], "max_tokens": 1}
+
+    def is_cached(key):
+        headers = {"Authorization": f"Bearer {key}", KEY_NUMBER_HEADER: "0"}
+        usage = http.post("/v1/chat/completions", json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert list(map(is_cached, [KEY, OTHER_KEY, KEY, OTHER_KEY])) == [False, False, True, True]
 
 
 @pytest.mark.slow
