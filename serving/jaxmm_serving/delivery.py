@@ -19,8 +19,8 @@ from jaxmm_serving.outbox import Outbox, Ping, Write
 from jaxmm_serving.reply_memory import ReplyMemory, piece_bytes
 from jaxmm_serving.service import Bursts, Service
 
-_LAG_SECONDS = 60  # the most that a stream waits for its reader in all, while tokens pile up
-_LEAST_RATE = 2**16  # bytes a second; a whole reply's reader may fall behind it by _LAG_SECONDS
+LAG_SECONDS = 60  # the most that a stream waits for its reader in all, while tokens pile up
+LEAST_RATE = 2**16  # bytes a second; a whole reply's reader may fall behind it by LAG_SECONDS
 _SMALL_BYTES = 2**19  # a reply that holds no more is built on the event loop
 # One thread: more would only take the GIL from the event loop more often.
 _LARGE_REPLIES = ThreadPoolExecutor(1, "jaxmm-large-replies")
@@ -57,7 +57,7 @@ async def send_result(service: Service, work: Coroutine[Any, Any, Json]) -> Resp
             return await _build_on_thread(lambda: content, service.reply_memory)
         return json_response(content)
 
-    return await _while_connected(respond(), service.receive) or Response(status_code=CLIENT_LEFT)
+    return await while_connected(respond(), service.receive) or Response(status_code=CLIENT_LEFT)
 
 
 async def send_whole(
@@ -83,7 +83,7 @@ async def send_whole(
             return await _build_on_thread(build, memory)
         return json_response(build())
 
-    return await _while_connected(respond(), service.receive) or Response(status_code=CLIENT_LEFT)
+    return await while_connected(respond(), service.receive) or Response(status_code=CLIENT_LEFT)
 
 
 async def send_stream(
@@ -104,7 +104,7 @@ async def send_stream(
     async def first_burst() -> list[Reply]:
         return await anext(bursts)
 
-    first = await _while_connected(first_burst(), service.receive)
+    first = await while_connected(first_burst(), service.receive)
     if first is None:
         return Response(status_code=CLIENT_LEFT)
 
@@ -162,7 +162,7 @@ class _LargeResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with contextlib.suppress(TimeoutError):  # the server then closes the connection
-            async with asyncio.timeout(_LAG_SECONDS + self.size / _LEAST_RATE):
+            async with asyncio.timeout(LAG_SECONDS + self.size / LEAST_RATE):
                 await send(
                     {"type": "http.response.start", "status": 200, "headers": self.raw_headers}
                 )
@@ -194,20 +194,20 @@ class _EventStream(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._bursts):
             with contextlib.suppress(TimeoutError):  # the server then closes the connection
-                await _while_connected(self._stream(scope, send), receive)
+                await while_connected(self._stream(scope, send), receive)
 
     async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         async with asyncio.timeout(None) as deadline:
             shortcut = scope.get("state", {}).get("chunk_writer")
-            outbox = Outbox(send, shortcut, self._write, self._memory, deadline, _LAG_SECONDS)
+            outbox = Outbox(send, shortcut, self._write, self._memory, deadline, LAG_SECONDS)
             try:
                 await self._fill(outbox)
             finally:
                 outbox.cancel()
 
 
-async def _while_connected[T](work: Coroutine[Any, Any, T], receive: Receive) -> T | None:
+async def while_connected[T](work: Coroutine[Any, Any, T], receive: Receive) -> T | None:
     """The work's result, or None if the client left first, which cancels the work."""
 
     async def wait_for_disconnect() -> None:

@@ -65,7 +65,7 @@ def test_a_replica_that_ends_is_reported_only_while_another_could_still_answer()
 
 
 def test_a_reader_that_keeps_a_stream_waiting_is_dropped(monkeypatch):
-    monkeypatch.setattr(relay_module, "_LAG_SECONDS", 0.1)
+    monkeypatch.setattr(relay_module, "LAG_SECONDS", 0.1)
     chunks = [b"10000\r\n" + bytes(2**16) + b"\r\n"] * 400
     _, (_, *pieces) = pass_on([CHUNKED, *chunks, b"0\r\n\r\n"], seconds_a_write=0.01)
     assert len(pieces) <= 10 and all(piece["more_body"] for piece in pieces)

@@ -57,7 +57,7 @@ def test_a_reader_that_falls_behind_gets_its_pieces_together(turns, writes):
 
 
 def test_a_reader_that_keeps_a_stream_waiting_has_its_request_ended(monkeypatch):
-    monkeypatch.setattr(delivery, "_LAG_SECONDS", 0.2)
+    monkeypatch.setattr(delivery, "LAG_SECONDS", 0.2)
     sent = []
 
     async def send(message):
@@ -103,7 +103,7 @@ def test_a_short_reply_always_has_room_and_a_lone_one_has_a_limit():
 
 
 def test_a_large_reply_that_is_read_too_slowly_is_dropped(monkeypatch):
-    monkeypatch.setattr(delivery, "_LAG_SECONDS", 0.05)
+    monkeypatch.setattr(delivery, "LAG_SECONDS", 0.05)
     sent = []
 
     async def send(message):

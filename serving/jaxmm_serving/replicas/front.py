@@ -16,7 +16,7 @@ from jaxmm.errors import OverloadedError
 from jaxmm.intake.backlog import Backlog
 from jaxmm.units import cdiv
 from jaxmm_serving.admission import QueueLimits, Upload
-from jaxmm_serving.delivery import _while_connected
+from jaxmm_serving.delivery import while_connected
 from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS
 from jaxmm_serving.guards import guarded
@@ -95,7 +95,7 @@ class Front:
             with self._balancer.place(prefixes, candidates) as number:
                 replica = self._replicas[number]
                 try:
-                    return await _while_connected(relay(replica.socket, scope, body, send), receive)
+                    return await while_connected(relay(replica.socket, scope, body, send), receive)
                 except ReplicaLostError:
                     lost.append(replica)
         raise _unavailable("Two replicas ended before they answered this request.")

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import Scope, Send
 
 from jaxmm_serving.connections import ChunkWriter
-from jaxmm_serving.delivery import _LAG_SECONDS, _LEAST_RATE
+from jaxmm_serving.delivery import LAG_SECONDS, LEAST_RATE
 from jaxmm_serving.replicas.exchange import Call, Exchange, RawHeaders, ReplicaLostError, exchange
 
 # These describe one connection, and the front has two.
@@ -56,7 +56,7 @@ async def _relay_body(response: Exchange, send: Send, shortcut: ChunkWriter | No
     headers = Headers(raw=list(response.headers))
     if headers.get("transfer-encoding") != "chunked":
         shortcut = None
-    seconds_left = _LAG_SECONDS + int(headers.get("content-length", 0)) / _LEAST_RATE
+    seconds_left = LAG_SECONDS + int(headers.get("content-length", 0)) / LEAST_RATE
     loop = asyncio.get_running_loop()
     while not response.has_ended:
         data = await response.read()
