@@ -77,7 +77,7 @@ class JobBuilder:
     ) -> None:
         """Refuses what `build` would. It decodes no pixels, so it misses damage in those."""
         draft = self._draft(conversation, params, options)
-        self._grammars.matcher(params, draft.expected, cancelled)
+        self._grammars.matcher(params, draft.expected, cancelled, options.cache_salt)
 
     def build(
         self,
@@ -91,7 +91,7 @@ class JobBuilder:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
         choices = params.n or 1
         draft = self._draft(conversation, params, options)
-        matcher = self._grammars.matcher(params, draft.expected, cancelled)
+        matcher = self._grammars.matcher(params, draft.expected, cancelled, options.cache_salt)
         if claim:
             claim.add(self.prompts.host_bytes(draft, choices) + _score_bytes(draft, params))
         prompt = self.prompts.finish(draft)

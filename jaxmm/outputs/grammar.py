@@ -28,12 +28,16 @@ class Grammars:
         self._cache = GrammarCache(ForkServer(set_up, PROCESS_BYTES))
 
     def matcher(
-        self, params: SamplingParams, expected: Expectation, cancelled: Cancelled = never
+        self,
+        params: SamplingParams,
+        expected: Expectation,
+        cancelled: Cancelled = never,
+        salt: str | None = None,
     ) -> Matcher | None:
         """A matcher at the start of the request's grammar, or None if its output is free."""
         try:
             grammar = self._grammar(_answer_rule(params), expected)
-            return None if grammar is None else self._compile(grammar, cancelled)
+            return None if grammar is None else self._compile(grammar, cancelled, salt)
         except RequestError:
             raise
         except (ValueError, TypeError, RecursionError) as error:
@@ -56,13 +60,13 @@ class Grammars:
         token_id = self._tokenizer.backend.token_to_id
         return "\n".join(expected.call_format.grammar(tools, answer, gap, token_id))
 
-    def _compile(self, grammar: str, cancelled: Cancelled) -> Matcher:
+    def _compile(self, grammar: str, cancelled: Cancelled, salt: str | None) -> Matcher:
         if len(grammar) > _MAX_GRAMMAR:
             raise RequestError(f"The output format is over {_MAX_GRAMMAR:,} characters.")
         lark.import_llguidance()
         if not self._eos:
             raise RequestError("Structured output needs an end token, and this model has none.")
-        return Matcher(self._cache.compiled(grammar, cancelled))
+        return Matcher(self._cache.compiled(grammar, cancelled, salt))
 
 
 class _AsJson:

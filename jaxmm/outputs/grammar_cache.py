@@ -27,9 +27,12 @@ class GrammarCache:
         self._refusals: OrderedDict[bytes, str] = OrderedDict()
         self._lock = threading.Lock()
 
-    def compiled(self, text: str, cancelled: Cancelled) -> Grammar:
-        """Compiling ends once every request that waits for it is cancelled."""
-        key = hashlib.sha256(text.encode()).digest()
+    def compiled(self, text: str, cancelled: Cancelled, salt: str | None) -> Grammar:
+        """Compiling ends once every request that waits for it is cancelled.
+
+        Only requests with the same `cache_salt` share a grammar, as a hit shows in their time.
+        """
+        key = hashlib.sha256(f"{salt!a} {text}".encode()).digest()
         grammar = self._find(key, text)
         try:
             grammar.wait(cancelled)

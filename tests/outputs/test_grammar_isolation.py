@@ -93,8 +93,8 @@ def stopped(monkeypatch, forks, request):
     return event
 
 
-def matcher_of(grammars, *cancelled, **outputs):
-    return grammars.matcher(SamplingParams(structured_outputs=outputs), Expectation(), *cancelled)
+def matcher_of(grammars, *others, **outputs):
+    return grammars.matcher(SamplingParams(structured_outputs=outputs), Expectation(), *others)
 
 
 def allowed(matcher):
@@ -108,6 +108,12 @@ def test_a_schema_that_crashes_the_compiler_is_refused_and_remembered(grammars, 
             matcher_of(grammars, json=free_properties(30_000))
     assert len(forks) == 1
     assert allowed(matcher_of(grammars, json=free_properties(30))) == [ord("{")]
+
+
+def test_only_the_same_salt_shares_a_compiled_grammar(grammars, forks):
+    for salt in (None, "a", "b", "a", None):
+        matcher_of(grammars, lambda: False, salt, regex="salted")
+    assert len(forks) == 3
 
 
 def test_compiling_has_a_time_limit(grammars, monkeypatch):
