@@ -85,7 +85,8 @@ class Gate:
     def _may_be_rebound(self, scope: Scope, headers: MutableHeaders) -> bool:
         """Any site can point its name at loopback, and so pass for this server's own page."""
         origin, host = headers.get("origin"), headers.get("host", "")
-        if origin not in (f"http://{host}", f"https://{host}"):
+        # A page with the referrer policy no-referrer may call its own host with the origin null.
+        if origin not in (f"http://{host}", f"https://{host}", "null"):
             return False  # it is no page, or one that the browser holds to --allowed-origins
         if origin in self._origins or "*" in self._origins:
             return False

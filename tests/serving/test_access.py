@@ -15,12 +15,12 @@ from tests.support import ROOT, jaxmm
 SITE = "http://site.invalid:8000"
 
 
-def status_for_a_page(address, host, keys=(), origins=()):
+def status_for_a_page(address, host, keys=(), origins=(), origin=None):
     """The page is at `host`, which led its browser to the server's `address`."""
 
     async def post():
         transport = httpx.ASGITransport(Gate(Response(), keys, origins))
-        headers = {"Host": host, "Origin": f"http://{host}", "x-api-key": "key"}
+        headers = {"Host": host, "Origin": origin or f"http://{host}", "x-api-key": "key"}
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.post(f"http://{address}:8000/tokenize", headers=headers)
 
@@ -33,6 +33,11 @@ def test_a_site_that_points_its_name_at_loopback_is_refused(loopback):
         assert status_for_a_page(loopback, host) == 403
     for host in ("localhost:8000", "chat.localhost", "127.0.0.1:8000", "[::1]:8000"):
         assert status_for_a_page(loopback, host) == 200
+
+
+def test_a_page_that_withholds_its_origin_is_judged_by_its_host():
+    assert status_for_a_page("127.0.0.1", "site.invalid:8000", origin="null") == 403
+    assert status_for_a_page("127.0.0.1", "localhost:8000", origin="null") == 200
 
 
 def test_a_named_page_is_let_in_by_a_key_by_its_origin_or_on_another_address():
