@@ -66,12 +66,16 @@ class Replica:
     def _start(self) -> None:
         command = [sys.executable, "-P", *PROGRAM, "serve", f"--replica-socket={self.socket}"]
         self._has_served = False
-        self._process = subprocess.Popen(
-            [*command, *self._launch.arguments],
-            env={**self._launch.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.PIPE,  # see lifeline.py
-            start_new_session=True,  # so that Ctrl-C leaves it to serve the front's drain
-        )
+        try:
+            self._process = subprocess.Popen(
+                [*command, *self._launch.arguments],
+                env={**self._launch.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.PIPE,  # see lifeline.py
+                start_new_session=True,  # so that Ctrl-C leaves it to serve the front's drain
+            )
+        except OSError as error:  # the shortage that killed it may not have passed
+            console.print(f"Replica {self.number} cannot be started: {error.strerror}.")
+            self._note_failed_start(1)
 
     async def _ask_health(self, pid: int) -> None:
         self.is_up = await get(self.socket, b"/health", _HEALTH_SECONDS) is not None
@@ -88,8 +92,11 @@ class Replica:
             self._probe.cancel()
         self._clear_away()
         if not self._has_served:
-            self.failed_status = status
-            self._start_at = time.monotonic() + _RETRY_SECONDS
+            self._note_failed_start(status)
+
+    def _note_failed_start(self, status: int) -> None:
+        self.failed_status = status
+        self._start_at = time.monotonic() + _RETRY_SECONDS
 
     def _clear_away(self) -> None:
         """A kernel trial that outlived the replica would keep its GPU's memory."""
