@@ -1,11 +1,19 @@
 """Which replica a body goes to."""
 
+import asyncio
 from collections import Counter
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import httpx
 import pytest
+from starlette.responses import JSONResponse
 
+from jaxmm.intake.backlog import Backlog
+from jaxmm_serving.admission import QueueLimits
+from jaxmm_serving.guards import guarded
 from jaxmm_serving.replicas import balancer as balancer_module
+from jaxmm_serving.replicas import front
 from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.prefixes import prefixes_of
 
@@ -123,6 +131,29 @@ def test_a_replica_that_is_down_gives_up_its_conversations():
 def test_one_salts_prompts_do_not_steer_anothers():
     balancer = Balancer(4, QUEUE)
     assert [send(balancer, {**chat(0, 0), "cache_salt": salt}) for salt in "aba"] == [0, 1, 0]
+
+
+def test_nor_does_a_salt_in_lightllms_parameters():
+    balancer = Balancer(4, QUEUE)
+    bodies = [{**lightllm(0, 0), "parameters": {"cache_salt": salt}} for salt in "aba"]
+    assert [send(balancer, body) for body in bodies] == [0, 1, 0]
+
+
+def test_one_keys_prompts_do_not_steer_anothers(monkeypatch):
+    async def name_the_replica(socket, scope, body, send):
+        await JSONResponse(socket)(scope, None, send)
+
+    monkeypatch.setattr(front, "relay", name_the_replica)
+    replicas = [SimpleNamespace(number=number, socket=number, is_up=True) for number in FOUR]
+    backlog = Backlog(None)
+    app = guarded(front.Front(replicas, QUEUE), ["a", "b"], (), QueueLimits(), backlog, backlog)
+
+    async def replica_for(key):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
+            url = "http://localhost/v1/chat/completions"
+            return (await client.post(url, json=chat(0, 0), headers={"x-api-key": key})).json()
+
+    assert [asyncio.run(replica_for(key)) for key in "aba"] == [0, 1, 0]
 
 
 def test_the_prefixes_used_longest_ago_are_forgotten(monkeypatch):

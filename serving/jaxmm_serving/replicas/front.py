@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -18,7 +19,7 @@ from jaxmm.units import cdiv
 from jaxmm_serving.admission import QueueLimits, Upload
 from jaxmm_serving.delivery import while_connected
 from jaxmm_serving.errors import error_response
-from jaxmm_serving.gate import HEALTH_PATHS
+from jaxmm_serving.gate import HEALTH_PATHS, KEY_NUMBER_HEADER
 from jaxmm_serving.guards import guarded
 from jaxmm_serving.parsing import Decoder, parse_by_size
 from jaxmm_serving.replicas.balancer import Balancer
@@ -85,7 +86,8 @@ class Front:
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload: Upload | None = scope["state"].get("upload")
-        prefixes = await _prefixes_in(upload) if upload else NO_PREFIXES
+        key_number = Headers(scope=scope).get(KEY_NUMBER_HEADER, "")
+        prefixes = await _prefixes_in(upload, key_number) if upload else NO_PREFIXES
         body = upload.data if upload else b""
         lost: list[Replica] = []
         while len(lost) < 2:  # no more, in case it is this request that kills them
@@ -101,9 +103,9 @@ class Front:
         raise _unavailable("Two replicas ended before they answered this request.")
 
 
-async def _prefixes_in(upload: Upload) -> Prefixes:
+async def _prefixes_in(upload: Upload, key_number: str) -> Prefixes:
     def parse(decoder: Decoder) -> Prefixes:
-        return prefixes_of(decoder(upload.data.copy(), "").value)
+        return prefixes_of(decoder(upload.data.copy(), "").value, key_number)
 
     return await parse_by_size(upload, parse)
 

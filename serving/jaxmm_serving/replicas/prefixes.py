@@ -27,25 +27,28 @@ class Prefixes(NamedTuple):
 NO_PREFIXES = Prefixes([], [])
 
 
-def prefixes_of(body: Any) -> Prefixes:
-    """For a body of any protocol."""
+def prefixes_of(body: Any, key_number: str = "") -> Prefixes:
+    """For a body of any protocol. Like the caches, they match only under one API key and salt."""
     if not isinstance(body, dict):
         return NO_PREFIXES
+    parameters = body.get("parameters")  # LightLLM's
+    salt = (parameters if isinstance(parameters, dict) else body).get("cache_salt")
+    digest = _Digest([f"{key_number}:", salt])
     if conversation := body.get("messages") or body.get("input"):
-        digests = list(islice(_of_conversation(body, _as_list(conversation)), _MOST_PREFIXES))
+        items = _as_list(conversation)
+        digests = list(islice(_of_conversation(body, items, digest), _MOST_PREFIXES))
         return Prefixes(digests, digests[:_KEPT_AT_EACH_END] + digests[-_KEPT_AT_EACH_END:])
     # A raw prompt does not show where its system prompt ends, so only all of it is kept.
     prompt = body.get("prompt") or body.get("inputs")
-    digests = list(islice(_of_raw_prompt(body, prompt), _MOST_PREFIXES))
+    digests = list(islice(_of_raw_prompt(body, prompt, digest), _MOST_PREFIXES))
     return Prefixes(digests, digests[-1:])
 
 
-def _of_conversation(body: dict[str, Any], items: list[Any]) -> Iterator[bytes]:
+def _of_conversation(body: dict[str, Any], items: list[Any], digest: "_Digest") -> Iterator[bytes]:
     """One after each image or file, one before each of the model's turns, and one at the end.
 
     None ends with the system prompt or an instruction, which unrelated conversations share.
     """
-    digest = _Digest(body.get("cache_salt"))
     system = {"role": "system", "content": body.get("instructions") or body.get("system")}
     has_begun = False
     for item in without_billing_line([system, *items]):
@@ -65,12 +68,11 @@ def _of_conversation(body: dict[str, Any], items: list[Any]) -> Iterator[bytes]:
         yield digest.value()
 
 
-def _of_raw_prompt(body: dict[str, Any], prompt: Any) -> Iterator[bytes]:
+def _of_raw_prompt(body: dict[str, Any], prompt: Any, digest: "_Digest") -> Iterator[bytes]:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]  # of several
     if not isinstance(prompt, str | list):
         return
-    digest = _Digest(body.get("cache_salt"))
     media = body.get("multimodal_params")
     if isinstance(media, dict) and media.get("images"):
         digest.add(_as_list(media["images"])[0])  # a later turn may add others
