@@ -29,6 +29,8 @@ _HARMLESS = {
 # vLLM's options that no route has.
 _LACKING: Unsupported = {
     "best_of": (1,),
+    "chat_template": (),
+    "documents": ([],),
     "ec_transfer_params": ({},),
     "guided_grammar": ("",),
     "kv_transfer_params": ({},),
@@ -53,13 +55,20 @@ _LACKING: Unsupported = {
     "vllm_xargs": ({},),
     "watermarking": (False,),
 }
-# The library's options, with their defaults. A route that does not read one refuses it.
-_OWN = {field.name: field.default for field in (*fields(SamplingParams), *fields(PromptOptions))}
+_GUIDED = ("guided_choice", "guided_json", "guided_regex")  # older names of structured_outputs
+# jaxmm's options, with their defaults. A route that does not read one refuses it.
+_OWN = {
+    **{field.name: field.default for field in (*fields(SamplingParams), *fields(PromptOptions))},
+    **dict.fromkeys(_GUIDED),
+}
 # Those that a route which only counts a prompt's tokens may pass over.
-NOT_OF_THE_PROMPT = frozenset({"cache_salt", *(field.name for field in fields(SamplingParams))})
+NOT_OF_THE_PROMPT = frozenset(
+    {"cache_salt", *_GUIDED, *(field.name for field in fields(SamplingParams))}
+)
 # Those that have nothing to act on in a prompt of plain text.
 OF_TEMPLATE_AND_MEDIA = frozenset(
-    {"chat_template_kwargs", "max_image_tokens", "media_io_kwargs", "mm_processor_kwargs"}
+    {"chat_template", "chat_template_kwargs", "documents"}
+    | {"max_image_tokens", "media_io_kwargs", "mm_processor_kwargs"}
 )
 
 

@@ -8,7 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Iterable
-from unittest.mock import MagicMock
+from unittest.mock import AsyncMock, MagicMock
 
 import anthropic.types.beta.message_create_params as beta_messages
 import anthropic.types.message_create_params as messages
@@ -101,7 +101,7 @@ class Probe:
     def post(self, path, **fields):
         given = {"parameters": fields} if path == LIGHTLLM else fields
         client = httpx.AsyncClient(transport=self._transport, base_url="http://localhost")
-        return asyncio.run(client.post(path, json=BODIES[path] | given))
+        return asyncio.run(client.post(path, json=BODIES.get(path, {}) | given))
 
     def outcome(self, path, fields):
         """What the engine is asked and what the client gets, but for ids and echoed options."""
@@ -186,6 +186,14 @@ def test_each_option_of_the_library_has_an_effect_or_is_refused(probe, path):
 
 
 @pytest.mark.parametrize("path", BODIES)
+def test_vllms_formats_and_templates_have_an_effect_or_are_refused(probe, path):
+    walked = {"guided_json": str, "guided_regex": str, "guided_choice": list[str]}
+    if path != COMPLETIONS:  # it has no template
+        walked |= {"chat_template": str, "documents": list[dict[str, str]]}
+    assert not [name for name, kind in walked.items() if probe.is_ignored(path, name, kind)]
+
+
+@pytest.mark.parametrize("path", BODIES)
 def test_an_unknown_field_is_accepted_and_logged_once_as_text(probe, path, caplog):
     fields = {"cache_slat": "secret", "a\nFORGED \x1b[0m" + "b" * 999: 1}
     assert [probe.post(path, **fields).status_code for _ in range(2)] == [200, 200]
@@ -199,6 +207,12 @@ def test_unknown_fields_fill_neither_the_log_nor_memory(probe, caplog):
         probe.post(CHAT, **{f"field {request} {number}": 1 for number in range(100)})
     assert len([line for line in caplog.messages if "unknown field" in line]) == 80 * 16
     assert options._log.cache_info().currsize == 1024
+
+
+def test_a_route_that_counts_tokens_passes_over_a_format(probe, monkeypatch):
+    monkeypatch.setattr(service.Service, "tokenize", AsyncMock(return_value=[1]))
+    body = {"messages": HELLO, "guided_regex": "a"}
+    assert probe.post("/tokenize", **body).json()["count"] == 1
 
 
 def test_an_empty_salt_is_refused(probe):

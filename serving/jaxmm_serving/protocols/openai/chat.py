@@ -25,8 +25,6 @@ class ChatFields(ModelBody, PromptFields):
 
     unsupported: ClassVar[Unsupported] = {
         "add_special_tokens": (False,),
-        "chat_template": (),
-        "documents": ([],),
         "function_call": (),
         "functions": ([],),
     }
