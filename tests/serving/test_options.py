@@ -226,6 +226,11 @@ def test_a_hosted_tool_is_left_out_and_logged_once(probe, path, caplog):
     assert caplog.text.count("leaves out this one: 'web_search'") == 1
 
 
+def test_messages_does_not_take_a_tool_in_openais_shape_for_a_hosted_one(probe):
+    response = probe.post(MESSAGES, tools=[{"type": "function", "function": {"name": "f"}}])
+    assert response.status_code == 400 and "input_schema" in response.text
+
+
 def test_allowed_tools_may_name_namespaces_their_tools_and_hosted_tools(probe):
     def namespace(name, *members):
         tools = [{"type": "function", "name": member} for member in members]

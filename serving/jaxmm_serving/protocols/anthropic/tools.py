@@ -72,6 +72,11 @@ class Tools:
 
     def _define(self, tool: Json, where: str) -> str:
         kind = tool.get("type")
+        if kind == "function":  # or it would be left out, as a hosted one is
+            raise RequestError(
+                f"{where} has OpenAI's type, function. Give it a name and an input_schema, and no "
+                "type."
+            )
         if isinstance(kind, str) and kind != "custom":
             name = str(tool.get("name", kind))
             self._hosted[name] = kind
