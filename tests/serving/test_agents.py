@@ -261,3 +261,9 @@ def test_a_thinking_budget_on_every_protocol(api, claude):
         model="tiny", input="Hi", max_output_tokens=13, reasoning={"effort": "low"}, **budget
     )
     assert (response.output[0].content[0].text, response.output_text) == ("aaa", "aa")
+
+
+def test_a_failure_in_a_stream_of_responses_is_its_last_event(api):
+    extra = {**script("ax")["extra_body"], "guided_choice": ["abc"]}
+    *_, last = api.responses.create(model="tiny", input="Go", stream=True, extra_body=extra)
+    assert (last.type, last.response.error.code) == ("response.failed", "invalid_prompt")
