@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxmm.bench.machine import Machine
 from jaxmm.ops.backends import Choice
+from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.tuning.cases import Case, cases_for
@@ -28,13 +29,17 @@ SITES = [
     _PRODUCT._replace(weights=USUAL_FORMATS["int4"]),
     _EXPERTS._replace(weights=USUAL_FORMATS["fp8 blocks"]),
     _EXPERTS._replace(weights=USUAL_FORMATS["int4"], few_rows=True),
+    Site("rms_norm", "bfloat16", 4096, terms=MOST_RUNS, fp8_result="only"),
+    Site("gated_silu", "bfloat16", 12288, fp8_result="only"),
     # The rest of a 7B Qwen-VL, then experts and the delta rule.
     Site("rotary_kv_write", "bfloat16", 128, heads=2, group=7),
     Site("rms_norm", "bfloat16", 3584),
     Site("layer_norm", "bfloat16", 1280),
     Site("gelu", "bfloat16", 5120),
     Site("gated_silu", "bfloat16", 3420),
-    _EXPERTS,
+    Site("route", "float32", 128, group=8, normalised=True),
+    _EXPERTS._replace(gated=True),
+    Site("rms_norm", "bfloat16", 2048, terms=8, has_shares=True),
     Site("delta_prefill", "bfloat16", 128, heads=1, group=2, outputs=128),
     Site("delta_decode", "bfloat16", 128, heads=1, group=2, outputs=128),
     Site("sample", "float32", 4999),
@@ -93,6 +98,10 @@ def variant(site: Site) -> str:
         return next(name for name, weights in USUAL_FORMATS.items() if weights == site.weights)
     if site.drafts:
         return "drafts"
+    if site.fp8_result:
+        return "fp8 result"
+    if site.terms:
+        return "terms"
     return "fp8 KV" if site.fp8_kv else ""
 
 

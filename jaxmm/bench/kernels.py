@@ -78,9 +78,9 @@ def _product(weights: str, rows: int) -> Benchmark:
 
 
 def _experts(tokens: int, weights: str = "") -> Benchmark:
-    """The gate and up product of Qwen3-VL-30B-A3B."""
+    """The gate and up product of Qwen3-VL-30B-A3B, with its SiLU."""
     site = Site("grouped_product", _DTYPE, 2048, 128, 8, outputs=1536, few_rows=tokens <= 256)
-    site = site._replace(weights=USUAL_FORMATS[weights] if weights else None)
+    site = site._replace(weights=USUAL_FORMATS[weights] if weights else None, gated=True)
     title = f"{tokens} tokens, 8 of 128"
     case = Case(site, samples.routed, (tokens, tokens))
     pairs = tokens * site.group
@@ -92,12 +92,12 @@ def _experts(tokens: int, weights: str = "") -> Benchmark:
 def _expert_layer(tokens: int, weights: str = "") -> Benchmark:
     """The three kernels of that model's experts, since vLLM's time is of a whole layer.
 
-    The sorting of pairs and their weighted sum are XLA's work, and are left out.
+    The weighted sum of a token's experts is the next norm's work, and is left out.
     """
     gate_up = _experts(tokens, weights)
     pairs = tokens * gate_up.case.site.group
-    silu = Site("gated_silu", _DTYPE, 768)
-    down = gate_up.case.site._replace(width=768, group=1, outputs=2048)
+    route = Site("route", "float32", 128, group=8, normalised=True)
+    down = gate_up.case.site._replace(width=768, group=1, outputs=2048, gated=False)
     title = f"both products and SiLU, {tokens} tokens"
     return Benchmark(
         f"{weights}, {title}" if weights else title,
@@ -105,7 +105,7 @@ def _expert_layer(tokens: int, weights: str = "") -> Benchmark:
         moved_bytes=gate_up.moved_bytes * 3 // 2,  # the down matrix is half of the other's size
         flops=gate_up.flops * 3 // 2,
         following=(
-            Case(silu, samples.rowwise, (pairs, pairs)),
+            Case(route, samples.routing, (tokens, tokens)),
             Case(down, samples.routed, (pairs, pairs)),
         ),
     )

@@ -90,7 +90,7 @@ class ProgramCost:
         if moved == 0:  # there is nothing for it in this step, and its blocks leave at once
             kind = "small"
         is_fp8 = site.weights is not None and has_fp8_inputs(site.weights, site.dtype, self._chip)
-        seconds = rates.seconds(kind, Work(moved, least.flops, is_fp8))
+        seconds = rates.seconds(kind, Work(moved, least.flops, is_fp8, site.fp8_input))
         # The floor is at the rate of 16-bit products, so FP8's count as fewer.
         needed_flops = least.flops / rates.fp8_speedup if is_fp8 else least.flops
         needed = Work(count * stored_bytes(site, rows, load), count * needed_flops)

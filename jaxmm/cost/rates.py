@@ -44,6 +44,7 @@ class Rates(NamedTuple):
         }.get(kind, (self.small_us, self.product_tflops))
         if work.is_fp8:
             tflops *= self.fp8_speedup
+        if work.is_fp8 and not work.is_rounded:
             latency_us += self.small_us  # to round its input
         reading = work.bytes / self.memory_gb_s / 1e9
         multiplying = work.flops / tflops / 1e12

@@ -7,13 +7,14 @@ from flax import nnx
 from jax import Array
 
 from jaxmm.models.layers import Linear, norm_weight
-from jaxmm.models.matrix import Matrix, matrix, stored_matrix
+from jaxmm.models.matrix import Matrix, fp8_use, matrix, stored_matrix
 from jaxmm.models.rotary import CosSin
 from jaxmm.models.spec import AttentionSpec
 from jaxmm.models.splits import HeadSplit, Split
 from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope, Weight
 from jaxmm.ops.calls import Ops
+from jaxmm.ops.handover import Input, Output
 from jaxmm.ops.layout import Fp8Pages
 from jaxmm.units import PAGE
 
@@ -23,6 +24,8 @@ class Attention(nnx.Module):
         query_width = spec.kv_heads * spec.group * spec.head_dim
         self.qkv = _fused_qkv(scope, spec, width)
         self.gate = Linear(_gate_weight(scope, spec, width)) if spec.output_gate else None
+        projections = [self.qkv, self.gate] if self.gate else [self.qkv]
+        self.input_use = fp8_use(scope.dtype, *(each.weight for each in projections))
         self.qk_norm = _qk_norm_weight(scope, spec) if spec.qk_norm else None
         self.eps = spec.norm.eps
         self.out = Linear(stored_matrix(scope.split(Split(1)), "o_proj", width, query_width))
@@ -34,8 +37,8 @@ class Attention(nnx.Module):
         self.caches = (CacheSpec("page", page_shape, page_dtype, Split(1)),)
 
     def __call__(
-        self, ops: Ops, x: Array, tokens: Tokens, cos_sin: CosSin, pages: Array
-    ) -> tuple[Array, Array]:
+        self, ops: Ops, x: Input, tokens: Tokens, cos_sin: CosSin, pages: Array
+    ) -> tuple[Output, Array]:
         """The output, then the updated pages."""
         q, pages = self.write(ops, x, tokens.kv_slots, cos_sin, pages)
         scales = self._scales()
@@ -44,10 +47,10 @@ class Attention(nnx.Module):
         if self.gate is not None:
             gate = jax.nn.sigmoid(self.gate(ops, x).astype(jnp.float32))
             out = (out * gate).astype(x.dtype)
-        return self.out(ops, out), pages
+        return self.out.as_terms(ops, out), pages
 
     def write(
-        self, ops: Ops, x: Array, slots: Array, cos_sin: CosSin, pages: Array
+        self, ops: Ops, x: Input, slots: Array, cos_sin: CosSin, pages: Array
     ) -> tuple[Array, Array]:
         """The queries, and the pages with these tokens' keys and values."""
         qkv = self.qkv(ops, x)

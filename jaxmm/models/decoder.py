@@ -14,6 +14,7 @@ from jaxmm.models.splits import ALIGNED, Split
 from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
+from jaxmm.ops.handover import Output, plain
 
 
 class Decoder(nnx.Module):
@@ -56,7 +57,7 @@ class Decoder(nnx.Module):
         for rotary in dict.fromkeys(layer.rotary for layer in self.spec.layers):
             cos_sin[rotary] = rotary(tokens.positions, tokens.long_context)
 
-        x = embeddings
+        x: Output = embeddings
         residual = None
         updated: list[Cache] = []
         repeat = Repeater(ops)
@@ -68,6 +69,7 @@ class Decoder(nnx.Module):
                 layer, x, residual, tokens, cos_sin[layer.spec.rotary], layer_caches
             )
             if deep_features:
+                x = plain(x)
                 x = jnp.where(is_image, x + deep_features.pop(0), x)
             updated += layer_caches
         hidden, _ = self.norm(ops, x, residual)

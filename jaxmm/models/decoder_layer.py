@@ -15,6 +15,7 @@ from jaxmm.models.spec import DeltaSpec, ExpertSpec, LayerSpec, NormSpec
 from jaxmm.models.step import Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
+from jaxmm.ops.handover import Output
 
 
 class DecoderLayer(nnx.Module):
@@ -42,17 +43,17 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self,
         ops: Ops,
-        x: Array,
+        x: Output,
         residual: Array | None,
         tokens: Tokens,
         cos_sin: CosSin,
         caches: list[Array],
-    ) -> tuple[Array, Array, list[Cache]]:
+    ) -> tuple[Output, Array, list[Cache]]:
         """The stream is `x + residual`. The sum is left to the next norm, which fuses it."""
-        x, residual = self.mixer_norm(ops, x, residual)
-        x, *updated = self.mixer(ops, x, tokens, cos_sin, *caches)
-        x, residual = self.mlp_norm(ops, x, residual)
-        return self.mlp(ops, x), residual, list(updated)
+        normed, residual = self.mixer_norm.for_products(ops, x, residual, self.mixer.input_use)
+        x, *updated = self.mixer(ops, normed, tokens, cos_sin, *caches)
+        normed, residual = self.mlp_norm.for_products(ops, x, residual, self.mlp.input_use)
+        return self.mlp.as_terms(ops, normed), residual, list(updated)
 
 
 def rms_norm(scope: Scope, spec: NormSpec, width: int) -> RMSNorm:

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array, lax
 
 from jaxmm.models.layers import Linear
-from jaxmm.models.matrix import matrix, stored_matrix
+from jaxmm.models.matrix import fp8_use, matrix, stored_matrix
 from jaxmm.models.rotary import CosSin
 from jaxmm.models.spec import DeltaSpec
 from jaxmm.models.splits import Split
@@ -20,6 +20,7 @@ from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.delta import causal_conv
+from jaxmm.ops.handover import Input, Output
 from jaxmm.ops.recent import Inputs
 
 
@@ -56,6 +57,7 @@ class DeltaNet(nnx.Module):
         self.rates = by_head.float32().arranged((heads, 2, spec.group), interleave, log_rate, bias)
 
         self.z = Linear(stored_matrix(by_head, "in_proj_z", value_width, width, together=run))
+        self.input_use = fp8_use(scope.dtype, self.qkv.weight, self.gates.weight, self.z.weight)
         self.norm = scope.float32().weight("norm.weight", spec.value_dim)
         self.eps = spec.eps
         self.out = Linear(stored_matrix(scope.split(Split(1)), "out_proj", width, value_width))
@@ -68,8 +70,8 @@ class DeltaNet(nnx.Module):
         )
 
     def __call__(
-        self, ops: Ops, x: Array, tokens: Tokens, _cos_sin: CosSin, conv_state: Array, state: Array
-    ) -> tuple[Array, Cache, Cache]:
+        self, ops: Ops, x: Input, tokens: Tokens, _cos_sin: CosSin, conv_state: Array, state: Array
+    ) -> tuple[Output, Cache, Cache]:
         """The output, then the two updated states."""
         inputs = Inputs.after(conv_state, self.qkv(ops, x), tokens.states)
         qkv = causal_conv(inputs, self.taps[...].swapaxes(0, 1))
@@ -83,4 +85,5 @@ class DeltaNet(nnx.Module):
         out = out.astype(jnp.float32)
         out *= lax.rsqrt(jnp.mean(out * out, axis=-1, keepdims=True) + self.eps) * self.norm[...]
         out = out.reshape(len(x), -1) * jax.nn.silu(self.z(ops, x).astype(jnp.float32))
-        return self.out(ops, out.astype(x.dtype)), ops.remember(inputs, conv_state), new_state
+        result = self.out.as_terms(ops, out.astype(x.dtype))
+        return result, ops.remember(inputs, conv_state), new_state

@@ -4,15 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 
 from jaxmm.models.layers import GatedMLP
-from jaxmm.models.matrix import inner_split, matrix, multiply_grouped
+from jaxmm.models.matrix import fp8_use, inner_split, matrix, multiply_grouped
 from jaxmm.models.spec import ExpertSpec
 from jaxmm.models.splits import Split, padded_to
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
-from jaxmm.ops.experts import route
+from jaxmm.ops.handover import Input, Output, Terms
 
 
 class Experts(nnx.Module):
@@ -38,17 +37,17 @@ class Experts(nnx.Module):
         if spec.shared_inner:
             self.shared = GatedMLP(scope / "shared_expert", width, spec.shared_inner)
             self.shared_gate = scope.weight("shared_expert_gate.weight", 1, width)
+        shared = [self.shared.gate_up.weight] if spec.shared_inner else []
+        self.input_use = fp8_use(scope.dtype, self.router, self.gate_up, *shared)
 
-    def __call__(self, ops: Ops, x: Array) -> Array:
+    def as_terms(self, ops: Ops, x: Input) -> Output:
         spec = self.spec
-        scores = jax.nn.softmax(ops.product(x, self.router[...], jnp.float32))
-        shares, routes = route(scores, ops.live, chosen=spec.chosen)
-        if spec.normalised:
-            shares /= shares.sum(axis=-1, keepdims=True)
-
-        inner = multiply_grouped(ops, x, self.gate_up, routes)
-        inner = ops.over(ops.live * spec.chosen).gated_silu(inner)
+        logits = ops.product(x, self.router[...], jnp.float32)
+        shares, routes = ops.route(logits, spec.chosen, spec.normalised)
+        inner = multiply_grouped(ops, x, self.gate_up, routes, gated=True)
         by_choice = multiply_grouped(ops, inner, self.down, routes).reshape(*shares.shape, -1)
+        if not spec.shared_inner and ops.devices == 1:
+            return Terms(x.dtype, by_choice, shares)
         out = jnp.sum(by_choice * shares[:, :, None], axis=1)
         if spec.shared_inner:
             share = jax.nn.sigmoid(ops.product(x, self.shared_gate[...], jnp.float32))

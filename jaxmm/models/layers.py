@@ -5,10 +5,11 @@ from flax import nnx
 from jax import Array
 
 from jaxmm.errors import ModelError
-from jaxmm.models.matrix import Matrix, inner_split, matrix, multiply
+from jaxmm.models.matrix import Matrix, fp8_use, inner_split, matrix, multiply, multiply_as_terms
 from jaxmm.models.splits import ALIGNED, Split, padded_to
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
+from jaxmm.ops.handover import Fp8Use, Input, Output, plain
 from jaxmm.ops.rowwise import GeluForm
 
 _GELU_FORMS: dict[str, GeluForm] = {
@@ -65,7 +66,7 @@ class Linear(nnx.Module):
         stored_bias = scope.tensor("bias", outputs)
         return cls(weight, scope.split(None).arranged((outputs,), scale_rows, stored_bias, *gains))
 
-    def __call__(self, ops: Ops, x: Array) -> Array:
+    def __call__(self, ops: Ops, x: Input) -> Array:
         y = multiply(ops, x, self.weight)
         if self.row_parallel:
             y = ops.all_reduce(y)
@@ -73,6 +74,12 @@ class Linear(nnx.Module):
             return y
         # cuBLASLt adds a bias as it writes its result, but only one that is added while flat.
         return (y.reshape(len(y), -1) + self.bias[...].ravel()).reshape(y.shape)
+
+    def as_terms(self, ops: Ops, x: Input) -> Output:
+        """The same, for a result that goes straight to a norm."""
+        if self.bias is not None or ops.devices > 1:
+            return self(ops, x)
+        return multiply_as_terms(ops, x, self.weight)
 
 
 class RMSNorm(nnx.Module):
@@ -83,9 +90,15 @@ class RMSNorm(nnx.Module):
         self.weight = norm_weight(scope, stored, zero_centered=zero_centered)
         self.eps = eps
 
-    def __call__(self, ops: Ops, x: Array, residual: Array | None) -> tuple[Array, Array]:
+    def __call__(self, ops: Ops, x: Output, residual: Array | None) -> tuple[Array, Array]:
         """The norm of `x + residual`, and that sum."""
-        return ops.rms_norm(x, residual, self.weight[...], self.eps)
+        out, summed = self.for_products(ops, x, residual, "")
+        return plain(out), summed
+
+    def for_products(
+        self, ops: Ops, x: Output, residual: Array | None, use: Fp8Use
+    ) -> tuple[Input, Array]:
+        return ops.rms_norm(x, residual, self.weight[...], self.eps, use)
 
 
 class LayerNorm(nnx.Module):
@@ -144,10 +157,17 @@ class GatedMLP(nnx.Module):
             matrix(by_inner, (width, padded), np.asarray, down, together=width),
             scope.weight("down_proj.bias", width) if bias else None,
         )
+        self.input_use = fp8_use(scope.dtype, self.gate_up.weight)
 
-    def __call__(self, ops: Ops, x: Array) -> Array:
-        return self.down(ops, ops.gated_silu(self.gate_up(ops, x)))
+    def __call__(self, ops: Ops, x: Input) -> Array:
+        return self.down(ops, self._inner(ops, x))
 
-    def partial_sum(self, ops: Ops, x: Array) -> Array:
+    def as_terms(self, ops: Ops, x: Input) -> Output:
+        return self.down.as_terms(ops, self._inner(ops, x))
+
+    def partial_sum(self, ops: Ops, x: Input) -> Array:
         """This device's part of the sum, for a caller that adds more before reducing."""
-        return multiply(ops, ops.gated_silu(self.gate_up(ops, x)), self.down.weight)
+        return multiply(ops, self._inner(ops, x), self.down.weight)
+
+    def _inner(self, ops: Ops, x: Input) -> Input:
+        return ops.gated_silu(self.gate_up(ops, x), fp8_use(x.dtype, self.down.weight))

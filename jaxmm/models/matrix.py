@@ -18,9 +18,10 @@ from jaxmm.models.splits import ALIGNED, Split, padded_to
 from jaxmm.models.weights import MatrixType, Scope, Source, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.experts import experts_of_pairs
+from jaxmm.ops.handover import Fp8Use, Input, Output, plain
 from jaxmm.ops.kernel import WeightFormat
 from jaxmm.ops.layout import Routes
-from jaxmm.ops.scaled import RUN, ScaledWeight, part_types
+from jaxmm.ops.scaled import RUN, ScaledWeight, may_take_fp8, part_types
 from jaxmm.units import cdiv
 
 
@@ -96,12 +97,12 @@ def matrix(
     It, and tensor parallelism, move them in runs of `together`, which can go on sharing a scale.
     """
 
-    def plain(*stored: np.ndarray) -> np.ndarray:
+    def whole(*stored: np.ndarray) -> np.ndarray:
         return padded_to(arrange(*stored).reshape(*shape[:-1], -1), shape)
 
     format = _format_of(scope, tensors)
     if format is None:
-        return scope.arranged(shape, plain, *tensors)
+        return scope.arranged(shape, whole, *tensors)
     if shape[-1] % RUN:
         raise ModelError(
             f"{tensors[0].name} has {shape[-1]} inputs, and those of a quantised matrix must be a "
@@ -140,27 +141,50 @@ def quantised_matrices(module: nnx.Module) -> Iterator[tuple[tuple[object, ...],
             yield path, found
 
 
-def multiply(ops: Ops, x: Array, matrix: Matrix, dtype: DTypeLike | None = None) -> Array:
+def fp8_use(dtype: DTypeLike, *matrices: Matrix) -> Fp8Use:
+    """What these matrices want of an input that they share."""
+    take_fp8 = [
+        isinstance(each, QuantisedMatrix) and may_take_fp8(each.type.format, dtype)
+        for each in matrices
+    ]
+    if all(take_fp8):
+        return "only"
+    return "also" if any(take_fp8) else ""
+
+
+def multiply(ops: Ops, x: Input, matrix: Matrix, dtype: DTypeLike | None = None) -> Array:
     if isinstance(matrix, Weight):
         return ops.product(x, matrix[...], dtype)
-    if matrix.type.ordered:
-        x = jnp.take(_all_inputs(ops, x, matrix), matrix.parts["order"][...], axis=1, mode="clip")
-    return ops.product(x, matrix.weight(), dtype)
+    return ops.product(_in_its_order(ops, x, matrix), matrix.weight(), dtype)
 
 
-def multiply_grouped(ops: Ops, x: Array, matrix: Matrix, routes: Routes) -> Array:
+def multiply_as_terms(ops: Ops, x: Input, matrix: Matrix) -> Output:
     if isinstance(matrix, Weight):
-        return ops.grouped_product(x, matrix[...], routes)
+        return ops.product(x, matrix[...])
+    return ops.product_as_terms(_in_its_order(ops, x, matrix), matrix.weight())
+
+
+def multiply_grouped(
+    ops: Ops, x: Input, matrix: Matrix, routes: Routes, *, gated: bool = False
+) -> Array:
+    if isinstance(matrix, Weight):
+        return ops.grouped_product(x, matrix[...], routes, gated=gated)
     if matrix.type.ordered:
         by_pair = jnp.repeat(_all_inputs(ops, x, matrix), len(routes.order) // len(x), axis=0)
         order = jnp.take(matrix.parts["order"][...], experts_of_pairs(routes), axis=0, mode="clip")
         x = jnp.take_along_axis(by_pair, order, axis=1, mode="clip")
-    return ops.grouped_product(x, matrix.weight(), routes)
+    return ops.grouped_product(x, matrix.weight(), routes, gated=gated)
 
 
-def _all_inputs(ops: Ops, x: Array, matrix: QuantisedMatrix) -> Array:
+def _in_its_order(ops: Ops, x: Input, matrix: QuantisedMatrix) -> Input:
+    if not matrix.type.ordered:
+        return x
+    return jnp.take(_all_inputs(ops, x, matrix), matrix.parts["order"][...], axis=1, mode="clip")
+
+
+def _all_inputs(ops: Ops, x: Input, matrix: QuantisedMatrix) -> Array:
     """A device's sorted columns may multiply any input, not only those that it computed."""
-    return ops.all_gather(x) if matrix.divides_inputs else x
+    return ops.all_gather(plain(x)) if matrix.divides_inputs else plain(x)
 
 
 def _format_of(scope: Scope, tensors: Sequence[Tensor]) -> WeightFormat | None:

@@ -20,6 +20,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "gelu": rowwise.gelu,
     "gated_silu": rowwise.gated_silu,
     "scaled_product": scaled.scaled_product,
+    "route": experts.route,
     "grouped_product": experts.grouped_product,
     "delta_prefill": delta.delta_prefill,
     "delta_decode": delta.delta_decode,
@@ -29,7 +30,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
 }
 _CPU_REFERENCES: dict[str, Callable[..., Any]] = REFERENCES | {"product": product.product_on_cpu}
 # These references loop, which would cut a step's CUDA graph at every layer and make the host wait
-# for each iteration. On a GPU they are a last resort, and are not timed against the kernels.
+# for each iteration.
 LOOPED_IN_XLA = (
     "vit_attention",
     "prefill_attention",
@@ -57,6 +58,14 @@ XLA = Choice("xla")
 def has_kernels(site: Site) -> bool:
     """If not, XLA serves the site under any --kernels, and the trials and the plan leave it out."""
     return site.op != "product"
+
+
+def is_last_resort(site: Site) -> bool:
+    """Whether XLA's version is used only if no kernel works, and is not timed against them.
+
+    A trial reads every form of `Fp8Rows`, where a step reads one, so it would wrong the kernel.
+    """
+    return site.op in LOOPED_IN_XLA or bool(site.fp8_result)
 
 
 def kernels_of(backend: str) -> dict[str, Kernel]:

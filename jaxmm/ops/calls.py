@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmm.ops.experts import FEW_PAIRS
+from jaxmm.ops.handover import MOST_RUNS, Fp8Rows, Fp8Use, Input, Output, Terms, plain
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch, owners
 from jaxmm.ops.recent import Inputs
@@ -61,29 +62,40 @@ class Ops:
         return replace(self, live=live)
 
     def product(
-        self, x: Array, weight: Array | ScaledWeight, dtype: DTypeLike | None = None
+        self, x: Input, weight: Array | ScaledWeight, dtype: DTypeLike | None = None
     ) -> Array:
         """`x[rows, in]` times `weight[*out, in]`, in `dtype` or else the type of `x`."""
-        details: dict[str, Any] = {
-            "outputs": math.prod(weight.shape[:-1]),
-            "result_dtype": jnp.dtype(dtype).name if dtype else "",
-        }
-        if not isinstance(weight, ScaledWeight):
-            return self._kernel("product", x, **details)(x, weight, dtype=dtype)
-        details |= {"weights": weight.format, "few_rows": len(x) <= FEW_ROWS}
-        return self._kernel("scaled_product", x, **details)(x, weight, self.live, dtype=dtype)
+        result_dtype = jnp.dtype(dtype).name if dtype else ""
+        if isinstance(weight, ScaledWeight):
+            kernel = self._scaled_kernel(x, weight, result_dtype=result_dtype)
+            return kernel(x, weight, self.live, dtype=dtype)
+        outputs = math.prod(weight.shape[:-1])
+        kernel = self._kernel("product", x, outputs=outputs, result_dtype=result_dtype)
+        return kernel(plain(x), weight, dtype=dtype)
+
+    def product_as_terms(self, x: Input, weight: ScaledWeight) -> Output:
+        """For a result that goes straight to a norm. Only few rows are ever cut into runs."""
+        if len(x) > FEW_ROWS:
+            return self.product(x, weight)
+        return self._scaled_kernel(x, weight, as_terms=True)(x, weight, self.live, as_terms=True)
 
     def gelu(self, x: Array, bias: Array, form: GeluForm) -> Array:
         kernel = self._kernel("gelu", x, form=form, weight_dtype=bias.dtype.name)
         return kernel(x, bias, self.live, form=form)
 
-    def gated_silu(self, x: Array) -> Array:
-        return self._kernel("gated_silu", x)(x, self.live)
+    def gated_silu(self, x: Array, fp8_use: Fp8Use = "") -> Input:
+        return self._kernel("gated_silu", x, fp8_result=fp8_use)(x, self.live, fp8_use=fp8_use)
 
     def rms_norm(
-        self, x: Array, residual: Array | None, weight: Array, eps: float
-    ) -> tuple[Array, Array]:
-        return self._norm("rms_norm", x, residual, weight, eps)(x, residual, weight, self.live)
+        self, x: Output, residual: Array | None, weight: Array, eps: float, fp8_use: Fp8Use = ""
+    ) -> tuple[Input, Array]:
+        details: dict[str, Any] = {"fp8_result": fp8_use}
+        if isinstance(x, Terms):
+            has_shares = x.shares is not None
+            terms = x.values.shape[1] if has_shares else MOST_RUNS
+            details |= {"terms": terms, "has_shares": has_shares}
+        kernel = self._norm("rms_norm", x, residual, weight, eps, **details)
+        return kernel(x, residual, weight, self.live, fp8_use=fp8_use)
 
     def layer_norm(
         self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
@@ -166,7 +178,14 @@ class Ops:
             return state
         return cache
 
-    def grouped_product(self, x: Array, weights: Array | ScaledWeight, routes: Routes) -> Array:
+    def route(self, logits: Array, chosen: int, normalised: bool) -> tuple[Array, Routes]:
+        kernel = self._kernel("route", logits, group=chosen, normalised=normalised)
+        return kernel(logits, self.live, chosen=chosen, normalised=normalised)
+
+    def grouped_product(
+        self, x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool
+    ) -> Array:
+        x = x if isinstance(weights, ScaledWeight) else plain(x)
         experts = weights.shape[0]
         kernel = self._kernel(
             "grouped_product",
@@ -176,8 +195,10 @@ class Ops:
             outputs=math.prod(weights.shape[1:-1]),
             few_rows=len(routes.order) <= FEW_PAIRS * experts,
             weights=weights.format if isinstance(weights, ScaledWeight) else None,
+            gated=gated,
+            fp8_input=isinstance(x, Fp8Rows),
         )
-        return kernel(x, weights, routes)
+        return kernel(x, weights, routes, gated=gated)
 
     def sample(
         self, logits: Array, table: Array, history: History, banned: Array
@@ -199,7 +220,7 @@ class Ops:
         return self.all_reduce(rows)
 
     def _norm(
-        self, op: str, x: Array, residual: Array | None, weight: Array, eps: float
+        self, op: str, x: Output, residual: Array | None, weight: Array, eps: float, **details: Any
     ) -> Callable[..., Any]:
         kernel = self._kernel(
             op,
@@ -208,15 +229,27 @@ class Ops:
             residual=residual is not None,
             weight_dtype=weight.dtype.name,
             eps=eps,
+            **details,
         )
         return partial(kernel, eps=eps)
+
+    def _scaled_kernel(self, x: Input, weight: ScaledWeight, **details: Any) -> Callable[..., Any]:
+        return self._kernel(
+            "scaled_product",
+            x,
+            outputs=math.prod(weight.shape[:-1]),
+            weights=weight.format,
+            few_rows=len(x) <= FEW_ROWS,
+            fp8_input=isinstance(x, Fp8Rows),
+            **details,
+        )
 
     def _delta_kernel(self, op: str, qkv: Array, state: Array) -> Callable[..., Any]:
         _, heads, group, key_dim, value_dim = state.shape
         site = Site(op, qkv.dtype.name, key_dim, heads, group, outputs=value_dim)
         return self.selection.bind(site)
 
-    def _kernel(self, op: str, x: Array, **details: Any) -> Callable[..., Any]:
+    def _kernel(self, op: str, x: Input | Output, **details: Any) -> Callable[..., Any]:
         """The function for the site whose type and width are those of `x`."""
         site = Site(op, x.dtype.name, x.shape[-1], **details)
         return self.selection.bind(site)

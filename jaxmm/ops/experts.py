@@ -1,4 +1,4 @@
-"""The experts' grouped matrix product: its contract and XLA reference.
+"""The experts' routing and grouped matrix product: their contracts and XLA references.
 
 `lax.ragged_dot` expands densely, to gigabytes. The reference loops over tiles of one expert's rows,
 so it reads only the experts in use and needs little memory.
@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.ops.handover import Input, plain
 from jaxmm.ops.layout import Routes
 from jaxmm.ops.scaled import ScaledWeight, times_rows
 from jaxmm.units import cdiv
@@ -19,14 +20,17 @@ _ROWS = 64
 FEW_PAIRS = 16  # for each expert on average; up to here a call has a site of its own
 
 
-@partial(jax.jit, static_argnames="chosen")
-def route(scores: Array, live: Array, *, chosen: int) -> tuple[Array, Routes]:
-    """Each token's highest `scores[tokens, experts]`, and its pairs sorted by expert.
+@partial(jax.jit, static_argnames=("chosen", "normalised"))
+def route(logits: Array, live: Array, *, chosen: int, normalised: bool) -> tuple[Array, Routes]:
+    """The shares of each token's best experts, best first, and the pairs sorted by expert.
+
+    A share is the softmax of `logits[tokens, experts]`, over only the chosen ones if `normalised`.
+    A token with NaN still gets `chosen` different experts, and shares of NaN.
 
     It counts instead of sorting. XLA's sorts depend on the card, and each layer's compiles anew.
     """
-    tokens, experts = scores.shape
-    keys = jnp.nan_to_num(scores)
+    tokens, experts = logits.shape
+    keys = jnp.nan_to_num(logits, nan=-jnp.inf)
     index = jnp.arange(experts)
     rival = keys[:, None]
     own = keys[:, :, None]
@@ -45,7 +49,9 @@ def route(scores: Array, live: Array, *, chosen: int) -> tuple[Array, Routes]:
         """From `[tokens, experts]` to `[tokens, chosen]`."""
         return jnp.sum(jnp.where(is_choice, values[:, None], 0), axis=-1)
 
-    shares = of_chosen(scores)
+    shares = of_chosen(jax.nn.softmax(logits))
+    if normalised:
+        shares /= shares.sum(axis=-1, keepdims=True)
     places = jnp.where(is_real, of_chosen(sorted_places), pairs.reshape(tokens, chosen)).ravel()
     return shares, Routes(pairs.at[places].set(pairs, unique_indices=True), ends)
 
@@ -57,13 +63,18 @@ def experts_of_pairs(routes: Routes) -> Array:
     return jnp.zeros_like(by_place).at[routes.order].set(by_place, unique_indices=True)
 
 
-@jax.jit
-def grouped_product(x: Array, weights: Array | ScaledWeight, routes: Routes) -> Array:
+@partial(jax.jit, static_argnames="gated")
+def grouped_product(
+    x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool = False
+) -> Array:
     """For each routed pair, its row of `x` times its expert's `weights[experts, *out, in]`.
 
     `x` has a row for each token or for each pair. Returns `[pairs, *out]`, in the pairs' own order.
     The results of padding are undefined. Quantised weights are treated as in `scaled_product`.
+
+    If `gated`, the weights are `[experts, 2, out, in]`, and the result is `silu(first) * second`.
     """
+    values = plain(x)
     pairs = len(routes.order)
     experts = weights.shape[0]
     outputs = weights.shape[1:-1]
@@ -82,9 +93,10 @@ def grouped_product(x: Array, weights: Array | ScaledWeight, routes: Routes) -> 
         stop = jnp.minimum(first + tile, routes.ends[expert])
         places = first + jnp.arange(tile)
         pair = jnp.where(places < stop, jnp.take(routes.order, places, mode="clip"), pairs)
-        rows = jnp.take(x, pair // (pairs // len(x)), axis=0, mode="clip")
+        rows = jnp.take(values, pair // (pairs // len(x)), axis=0, mode="clip")
         return stop, out.at[pair].set(times_expert(rows, expert), mode="drop")
 
     start = jnp.int32(0), jnp.zeros((pairs, width), jnp.float32)
     _, out = lax.while_loop(lambda carry: carry[0] < routes.ends[-1], one_tile, start)
-    return out.astype(x.dtype).reshape(pairs, *outputs)
+    out = out.reshape(pairs, *outputs)
+    return (jax.nn.silu(out[:, 0]) * out[:, 1] if gated else out).astype(x.dtype)

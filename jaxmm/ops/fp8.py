@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 LARGEST = 448.0
+LEAST_LARGEST = 1e-30  # what a row of zeros counts as its largest element, so that it stays zeros
 
 
 def narrow(x: Array) -> Array:

@@ -4,6 +4,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from jaxmm.ops.handover import Fp8Use
+
 # The `jax.named_scope` of a launch that only prepares or finishes an operation's main kernel.
 HELPER_SCOPE = "helper"
 
@@ -40,7 +42,7 @@ class Site(NamedTuple):
     dtype: str
     width: int  # the last axis: the head size in attention and in a norm per head
     heads: int = 1  # KV or key heads in the decoder, or experts
-    group: int = 1  # query or value heads for each of those, or pairs for each row of an input
+    group: int = 1  # query or value heads for each of those, pairs for each input row, or choices
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
     qk_norm: bool = False  # in the rotary KV write
@@ -55,6 +57,13 @@ class Site(NamedTuple):
     fp8_kv: bool = False  # whether the pages hold FP8 codes
     result_dtype: str = ""  # of a product; empty means `dtype`
     drafts: int = 0  # in decode attention, where `group` then counts their queries too
+    gated: bool = False  # whether a grouped product ends with the gated SiLU of its two halves
+    normalised: bool = False  # whether the shares of a token's experts add up to 1
+    fp8_result: Fp8Use = ""  # of a norm or a gated SiLU
+    fp8_input: bool = False  # whether a product's input comes already rounded
+    as_terms: bool = False  # whether a product leaves the sum of its runs to the next norm
+    terms: int = 0  # the most in which a norm's input comes; 0 if it comes summed
+    has_shares: bool = False  # whether those are experts' results
 
     @property
     def scope(self) -> str:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmm.ops import fp8
+from jaxmm.ops.handover import Fp8Rows, Fp8Use, Input, Output, plain
 from jaxmm.units import PAGE
 
 type GeluForm = Literal["erf", "tanh", "quick"]
@@ -36,22 +37,30 @@ def gelu(x: Array, bias: Array, live: Array, *, form: GeluForm) -> Array:
     return y.astype(x.dtype)
 
 
-@jax.jit
-def gated_silu(x: Array, live: Array) -> Array:
+@partial(jax.jit, static_argnames="fp8_use")
+def gated_silu(x: Array, live: Array, *, fp8_use: Fp8Use = "") -> Input:
     """`silu(gate) * up`, from `x[rows, 2, width]`, which holds the gate first."""
-    return (jax.nn.silu(_f32(x[:, 0])) * _f32(x[:, 1])).astype(x.dtype)
+    out = (jax.nn.silu(_f32(x[:, 0])) * _f32(x[:, 1])).astype(x.dtype)
+    return Fp8Rows.of(out) if fp8_use else out
 
 
-@partial(jax.jit, static_argnames="eps")
+@partial(jax.jit, static_argnames=("eps", "fp8_use"))
 def rms_norm(
-    x: Array, residual: Array | None, weight: Array, live: Array, *, eps: float
-) -> tuple[Array, Array]:
+    x: Output,
+    residual: Array | None,
+    weight: Array,
+    live: Array,
+    *,
+    eps: float,
+    fp8_use: Fp8Use = "",
+) -> tuple[Input, Array]:
     """The norm of `x + residual` over the last axis, and that sum, which is rounded first.
 
-    `x` is `[rows, width]`, or `[rows, heads, width]` for a norm per head.
+    `x` is `[rows, width]`, or `[rows, heads, width]` for a norm per head. `Terms` need a residual.
     """
-    x = x if residual is None else x + residual
-    return _rms_scaled(x, weight, eps).astype(x.dtype), x
+    summed = plain(x) if residual is None else plain(x) + residual
+    out = _rms_scaled(summed, weight, eps).astype(summed.dtype)
+    return Fp8Rows.of(out) if fp8_use else out, summed
 
 
 @partial(jax.jit, static_argnames="eps")

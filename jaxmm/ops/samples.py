@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.ops import fp8
+from jaxmm.ops.handover import Fp8Rows, Terms
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
@@ -21,6 +22,8 @@ from jaxmm.params import MAX_BIASES, MAX_TOP_LOGPROBS
 from jaxmm.units import PAGE, cdiv
 
 _POOL_AXES = 5  # of KV pages and of recurrent states, and of no other result
+_BASE = 64
+_DIGITS = _BASE ** np.arange(4, dtype=np.int32)
 _KV_SCALES: Any = np.array([0.7371, 1.9173], np.float32)  # round ones would make ties
 # The layouts of the most usual checkpoints.
 USUAL_FORMATS = {
@@ -51,10 +54,18 @@ class Sample(NamedTuple):
     def defined(self, result: Any) -> list[Any]:
         """The parts of a result that the contract defines: its real rows, and all of a pool.
 
-        FP8 codes come as their values.
+        FP8 codes come as their values. Each index is a row of its own, in digits that are not 0,
+        so that any other index is far from it.
         """
-        leaves = [fp8.widen(x) if x.dtype == np.uint8 else x for x in jax.tree.leaves(result)]
-        return [leaf if leaf.ndim == _POOL_AXES else leaf[self.rows] for leaf in leaves]
+        parts = []
+        for leaf in jax.tree.leaves(result):
+            if leaf.ndim == 1 and jnp.issubdtype(leaf.dtype, jnp.integer):
+                parts.append(1 + leaf[:, None] // _DIGITS % _BASE)
+                continue
+            values = fp8.widen(leaf) if leaf.dtype == np.uint8 else leaf
+            values = values[:, None] if values.ndim == 1 else values  # the scales of `Fp8Rows`
+            parts.append(values if values.ndim == _POOL_AXES else values[self.rows])
+        return parts
 
 
 def _normal(site: Site, seed: int, *shape: int, live: int | None = None) -> np.ndarray:
@@ -93,19 +104,23 @@ def _scaled_weight(site: Site, *outputs: int) -> ScaledWeight:
     return ScaledWeight(site.weights, **parts)
 
 
-def _product_input(site: Site, rows: int, live: int) -> np.ndarray:
+def _product_input(site: Site, rows: int, live: int) -> np.ndarray | Fp8Rows:
     """Where a kernel may round rows to FP8, they are such that it loses nothing.
 
     Otherwise that rounding, of about 3%, would hide a kernel's faults.
     """
+    # The product of two sums over a wide row would overflow float16.
+    size = 2.0 ** -(site.width.bit_length() // 2) if site.gated else 1
     if not (site.weights and site.weights.fp8_inputs):
-        return _normal(site, 0, rows, site.width, live=live)
+        x = _normal(site, 0, rows, site.width, live=live)
+        return x * np.array(size, x.dtype) if site.gated else x
     x = np.clip(100 * _normal(site._replace(dtype="float32"), 0, rows, site.width), -400, 400)
     x[np.arange(rows), np.arange(rows) % site.width] = fp8.LARGEST
-    row_scales = 2.0 ** -(5 + np.arange(rows, dtype=np.float32)[:, None] % 5)
-    x = x.astype(jnp.float8_e4m3fn).astype(np.float32) * row_scales
-    x[live:] = np.nan
-    return x.astype(jnp.dtype(site.dtype))
+    scales = size * 2.0 ** -(5 + np.arange(rows, dtype=np.float32) % 5)
+    scales[live:] = np.nan
+    rounded = x.astype(jnp.float8_e4m3fn).astype(np.float32)
+    values = (rounded * scales[:, None]).astype(jnp.dtype(site.dtype))
+    return Fp8Rows(values, _fp8_codes(x), scales) if site.fp8_input else values
 
 
 def _attention_options(site: Site) -> dict[str, Any]:
@@ -116,21 +131,34 @@ def _ints(values: Any) -> Any:
     return np.asarray(values, np.int32)
 
 
-def rowwise(site: Site, rows: int, live: int, residual: bool = True) -> Sample:
+def _terms(site: Site, rows: int, live: int, runs: int) -> Terms:
+    dtype = jnp.dtype(site.dtype)
+    if site.has_shares:
+        shares = np.random.default_rng(0).uniform(0, 1, (rows, site.terms)).astype(np.float32)
+        shares[live:] = np.nan
+        return Terms(dtype, _normal(site, 0, rows, site.terms, site.width, live=live), shares)
+    own = site._replace(dtype="float32") if runs > 1 else site
+    return Terms(dtype, _normal(own, 0, rows, runs, site.width, live=live))
+
+
+def rowwise(site: Site, rows: int, live: int, residual: bool = True, runs: int = 3) -> Sample:
     """A call of a norm or an activation. A norm gets a residual only if its site has one."""
     shape: tuple[int, ...] = (rows, site.width)
     if site.op == "gated_silu":
         shape = (rows, 2, site.width)
     elif site.heads > 1:
         shape = (rows, site.heads, site.width)
-    x = _normal(site, 0, *shape, live=live)
+    x: Any = _normal(site, 0, *shape, live=live)
+    if site.terms:
+        x = _terms(site, rows, live, runs)
+    fp8_use = {"fp8_use": site.fp8_result} if site.fp8_result else {}
     added = _normal(site, 1, *shape, live=live) if residual and site.residual else None
     weight = _weights(site, 2, site.width)
     bias = _weights(site, 3, site.width)
     calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
         "gelu": ((x, bias), {"form": site.form}),
-        "gated_silu": ((x,), {}),
-        "rms_norm": ((x, added, weight), {"eps": site.eps}),
+        "gated_silu": ((x,), fp8_use),
+        "rms_norm": ((x, added, weight), {"eps": site.eps, **fp8_use}),
         "layer_norm": ((x, added, weight, bias), {"eps": site.eps}),
     }
     args, options = calls[site.op]
@@ -229,13 +257,22 @@ def routed(site: Site, rows: int, live: int, in_use: int = 0) -> Sample:
     experts[real:] = site.heads
     counts = np.bincount(experts, minlength=site.heads + 1)[:-1]
     weights: np.ndarray | ScaledWeight
+    outputs = (2, site.outputs // 2) if site.gated else (site.outputs,)
     if site.weights:
-        weights = _scaled_weight(site, site.heads, site.outputs)
+        weights = _scaled_weight(site, site.heads, *outputs)
     else:
-        weights = _normal(site, 1, site.heads, site.outputs, site.width)
+        weights = _normal(site, 1, site.heads, *outputs, site.width)
         weights[counts == 0] = np.nan
     routes = Routes(_ints(np.argsort(experts)), _ints(np.cumsum(counts)))
-    return Sample((_product_input(site, rows, live), weights, routes), {}, slice(real))
+    args = _product_input(site, rows, live), weights, routes
+    return Sample(args, {"gated": site.gated}, slice(real))
+
+
+def routing(site: Site, rows: int, live: int) -> Sample:
+    """A call of `route`. Its logits are multiples of a quarter, so that many are tied."""
+    logits = np.round(8 * _normal(site, 0, rows, site.width, live=live)) / 4
+    options = {"chosen": site.group, "normalised": site.normalised}
+    return Sample((logits, _ints([live])), options, slice(live))
 
 
 def recurrent(

@@ -26,6 +26,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxmm.ops import fp8
+from jaxmm.ops.handover import Input, Output, Terms, plain
 from jaxmm.ops.kernel import Chip, WeightFormat
 from jaxmm.units import cdiv
 
@@ -72,26 +73,41 @@ def part_types(format: WeightFormat, shape: tuple[int, ...]) -> dict[str, jax.Sh
     return types
 
 
+def may_take_fp8(format: WeightFormat, dtype: Any) -> bool:
+    """Whether a kernel would multiply on FP8 tensor cores, on a card that has them."""
+    is_deep_enough = format.group == 0 or format.group >= _LEAST_FP8_DEPTH
+    return format.fp8_inputs and is_deep_enough and jnp.dtype(dtype).itemsize == 2
+
+
+def has_fp8_cores(chip: Chip) -> bool:
+    return chip.capability >= _FP8_CAPABILITY
+
+
 def has_fp8_inputs(format: WeightFormat, dtype: Any, chip: Chip) -> bool:
     """Whether a kernel multiplies on FP8 tensor cores."""
-    is_deep_enough = format.group == 0 or format.group >= _LEAST_FP8_DEPTH
-    is_16_bit = jnp.dtype(dtype).itemsize == 2
-    return format.fp8_inputs and is_deep_enough and is_16_bit and chip.capability >= _FP8_CAPABILITY
+    return may_take_fp8(format, dtype) and has_fp8_cores(chip)
 
 
-@partial(jax.jit, static_argnames="dtype")
+@partial(jax.jit, static_argnames=("dtype", "as_terms"))
 def scaled_product(
-    x: Array, weight: ScaledWeight, live: Array, *, dtype: DTypeLike | None = None
-) -> Array:
+    x: Input,
+    weight: ScaledWeight,
+    live: Array,
+    *,
+    dtype: DTypeLike | None = None,
+    as_terms: bool = False,
+) -> Output:
     """`x[rows, in]` times `weight[*out, in]`, as `[rows, *out]` in `dtype` or else that of `x`.
 
     Rows from `live` on are padding: they may hold NaN, and their results are undefined. Here `x`
-    keeps its type. Where `has_fp8_inputs` holds, a kernel scales each row of `x` so that its
-    largest element is `fp8.LARGEST`, and rounds it to FP8.
+    keeps its type. Where `has_fp8_inputs` holds, a kernel multiplies its `Fp8Rows`.
+
+    With `as_terms`, the result is `Terms`, of which a back end may give up to `MOST_RUNS`.
     """
     outputs = weight.shape[:-1]
-    result = times_rows(x, weight, first=jnp.int32(0), count=math.prod(outputs))
-    return result.astype(dtype or x.dtype).reshape(len(x), *outputs)
+    result = times_rows(plain(x), weight, first=jnp.int32(0), count=math.prod(outputs))
+    result = result.astype(dtype or x.dtype)
+    return Terms(result.dtype, result[:, None]) if as_terms else result.reshape(len(x), *outputs)
 
 
 def times_rows(x: Array, weight: ScaledWeight, first: Array, count: int) -> Array:

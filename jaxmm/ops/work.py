@@ -15,6 +15,7 @@ class Work(NamedTuple):
     bytes: float  # read from device memory, or written to it
     flops: float = 0  # on the tensor cores
     is_fp8: bool = False  # whether those multiply in FP8
+    is_rounded: bool = False  # whether the kernel before has rounded its input to FP8
 
 
 def least_work(site: Site, rows: float, load: Load) -> Work:
@@ -32,11 +33,15 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
         case "rotary_kv_write":
             return Work(rows * (2 * (site.group + 1) * row_bytes + _kv_bytes(site)))
         case "rms_norm" | "layer_norm":
-            return Work((4 if site.residual else 2) * rows * row_bytes)
+            inputs = site.terms if site.has_shares else 1
+            plain_rows = inputs + (2 if site.residual else 0)
+            return Work(rows * (plain_rows * row_bytes + _result_bytes(site, row_bytes)))
         case "gelu":
             return Work(2 * rows * row_bytes)
         case "gated_silu":
-            return Work(3 * rows * row_bytes)
+            return Work(rows * (2 * row_bytes + _result_bytes(site, row_bytes)))
+        case "route":
+            return Work(rows * (row_bytes + 2 * site.group * _FLOAT32_BYTES))
         case "scaled_product":
             result_bytes = jnp.dtype(site.result_dtype or site.dtype).itemsize
             moved = _matrix_bytes(site) + rows * (row_bytes + site.outputs * result_bytes)
@@ -75,6 +80,11 @@ def experts_in_use(experts: int, pairs: float) -> float:
     return experts * (1 - (1 - 1 / experts) ** pairs)
 
 
+def _result_bytes(site: Site, row_bytes: int) -> int:
+    """Of one row, which may be written in FP8."""
+    return {"": row_bytes, "also": row_bytes + site.width, "only": site.width}[site.fp8_result]
+
+
 def _kv_bytes(site: Site) -> int:
     """Of one token's keys and values."""
     item_bytes = 1 if site.fp8_kv else jnp.dtype(site.dtype).itemsize
@@ -100,7 +110,8 @@ def _paged_attention(site: Site, row_bytes: int, chunks: tuple[tuple[int, int], 
 def _grouped_product(site: Site, item_bytes: int, pairs: float) -> Work:
     matrix = site.width * site.outputs
     weights = experts_in_use(site.heads, pairs) * _matrix_bytes(site)
-    activations = pairs * (site.width / site.group + site.outputs)
+    results = site.outputs // 2 if site.gated else site.outputs
+    activations = pairs * (site.width / site.group + results)
     return Work(weights + activations * item_bytes, 2 * pairs * matrix)
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxmm.ops import samples
+from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import Sample
 from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.runtime.sites import SiteCall
 from jaxmm.units import MIB
 
-_PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
+PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
 
 
 class Case(NamedTuple):
@@ -47,7 +48,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
                 Case(site, samples.paged, ((), follow_up, 8, 32 if tiny else 128), timed=False),
             ]
         case "decode_attention":
-            longest = 150 if tiny else min(8192, _PAST_THE_CACHE // 32 // row_bytes)
+            longest = 150 if tiny else min(8192, PAST_THE_CACHE // 32 // row_bytes)
             count = 3 if tiny else 64
             batch = tuple(longest * (i + 1) // count for i in range(count - 1))
             one_long = (300 if tiny else 16_000,)  # which is split across blocks
@@ -74,6 +75,17 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             if site.few_rows:
                 return [_routed(site, 2), _routed(site, 0), _routed(site, 12, timed=False)]
             return [_routed(site, 256), _routed(site, 24)]
+        case "route":
+            # A decode's few tokens take one launch, and more take two.
+            many = 20 if tiny else 4096
+            return [Case(site, samples.routing, sizes) for sizes in ((8, 7), (many, many - 3))]
+        case "rms_norm" if site.terms and not site.has_shares:
+            # One run comes in the model's type, and more in float32.
+            rows = 8 if tiny else 64
+            return [
+                Case(site, samples.rowwise, (rows, rows - 3, True, runs), timed=runs > 1)
+                for runs in (MOST_RUNS - 1, 1)
+            ]
         case "delta_prefill":
             lengths = (70, 5) if tiny else (1900, 1200, 900)
             return [Case(site, samples.recurrent, (2, lengths, 8, 96 if tiny else 4096))]
@@ -91,7 +103,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             rows = 8 if tiny else 8192
             return [Case(site, samples.rotary, (rows, rows - 3))]
         case _:
-            rows = 8 if tiny else _PAST_THE_CACHE // 2 // row_bytes
+            rows = 8 if tiny else PAST_THE_CACHE // max(2, site.terms) // row_bytes
             return [Case(site, samples.rowwise, (rows, rows - 3))]
 
 
@@ -113,6 +125,8 @@ def case_like(call: SiteCall) -> Case:
             recipe = samples.scaled, (rows, rows)
         case "grouped_product":
             recipe = samples.routed, (rows, rows)
+        case "route":
+            recipe = samples.routing, (rows, rows)
         case "delta_prefill":
             recipe = samples.recurrent, (0, (share,) * requests, requests, rows)
         case "delta_decode":

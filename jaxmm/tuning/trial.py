@@ -62,7 +62,7 @@ def run_trial(case: Case, choice: Choice, chip: Chip) -> Timing:
 def check_and_time(case: Case, function: Callable[..., Any]) -> Timing:
     launch = _Launch(reference_for(case), function)
     tolerance = TOLERANCE[case.site.dtype]
-    if case.site.op == "rotary_kv_write" and case.site.fp8_kv:
+    if case.site.fp8_result or (case.site.op == "rotary_kv_write" and case.site.fp8_kv):
         tolerance = _FP8_TOLERANCE
     error = launch.check(tolerance)
     with alone_on_the_card():

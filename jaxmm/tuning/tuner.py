@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from jaxmm.errors import KernelError
-from jaxmm.ops.backends import LOOPED_IN_XLA, XLA, Choice, has_kernels
+from jaxmm.ops.backends import XLA, Choice, has_kernels, is_last_resort
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
 from jaxmm.tuning.cases import Case, cases_for
@@ -178,7 +178,7 @@ class _Tuner:
             defaults.setdefault(choice.backend, choice)
         seconds = {}
         for choice in candidates:
-            if choice == XLA and site.op in LOOPED_IN_XLA:
+            if choice == XLA and is_last_resort(site):
                 continue
             optional = choice != defaults[choice.backend]
             results = self._results(site, choice, timed_only=True, optional=optional)

@@ -6,10 +6,12 @@ import pytest
 
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
+from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Site
 from tests.emulator import emulate
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE, exactly
+from tests.ops.test_handover import ROUNDING_SITES, check_rounded
 from tests.ops.test_quantised import FORMATS, nearest_fp8
 from tests.support import needs_gpu_compiler
 
@@ -54,6 +56,8 @@ def check(backend, card, site, sample, **options):
         Site("gated_silu", "float16", 96),
         Site("rms_norm", "bfloat16", 3584),
         Site("rms_norm", "bfloat16", 128, heads=5, residual=False),
+        Site("rms_norm", "bfloat16", 1152, terms=MOST_RUNS),
+        Site("rms_norm", "bfloat16", 576, terms=3, has_shares=True),
         Site("layer_norm", "bfloat16", 1152),
         Site("layer_norm", "float32", 576, residual=False),
     ],
@@ -187,9 +191,24 @@ def test_scaled_product(card, weights, width, outputs, rows, live):
 @pytest.mark.parametrize("name", ["plain", "fp8-block", "int4-128", "nvfp4"])
 @pytest.mark.parametrize(("group", "rows", "live"), [(2, 9, 7), (1, 300, 290)])
 def test_grouped_product(card, name, group, rows, live):
-    site = Site("grouped_product", "bfloat16", 384, 3, group, outputs=136)
-    site = site._replace(weights=FORMATS.get(name), few_rows=rows < 256)
+    site = Site("grouped_product", "bfloat16", 384, 3, group, outputs=144)
+    site = site._replace(weights=FORMATS.get(name), few_rows=rows < 256, gated=group > 1)
     check("triton", card, site, samples.routed(site, rows, live))
+
+
+@every_card
+@pytest.mark.parametrize(("rows", "live"), [(1, 1), (8, 5), (700, 690)])
+def test_routing(card, rows, live):
+    site = Site("route", "float32", 12, group=3, normalised=True)
+    check("triton", card, site, samples.routing(site, rows, live))
+
+
+@every_card
+@pytest.mark.parametrize("site", ROUNDING_SITES, ids=lambda site: site.op)
+def test_rounding_to_fp8(card, site):
+    site = site._replace(dtype="bfloat16")
+    sample = samples.rowwise(site, 5, 3)
+    check_rounded(site, sample, run("triton", card, site, sample))
 
 
 @every_card

@@ -130,7 +130,20 @@ def scaled_product(x, weight, live, dtype):
     return product(x, weight)
 
 
-def grouped_product(x, weights, routes):
+def route(logits, live, chosen, normalised):
+    scores = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    best = np.argsort(-logits, kind="stable")[:, :chosen]
+    shares = np.take_along_axis(scores, best, 1)
+    best[live[0] :] = logits.shape[1]
+    ends = np.cumsum(np.bincount(best.ravel(), minlength=logits.shape[1] + 1)[:-1])
+    order = np.argsort(best.ravel(), kind="stable")
+    return shares / shares.sum(1, keepdims=True) if normalised else shares, (order, ends)
+
+
+def grouped_product(x, weights, routes, gated=False):
+    if gated:
+        halves = [grouped_product(x, weights[:, half], routes) for half in (0, 1)]
+        return gated_silu(np.stack(halves, axis=1), None)
     out = np.zeros((len(routes.order), weights.shape[1]))
     for matrix, pairs in zip(weights, np.split(routes.order, routes.ends), strict=False):
         out[pairs] = x[pairs * len(x) // len(out)] @ matrix.T

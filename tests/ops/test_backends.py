@@ -6,7 +6,7 @@ import pytest
 
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
-from jaxmm.ops.experts import route
+from jaxmm.ops.handover import Fp8Rows, Terms
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages
 from jaxmm.ops.scaled import ScaledWeight
@@ -44,6 +44,11 @@ def run(backend, site, sample):
 def exactly(argument):
     if isinstance(argument, ScaledWeight):
         return float64.dequantised(argument)
+    if isinstance(argument, Fp8Rows):
+        return float64.fp8(argument.codes) * argument.scales[:, None]
+    if isinstance(argument, Terms):
+        shares = 1 if argument.shares is None else argument.shares[:, :, None]
+        return (argument.values.astype(np.float64) * shares).sum(axis=1)
     if isinstance(argument, Fp8Pages):
         return float64.fp8(argument.codes) * argument.scales[:, None, None, None]
     return jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), argument)
@@ -53,10 +58,12 @@ def check(backend, site, sample):
     result = run(backend, site, sample)
     exact = map(exactly, sample.args)
     expected = getattr(float64, site.op)(*exact, **sample.options)
-    kept_wide = {"float32"} if site.op.startswith("delta") else set()  # the state
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == {
-        site.result_dtype or site.dtype
-    } | kept_wide
+    types = {site.result_dtype or site.dtype}
+    if site.op.startswith("delta"):
+        types.add("float32")  # the state
+    if site.op == "route":
+        types.add("int32")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == types
     for got, wanted in zip(sample.defined(result), sample.defined(expected), strict=True):
         assert got.shape == wanted.shape
         error = np.linalg.norm(np.asarray(got, np.float64) - wanted, axis=-1) / np.linalg.norm(
@@ -192,8 +199,9 @@ def test_paged_attention_finishes_an_empty_step(backend, dtype, op):
         (64, 64, 2, 8, 0, 0),
     ],
 )
-def test_grouped_product(backend, dtype, width, outputs, group, rows, live, in_use):
-    site = Site("grouped_product", dtype, width, 6, group, outputs=outputs)
+@pytest.mark.parametrize("gated", [False, True])
+def test_grouped_product(backend, dtype, width, outputs, group, rows, live, in_use, gated):
+    site = Site("grouped_product", dtype, width, 6, group, outputs=outputs, gated=gated)
     check(backend, site, samples.routed(site, rows, live, in_use))
 
 
@@ -218,12 +226,23 @@ def test_the_delta_rule_keeps_only_the_drafts_that_it_is_told_to(backend, dtype)
     check(backend, site, samples.drafted(site, [4, 1, 4, 3, 2], requests=7, tokens=20))
 
 
-def test_routing_sorts_each_tokens_best_experts_and_survives_ties_and_nan():
-    scores = np.random.default_rng(0).integers(0, 4, (50, 7)).astype(np.float32)
-    best = np.argsort(-scores, kind="stable")[:, :3]
-    scores[45:] = np.nan  # one real row, then padding
-    best[45] = 0, 1, 2
-    shares, (order, ends) = route(scores, np.array([46]), chosen=3)
-    np.testing.assert_array_equal(shares[:45], np.take_along_axis(scores, best, 1)[:45])
-    assert order.tolist() == [*np.argsort(best[:46].ravel(), kind="stable"), *range(138, 150)]
-    assert ends.tolist() == np.cumsum(np.bincount(best[:46].ravel(), minlength=7)).tolist()
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize(
+    ("experts", "chosen", "normalised", "rows", "live"),
+    [(7, 3, False, 1, 1), (16, 8, True, 8, 5), (12, 10, True, 210, 207), (4, 2, False, 9, 0)],
+)
+def test_routing(backend, experts, chosen, normalised, rows, live):
+    site = Site("route", "float32", experts, group=chosen, normalised=normalised)
+    check(backend, site, samples.routing(site, rows, live))
+
+
+@pytest.mark.parametrize("backend", ["xla", "triton"])
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_token_with_nan_is_routed_within_bounds_and_stays_nan(backend, rows):
+    site = Site("route", "float32", 7, group=3, normalised=True)
+    sample = samples.routing(site, rows, rows)
+    sample.args[0][0] = np.nan
+    sample.args[0][1, 2] = np.nan
+    shares, (order, ends) = run(backend, site, sample)
+    assert np.isnan(shares[:2]).all() and np.isfinite(shares[2:]).all()
+    assert sorted(order.tolist()) == list(range(3 * rows)) and ends[-1] == 3 * rows

@@ -38,6 +38,8 @@ def sample_for(site):
         return samples.rotary(site, 5, 3, half=site.width // 4, qk_norm=True)
     if site.op == "grouped_product":
         return samples.routed(site, 37, 19)
+    if site.op == "route":
+        return samples.routing(site, 37, 19)
     if site.op == "delta_verify":
         return samples.drafted(site, (3, 1, 4), 5, 12)
     if site.op.startswith("delta"):
@@ -78,6 +80,8 @@ def batch_of(decodes, chunks=()):
         Site("gelu", "bfloat16", 1100),
         Site("gated_silu", "bfloat16", 1100),
         Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144),
+        Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144, gated=True),
+        Site("route", "float32", 12, group=4),
         Site("delta_prefill", "bfloat16", 128, 1, 2, outputs=128),
         Site("delta_decode", "bfloat16", 128, 1, 2, outputs=128),
         Site("delta_verify", "bfloat16", 128, 1, 2, outputs=128),

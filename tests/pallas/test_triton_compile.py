@@ -20,6 +20,7 @@ from jaxmm import compat
 from jaxmm.cache import find_ptxas
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
+from jaxmm.ops.handover import MOST_RUNS, Terms
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
@@ -36,6 +37,7 @@ attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
 
 TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # b300 is as b200
 TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
+FUSIONS = "gated", "fp8_result", "terms", "has_shares"
 
 
 class Build(NamedTuple):
@@ -97,9 +99,20 @@ def arguments(
     history = History(array(REQUESTS, width, dtype="uint16"), ints(REQUESTS, 2, MAX_BIASES))
     banned = array(REQUESTS, cdiv(width, 32), dtype="uint32")
     logits = array(REQUESTS, width, dtype="float32")
+    expert_outputs = (2, site.outputs // 2) if site.gated else (site.outputs,)
+    experts = array(routed, width), matrix(heads, *expert_outputs), routes
+    choosing = {"chosen": group, "normalised": site.normalised}
+    fp8_use = {"fp8_use": site.fp8_result}
+    normed = x
+    if site.has_shares:
+        shares = array(TOKENS, site.terms, dtype="float32")
+        normed = Terms(x.dtype, array(TOKENS, site.terms, width), shares)
+    elif site.terms:
+        normed = Terms(x.dtype, array(TOKENS, 4, width, dtype="float32"))
     return {
         "sample": ((logits, ints(REQUESTS, len(SAMPLING)), history, banned), {}),
-        "grouped_product": ((array(routed, width), matrix(heads, site.outputs), routes), {}),
+        "grouped_product": (experts, {"gated": site.gated}),
+        "route": ((array(routed, width, dtype="float32"), ints(1)), choosing),
         "scaled_product": ((array(routed, width), matrix(site.outputs), ints(1)), {}),
         "delta_prefill": (recurrent(TOKENS), {}),
         "delta_decode": (recurrent(REQUESTS), {}),
@@ -108,10 +121,10 @@ def arguments(
         "prefill_attention": ((array(TOKENS, heads, group, width), kv, batch), scale),
         "decode_attention": ((array(REQUESTS, heads, group, width), kv, batch), scale | drafts),
         "rotary_kv_write": ((qkv, angles, angles, pages, ints(TOKENS), norm, kv_scales), eps),
-        "rms_norm": ((x, added, vector, ints(1)), eps),
+        "rms_norm": ((normed, added, vector, ints(1)), eps | fp8_use),
         "layer_norm": ((x, added, vector, vector, ints(1)), eps),
         "gelu": ((x, vector, ints(1)), {"form": form}),
-        "gated_silu": ((array(TOKENS, 2, width), ints(1)), {}),
+        "gated_silu": ((array(TOKENS, 2, width), ints(1)), fp8_use),
     }[site.op]
 
 
@@ -162,10 +175,11 @@ def build(site, card, choice=None, **variant):
 
 def case(op, width, heads=1, group=1, span=0, outputs=0, few_rows=False, fp8_kv=False, **variant):
     site = Site(op, "bfloat16", width, heads=heads, group=group, span=span, outputs=outputs)
-    site = site._replace(few_rows=few_rows, fp8_kv=fp8_kv)
     words = [op, width, f"{heads}x{group}", *["windows"] * bool(span), *["few"] * few_rows]
     words += ["fp8"] * fp8_kv
     words += [f"{key}={value}" for key, value in variant.items()]
+    fields = {name: variant.pop(name) for name in FUSIONS if name in variant}
+    site = site._replace(few_rows=few_rows, fp8_kv=fp8_kv, **fields)
     return pytest.param(site, variant, id="-".join(map(str, words)))
 
 
@@ -196,6 +210,10 @@ ROWWISE = [
     case("gelu", 12_800, form="erf"),
     case("gated_silu", 3420),
     case("gated_silu", 18_944),
+    case("gated_silu", 12_288, fp8_result="only"),
+    case("gated_silu", 29_568, fp8_result="only"),
+    case("rms_norm", 4096, terms=MOST_RUNS, fp8_result="only"),
+    case("rms_norm", 2048, terms=8, has_shares=True, fp8_result="also"),
     case("rms_norm", 576),
     case("rms_norm", 3584),
     case("rms_norm", 8192),
@@ -209,9 +227,11 @@ ROWWISE = [
     case("rotary_kv_write", 128, 8, 4, qk_norm=True, fp8_kv=True),
 ]
 LARGE_MODELS = [
-    case("grouped_product", 2048, 128, 8, outputs=1536),
+    case("grouped_product", 2048, 128, 8, outputs=1536, gated=True),
     case("grouped_product", 256, 256, 1, outputs=2048),
-    case("grouped_product", 2048, 128, 8, outputs=1536, few_rows=True),
+    case("grouped_product", 2048, 128, 8, outputs=1536, gated=True, few_rows=True),
+    case("route", 128, 1, 8, rows=8),
+    case("route", 512, 1, 10),
     case("sample", 151_936),
     case("delta_prefill", 128, 16, 3, outputs=128),
     case("delta_decode", 128, 16, 3, outputs=128),
@@ -236,6 +256,8 @@ def check_default(site, card, **variant):
     ptx, capability = builds[0].ptx, CARDS[card].chip.capability
     if site.op == "delta_prefill":
         assert all("mma" in kernel.ptx for kernel in builds)
+    elif site.op == "route":
+        assert len(builds) == (1 if variant.get("rows") else 2)
     elif site.op == "sample":
         assert "ld.global.v4.b32" in ptx
         assert "ld.global.nc" not in ptx  # it reads what it has written

@@ -1,7 +1,7 @@
 """GELU with its bias, and gated SiLU.
 
 Grid: one block per tile of `tiles.rows` by `tiles.columns` results, in the order of memory. A block
-whose rows are all padding returns at once.
+whose rows are all padding returns at once. To round to FP8, a block takes one whole row.
 
 Barriers: none. Each result has one writer.
 """
@@ -14,7 +14,10 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.ops.handover import Fp8Use, Input
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
+from jaxmm.ops.scaled import has_fp8_cores
+from jaxmm.pallas.triton import fp8_rows
 from jaxmm.pallas.triton.call import call
 from jaxmm.units import cdiv
 
@@ -57,6 +60,12 @@ def _gelu(
 
 
 @triton.jit
+def _silu_of(gates: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    gate = tl.load(gates, inside, other=0.0).to(tl.float32)
+    return gate * tl.sigmoid(gate) * tl.load(gates + WIDTH, inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _gated_silu(
     x_ptr: tl.tensor,
     live_ptr: tl.tensor,
@@ -70,10 +79,25 @@ def _gated_silu(
     if first >= live:
         return
     inside = (rows < live) & (columns < WIDTH)
-    gates = x_ptr + rows * (2 * WIDTH) + columns
-    gate = tl.load(gates, inside).to(tl.float32)
-    up = tl.load(gates + WIDTH, inside).to(tl.float32)
-    tl.store(out_ptr + rows * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    out = _silu_of(x_ptr + rows * (2 * WIDTH) + columns, inside, WIDTH)
+    tl.store(out_ptr + rows * WIDTH + columns, out, inside)
+
+
+@triton.jit
+def _rounded_gated_silu(
+    x_ptr: tl.tensor,
+    live_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # these three are for `fp8_rows.store`
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    if tl.program_id(0) >= tl.load(live_ptr):
+        return
+    row = (tl.program_id(0) + tl.arange(0, 1)[:, None]).to(tl.int64)
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    out = _silu_of(x_ptr + row * (2 * WIDTH) + columns, columns < WIDTH, WIDTH)
+    fp8_rows.store(out, (out_ptr, codes_ptr, scales_ptr), row, row >= 0, WIDTH)
 
 
 def _activate(kernel: Any, launch: Launch, inputs: list[Array], **constants: str) -> Array:
@@ -101,11 +125,19 @@ def gelu(x: Array, bias: Array, live: Array, *, form: str, launch: Launch) -> Ar
     return _activate(_gelu, launch, [x, bias, live], FORM=form)
 
 
-@partial(jax.jit, static_argnames="launch")
-def gated_silu(x: Array, live: Array, *, launch: Launch) -> Array:
-    return _activate(_gated_silu, launch, [x, live])
+@partial(jax.jit, static_argnames=("fp8_use", "launch"))
+def gated_silu(x: Array, live: Array, *, fp8_use: Fp8Use = "", launch: Launch) -> Input:
+    rows, _, width = x.shape
+    if fp8_use and has_fp8_cores(launch.chip):
+        outputs = fp8_rows.output_types((rows, width), x.dtype, fp8_use, launch.chip)
+        stored = call(_rounded_gated_silu, launch, (rows,), [x, live], outputs, WIDTH=width)
+    else:
+        stored = [_activate(_gated_silu, launch, [x, live])]
+    return fp8_rows.result(stored, x.dtype, fp8_use)
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
+    if site.fp8_result and has_fp8_cores(chip):
+        return [fp8_rows.whole_row_tiles(site.width)]
     # The default gives a thread two 16-byte loads per input, and wastes little of an odd width.
     return [Tiles(8, 256, 4, 1), Tiles(1, 1024, 4, 1), Tiles(4, 1024, 4, 1), Tiles(16, 256, 8, 1)]

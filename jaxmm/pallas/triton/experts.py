@@ -5,6 +5,9 @@ so that neighbouring blocks share their rows in the cache. A block gathers its r
 scatters its results, so nothing is copied into sorted order. An expert with no pairs gets no block,
 and its weights are never read. Tiles have at most `tiles.rows` pairs, and fewer in a small batch.
 
+In a gated product a tile's rows of the weight alternate between the gate and the up matrix, so each
+block has both factors of half as many results.
+
 Barriers: none. Each pair lies in one tile, so each result has one writer.
 """
 
@@ -17,6 +20,7 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.ops.handover import Input, plain
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import Routes
 from jaxmm.ops.scaled import ScaledWeight
@@ -51,8 +55,9 @@ def _own_tile(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> tl.tuple:
-    """This block's count of pairs, its pairs, its outputs, and their rows among all experts'.
+    """This block's count of pairs, its pairs, its first column, and its rows among all experts'.
 
     Pairs and rows past the edge repeat the last, which spares the loop its masks.
     """
@@ -63,8 +68,32 @@ def _own_tile(
     expert, first, end = find_tile(tl.program_id(0) // ACROSS, starts, ends, ROWS)
     places = tl.minimum(first + tl.arange(0, ROWS), tl.maximum(end - 1, 0))
     pairs = tl.load(order_ptr + places).to(tl.int64)
-    columns = tl.program_id(0) % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
-    return end - first, pairs, columns, expert * OUTPUTS + tl.minimum(columns, OUTPUTS - 1)
+    first_column = tl.program_id(0) % ACROSS * COLUMNS
+    rows = tl.minimum(first_column + tl.arange(0, COLUMNS), OUTPUTS - 1)
+    if GATED:
+        rows = rows % 2 * (OUTPUTS // 2) + rows // 2
+    return end - first, pairs, first_column, expert * OUTPUTS + rows
+
+
+@triton.jit
+def _store(
+    out_ptr: tl.tensor,
+    total: tl.tensor,  # float32[ROWS, COLUMNS]
+    pairs: tl.tensor,
+    count: tl.tensor,
+    first_column: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    FACTORS: tl.constexpr = 2 if GATED else 1
+    if GATED:
+        gate, up = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
+        out = gate * tl.sigmoid(gate) * up
+    else:
+        out = total
+    columns = first_column // FACTORS + tl.arange(0, out.shape[1])[None, :]
+    inside = (tl.arange(0, out.shape[0]) < count)[:, None] & (columns < OUTPUTS // FACTORS)
+    tl.store(out_ptr + pairs[:, None] * (OUTPUTS // FACTORS) + columns, out, inside)
 
 
 @triton.jit
@@ -81,9 +110,10 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    count, pairs, columns, weight_rows = _own_tile(
-        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS
+    count, pairs, first_column, weight_rows = _own_tile(
+        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATED
     )
     if count <= 0:
         return
@@ -100,8 +130,7 @@ def _grouped_product(
             x = tl.load(xs + at, at + depths < INPUTS, other=0.0)
             weight = tl.load(weights + at, at + depths < INPUTS, other=0.0)
         total = tl.dot(x, tl.trans(weight), total, input_precision="ieee")
-    inside = (tl.arange(0, ROWS) < count)[:, None] & (columns < OUTPUTS)[None, :]
-    tl.store(out_ptr + pairs[:, None] * OUTPUTS + columns[None, :], total, inside)
+    _store(out_ptr, total, pairs, count, first_column, OUTPUTS, GATED)
 
 
 @triton.jit
@@ -124,9 +153,10 @@ def _scaled_grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    count, pairs, columns, weight_rows = _own_tile(
-        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS
+    count, pairs, first_column, weight_rows = _own_tile(
+        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATED
     )
     if count <= 0:
         return
@@ -135,13 +165,12 @@ def _scaled_grouped_product(
         pairs // PAIRS_PER_ROW, weight_rows, 0, (INPUTS + DEPTH - 1) // DEPTH,
         KIND, GROUP, SHARED_BY, INPUTS, EXPERTS * OUTPUTS, DEPTH,
     )  # fmt: skip
-    inside = (columns < OUTPUTS)[:, None] & (tl.arange(0, ROWS) < count)[None, :]
-    tl.store(out_ptr + pairs[None, :] * OUTPUTS + columns[:, None], total, inside)
+    _store(out_ptr, tl.trans(total), pairs, count, first_column, OUTPUTS, GATED)
 
 
-@partial(jax.jit, static_argnames="launch")
+@partial(jax.jit, static_argnames=("gated", "launch"))
 def grouped_product(
-    x: Array, weights: Array | ScaledWeight, routes: Routes, *, launch: Launch
+    x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool = False, launch: Launch
 ) -> Array:
     pairs = len(routes.order)
     experts, *outputs, inputs = weights.shape
@@ -154,19 +183,20 @@ def grouped_product(
         constants = scaled_tile.constants(weights, tiles)
     else:
         kernel = _grouped_product
-        operands = [x, weights]
+        operands = [plain(x), weights]
         constants = {"INPUTS": inputs, "DEPTH": _DEPTH_BYTES // x.dtype.itemsize}
     (out,) = call(
         kernel,
         launch,
         (most_tiles(pairs, experts, rows) * cdiv(math.prod(outputs), tiles.columns),),
         [*operands, routes.order, routes.ends],
-        [ShapeDtypeStruct((pairs, *outputs), x.dtype)],
+        [ShapeDtypeStruct((pairs, *(outputs[1:] if gated else outputs)), x.dtype)],
         EXPERTS=experts,
         PAIRS_PER_ROW=pairs // len(x),
         OUTPUTS=math.prod(outputs),
         ROWS=rows,
         COLUMNS=tiles.columns,
+        GATED=gated,
         **constants,
     )
     return out

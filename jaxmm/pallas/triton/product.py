@@ -5,7 +5,8 @@ Tiles go down a band of rows before they go across, so that the blocks running a
 both operands in the cache. A block whose rows are all padding returns at once.
 
 With few rows there are too few tiles to keep the card's memory busy. The inputs are then cut into
-runs, each of which gives a partial sum in float32, and XLA adds those in a fixed order.
+runs, each of which gives a partial sum in float32, and those are added in a fixed order: by
+the next norm, or else by XLA.
 
 Barriers: none. Each result and each partial sum has one writer.
 """
@@ -20,6 +21,7 @@ import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
+from jaxmm.ops.handover import MOST_RUNS, Input, Output, Terms
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles, WeightFormat
 from jaxmm.ops.scaled import FEW_ROWS, ScaledWeight
 from jaxmm.pallas.triton import fp8_rows, scaled_tile
@@ -30,7 +32,6 @@ _MIN_ROWS = 16
 _BAND_TILES = tl.constexpr(8)
 _BLOCKS_PER_SM = 2  # with fewer than this, the inputs are cut
 _MIN_RUN = 512  # inputs; a shorter run would not repay its pipeline's start
-_MAX_RUNS = 8
 
 
 @triton.jit
@@ -84,15 +85,21 @@ def _grid(
         return tiles.rows, cdiv(rows, tiles.rows) * cdiv(outputs, tiles.columns), 1
     height = min(tiles.rows, max(_MIN_ROWS, triton.next_power_of_2(rows)))
     count = cdiv(rows, height) * cdiv(outputs, tiles.columns)
-    most = min(_BLOCKS_PER_SM * chip.sms // count, inputs // _MIN_RUN, _MAX_RUNS)
+    most = min(_BLOCKS_PER_SM * chip.sms // count, inputs // _MIN_RUN, MOST_RUNS)
     steps = cdiv(inputs, scaled_tile.depth(format, tiles))
     return height, count, max((n for n in range(1, most + 1) if steps % n == 0), default=1)
 
 
-@partial(jax.jit, static_argnames=("dtype", "launch"))
+@partial(jax.jit, static_argnames=("dtype", "as_terms", "launch"))
 def scaled_product(
-    x: Array, weight: ScaledWeight, live: Array, *, dtype: DTypeLike | None = None, launch: Launch
-) -> Array:
+    x: Input,
+    weight: ScaledWeight,
+    live: Array,
+    *,
+    dtype: DTypeLike | None = None,
+    as_terms: bool = False,
+    launch: Launch,
+) -> Output:
     rows, inputs = x.shape
     outputs = math.prod(weight.shape[:-1])
     dtype = dtype or x.dtype
@@ -109,14 +116,17 @@ def scaled_product(
         RUNS=runs,
         **scaled_tile.constants(weight, launch.tiles),
     )
+    if as_terms:
+        return Terms(jnp.dtype(dtype), out)
     if runs > 1:
         out = jnp.sum(out, axis=1).astype(dtype)
     return out.reshape(rows, *weight.shape[:-1])
 
 
 def extra_bytes(site: Site, tiles: Tiles, chip: Chip, rows: float, load: Load) -> float:
-    """Rounding the input to FP8, and writing partial sums. XLA's launch counts reading those."""
+    """Rounding the input to FP8, and partial sums. XLA's own sum counts its reading of them."""
     assert site.weights
     *_, runs = _grid(math.ceil(rows), site.width, site.outputs, site.weights, tiles, chip)
-    partial_sums = rows * runs * site.outputs * 4 if runs > 1 else 0
+    passes = 2 if site.as_terms else 1
+    partial_sums = passes * rows * runs * site.outputs * 4 if runs > 1 else 0
     return fp8_rows.extra_bytes(site, chip, rows) + partial_sums
