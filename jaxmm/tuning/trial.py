@@ -13,10 +13,12 @@ from jax import Array
 from jaxmm import compat
 from jaxmm.ops import backends
 from jaxmm.ops.backends import Choice
-from jaxmm.ops.kernel import Chip
+from jaxmm.ops.kernel import Chip, Load
+from jaxmm.ops.work import stored_bytes
 from jaxmm.runtime.compiler_options import compiler_options
+from jaxmm.runtime.resident import byte_size
 from jaxmm.tuning.card_lock import alone_on_the_card, using_the_card
-from jaxmm.tuning.cases import Case
+from jaxmm.tuning.cases import PAST_THE_CACHE, Case
 from jaxmm.tuning.reference import Reference, reference_for
 from jaxmm.units import GIB
 
@@ -25,6 +27,8 @@ TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 _FP8_TOLERANCE = 2**-4  # one rounding: a value close to a tie may take either code
 _CALLS_PER_LAUNCH = 8  # like a model's layers, which hides the host's share of a launch
 _BYTES_PER_LAUNCH = GIB  # of results and pools
+_MOST_CALLS = 64
+_MOST_WEIGHT_BYTES = 2 * GIB  # in all the copies of a product's weight
 _SECONDS_PER_ROUND = 0.03
 _ROUNDS = 5
 
@@ -60,7 +64,7 @@ def run_trial(case: Case, choice: Choice, chip: Chip) -> Timing:
 
 
 def check_and_time(case: Case, function: Callable[..., Any]) -> Timing:
-    launch = _Launch(reference_for(case), function)
+    launch = _Launch(reference_for(case), function, _weight_bytes_read(case))
     tolerance = TOLERANCE[case.site.dtype]
     if case.site.fp8_result or (case.site.op == "rotary_kv_write" and case.site.fp8_kv):
         tolerance = _FP8_TOLERANCE
@@ -95,32 +99,58 @@ def seconds_for(
     return statistics.median(round_of(count) for _ in range(_ROUNDS))
 
 
-def _calls_a_launch(result_bytes: int) -> int:
+def _weight_bytes_read(case: Case) -> float:
+    """By one call of a product, and 0 for any other operation."""
+    if not case.site.op.endswith("product"):
+        return 0
+    return stored_bytes(case.site, reference_for(case).sample.rows.stop, Load())
+
+
+def _calls_and_copies(result_bytes: int, read_bytes: float, weight_bytes: int) -> tuple[int, int]:
+    """How many calls a launch has, and how many copies of a product's weight they take in turn.
+
+    A model reads each weight once a step, so a trial must not find it in the card's L2 cache.
+    """
     if not on_gpu():
-        return 1
-    return min(_CALLS_PER_LAUNCH, max(1, _BYTES_PER_LAUNCH // result_bytes))
+        return 1, 1
+    copies = 1
+    if read_bytes:
+        wanted = math.ceil(PAST_THE_CACHE / read_bytes)
+        copies = max(1, min(wanted, _MOST_CALLS, _MOST_WEIGHT_BYTES // weight_bytes))
+    calls = min(max(_CALLS_PER_LAUNCH, copies), max(1, _BYTES_PER_LAUNCH // result_bytes))
+    copies = min(copies, calls)
+    return calls - calls % copies, copies
 
 
 class _Launch:
     """Several calls in one program. Like a layer, each has its own results and its own pool."""
 
-    def __init__(self, reference: Reference, function: Callable[..., Any]) -> None:
+    def __init__(
+        self, reference: Reference, function: Callable[..., Any], read_bytes: float
+    ) -> None:
         sample = reference.sample
+        first, second, *others = sample.args
 
-        def calls(firsts: list[Array], rest: list[Any], buffers: list[list[Array]]) -> Any:
+        def calls(pairs: list[tuple[Any, Any]], rest: list[Any], buffers: list[list[Array]]) -> Any:
             results = []
             # The first argument is one array under several names, so XLA cannot merge the calls.
-            for first, own in zip(firsts, buffers, strict=True):
-                args = [first, *rest]
+            for pair, own in zip(pairs, buffers, strict=True):
+                args = [*pair, *rest]
                 if sample.in_place is not None:
                     args[sample.in_place] = own[-1]
                 results.append(jax.tree.leaves(function(*args, **sample.options)))
             return results, jnp.zeros(())
 
-        self.count = _calls_a_launch(reference.result_bytes)
+        self.count, copies = _calls_and_copies(
+            reference.result_bytes, read_bytes, byte_size(second)
+        )
+        with using_the_card():
+            seconds = [
+                second,
+                *(jax.device_put(second, may_alias=False) for _ in range(copies - 1)),
+            ]
         self._reference = reference
-        firsts = [sample.args[0]] * self.count
-        self._inputs = firsts, list(sample.args[1:])
+        self._inputs = [(first, seconds[call % copies]) for call in range(self.count)], others
         self._buffers: list[list[Array]] = []
         # The buffers are donated, so the results are written over them.
         jitted = jax.jit(calls, donate_argnums=2, keep_unused=True)

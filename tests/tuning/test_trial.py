@@ -9,10 +9,12 @@ import pytest
 
 from jaxmm.ops import backends, rowwise, sampler
 from jaxmm.ops.kernel import Site
+from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.tuning import sampler_trial, trial
 from jaxmm.tuning.cases import cases_for
 from jaxmm.tuning.reference import NoVerdict, Reference, reference_for
 from jaxmm.tuning.trial import WrongResult, check_and_time
+from jaxmm.units import MIB
 from tests.standin import Standin
 from tests.support import TINY, needs_gpu_compiler
 
@@ -20,14 +22,31 @@ from tests.support import TINY, needs_gpu_compiler
 
 
 def test_several_calls_a_launch_each_update_a_state_of_their_own(monkeypatch):
-    monkeypatch.setattr(trial, "_calls_a_launch", lambda _: 3)  # as on a GPU
+    monkeypatch.setattr(trial, "_calls_and_copies", lambda *_: (3, 1))  # as on a GPU
     (case,) = cases_for(Site("delta_decode", "float32", 16, outputs=16), tiny=True)
     assert check_and_time(case, backends.REFERENCES["delta_decode"]).error < 1e-6
 
 
+@pytest.mark.parametrize("weight_mib", [2, 12, 48, 600])
+def test_a_products_weight_has_left_the_cache_before_it_is_read_again(monkeypatch, weight_mib):
+    monkeypatch.setattr(trial, "on_gpu", lambda: True)
+    calls, copies = trial._calls_and_copies(MIB, weight_mib * MIB, weight_mib * MIB)
+    assert calls % copies == 0 and 128 <= copies * weight_mib <= 2048
+
+
+def test_each_copy_of_a_weight_has_memory_of_its_own(monkeypatch):
+    monkeypatch.setattr(trial, "_calls_and_copies", lambda *_: (4, 2))
+    site = Site("scaled_product", "float32", 128, outputs=32, weights=USUAL_FORMATS["int4"])
+    (case,) = cases_for(site, tiny=True)
+    launch = trial._Launch(reference_for(case), backends.REFERENCES[site.op], 1)
+    places = [weight.codes.unsafe_buffer_pointer() for _, weight in launch._inputs[0]]
+    assert places[0] == places[2] != places[1] == places[3]
+    assert launch.check(1e-4) < 1e-4
+
+
 def test_results_are_written_over_nan_and_never_over_an_earlier_answer():
     reference = reference_for(GELU)
-    launch = trial._Launch(reference, rowwise.gelu)
+    launch = trial._Launch(reference, rowwise.gelu, 0)
     (blank,) = reference.blank_results()
     assert jnp.isnan(blank).all()
     address = blank.unsafe_buffer_pointer()
