@@ -2,7 +2,7 @@
 
 They are fitted to NVIDIA's measurements of vLLM's kernels, from ai-dynamo/aiconfigurator at
 095f58a51c (Apache-2.0), by scripts/measurements/fit_rates.py. So a modelled time assumes that our
-kernels are as fast as those.
+kernels are as fast as those, except in the two places where we run something else.
 """
 
 import math
@@ -80,6 +80,11 @@ _LIKE = {
     "rtx4090": "l40s",
     "rtx5090": "rtx-pro-6000",
 }
+# Neither of these has been timed. The published all-reduce is vLLM's own, and ours is NCCL's.
+_NCCL_EXTRA_US = 7
+# On these cards vLLM's attention is written for the card, and ours is plain Triton with no TMA.
+_BLACKWELL_CAPABILITIES = 100, 103
+_BLACKWELL_ATTENTION_SHARE = 0.5
 
 
 def timed_card(card: Card) -> Card:
@@ -97,11 +102,15 @@ def rates_of(card: Card) -> Rates:
             collective_us=over_pcie.collective_us, collective_gb_s=over_pcie.collective_gb_s
         )
     tensor_ratio = card.tflops / timed.tflops
+    attention_ratio = tensor_ratio
+    if card.chip.capability in _BLACKWELL_CAPABILITIES:
+        attention_ratio *= _BLACKWELL_ATTENTION_SHARE
     return rates._replace(
+        collective_us=rates.collective_us + _NCCL_EXTRA_US,
         memory_gb_s=rates.memory_gb_s * card.bandwidth_gb_s / timed.bandwidth_gb_s,
         product_tflops=rates.product_tflops * tensor_ratio,
-        attention_tflops=rates.attention_tflops * tensor_ratio,
-        vit_tflops=rates.vit_tflops * tensor_ratio,
+        attention_tflops=rates.attention_tflops * attention_ratio,
+        vit_tflops=rates.vit_tflops * attention_ratio,
         experts_tflops=rates.experts_tflops * tensor_ratio,
         delta_tflops=rates.delta_tflops * tensor_ratio,
     )

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jaxmm.cost.rates import rates_of
+from jaxmm.cost.rates import FITTED, rates_of
 from jaxmm.memory.cards import CARDS
 from tests.support import TINY, jaxmm, needs_gpu_compiler
 
@@ -67,6 +67,7 @@ def test_a_decode_step_moves_little_beyond_its_weights_and_kv(tmp_path, model_ty
         assert step["needed_bytes"] == pytest.approx(needed, rel=0.03)
         assert 0.97 * needed < step["bytes"] <= ratio * needed
         assert step["floor_seconds"] < step["modelled_seconds"]
+    assert report["steps"][0]["launches"] <= (600 if sizes is SPARSE else 390)
 
 
 @needs_gpu_compiler
@@ -78,6 +79,7 @@ def test_quantised_weights_spare_a_lone_decode_most_of_its_bytes(tmp_path, kind,
     (step,) = json.loads(done.stdout)["steps"]
     print(kind, step["bytes"], step["modelled_seconds"])
     assert least < step["bytes"] / needed_bytes(DENSE, 1) <= most
+    assert step["launches"] <= 470
 
 
 @needs_gpu_compiler
@@ -92,6 +94,14 @@ def test_the_table_labels_its_times_as_modelled():
 def test_a_step_beyond_the_limits_is_refused_by_name():
     done = jaxmm("bench", "step", TINY, "--decode=9", "--max-num-seqs=8")
     assert done.returncode == 2 and "--max-num-seqs" in done.stderr
+
+
+def test_the_forecast_is_slower_than_vllm_where_we_run_other_kernels():
+    h100, b200 = rates_of(CARDS["h100"]), rates_of(CARDS["b200"])
+    assert h100.collective_us > FITTED["h100"].collective_us
+    assert h100._replace(collective_us=FITTED["h100"].collective_us) == FITTED["h100"]
+    assert b200.attention_tflops < FITTED["b200"].attention_tflops
+    assert b200.vit_tflops < FITTED["b200"].vit_tflops
 
 
 @pytest.mark.parametrize("card", CARDS)
