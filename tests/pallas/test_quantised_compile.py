@@ -20,7 +20,7 @@ FORMATS = {
 }
 PRODUCTS = {
     "dense": Site("scaled_product", "bfloat16", 4096, outputs=12_288),
-    "grouped": Site("grouped_product", "bfloat16", 2048, 128, 8, outputs=1536),
+    "grouped": Site("grouped_product", "bfloat16", 2048, 128, 8, outputs=1536, gated=True),
 }
 
 
@@ -47,6 +47,8 @@ def check_default(site, card, rows):
     multiplies_fp8 = "e4m3.e4m3" in product.ptx or "kind::f8f6f4" in product.ptx
     assert multiplies_fp8 == (site.weights.kind == "fp8" and chip.capability >= 89)
     assert multiplies_fp8 == has_fp8_inputs(site.weights, site.dtype, chip)
+    if multiplies_fp8:  # each tile's sum is added in float32, apart from the tensor cores'
+        assert "fma.rn.f32" in product.ptx
     if chip.capability == 90:
         assert "wgmma.mma_async" in product.ptx
 

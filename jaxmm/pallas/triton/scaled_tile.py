@@ -81,12 +81,9 @@ def multiply(
             values *= _spread(narrow.from_fp8(scale, DTYPE), DEPTH)  # which is exact in 16 bits
             total = tl.dot(values, tl.trans(x), total, input_precision="ieee")
         else:
-            bits = scale.to(tl.int32, bitcast=True)
-            values = narrow.from_int4(code, _spread(bits & 15, DEPTH), HALF).to(DTYPE)
-            values *= _spread((bits & ~15).to(tl.float32, bitcast=True).to(DTYPE), DEPTH)
-            total = tl.dot(values, tl.trans(x), total, input_precision="ieee")
+            total = _add_int4(total, code, scale, x, HALF)
 
-    if KIND == "fp8" and GROUP == 0:
+    if KIND == "fp8" and GROUP == 0 and x_scales_ptr is None:
         total *= tl.load(scales)
     if gains_ptr is not None:
         total *= tl.load(gains_ptr + weight_rows)[:, None]
@@ -101,13 +98,29 @@ def _add_fp8(
 ) -> tl.tensor:
     """A tile lies within one group, whose scale applies to its sums: float16 could not hold it."""
     values = narrow.from_fp8(code, x.dtype) if code.dtype == tl.uint8 else code
-    if GROUP > 0:
+    # FP8 tensor cores sum in fewer bits than float32, so each tile's sum is added on its own. The
+    # scale keeps Triton from folding that addition back into the product, as it does for sm_89.
+    # With `max_num_imprecise_acc` in place of this, ptxas runs the products one by one.
+    if GROUP > 0 or x.dtype == tl.float8e4nv:
         total += tl.dot(values, tl.trans(x), input_precision="ieee") * scale
-    elif x.dtype == tl.float8e4nv:
-        # Hopper's FP8 sums keep fewer bits than float32, so each tile's is added on its own.
-        # With `max_num_imprecise_acc` in place of this, ptxas runs the products one by one.
-        total = total + tl.dot(values, tl.trans(x))
     else:
+        total = tl.dot(values, tl.trans(x), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _add_int4(
+    total: tl.tensor, code: tl.tensor, scale: tl.tensor, x: tl.tensor, HALF: tl.constexpr
+) -> tl.tensor:
+    """With few rows there are fewer sums than weights, so one group's scale goes on the sums."""
+    DEPTH: tl.constexpr = x.shape[1]
+    bits = scale.to(tl.int32, bitcast=True)
+    values = narrow.from_int4(code, _spread(bits & 15, DEPTH), HALF).to(x.dtype)
+    scale = (bits & ~15).to(tl.float32, bitcast=True)
+    if scale.shape[1] == 1 and x.shape[0] <= DEPTH // 4:
+        total += tl.dot(values, tl.trans(x), input_precision="ieee") * scale
+    else:
+        values *= _spread(scale.to(x.dtype), DEPTH)
         total = tl.dot(values, tl.trans(x), total, input_precision="ieee")
     return total
 
@@ -169,10 +182,13 @@ def constants(weight: ScaledWeight, tiles: Tiles) -> dict[str, Any]:
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
     """Rows, columns, warps, stages and depth. Each default compiles without spilling registers."""
     assert site.weights
+    is_dense_int4 = site.op == "scaled_product" and site.weights.kind == "int4"
     if site.dtype == "float32":  # no tensor cores, so registers hold the operands
         options = [(16, 64, 4, 2, 32)]
     elif site.few_rows:
         options = [(64, 64, 4, 4, 128), (64, 128, 8, 3, 128), (64, 64, 4, 4, 64)]
+        if is_dense_int4:  # a turn's own instructions are spread over more codes
+            options.insert(0, (64, 128, 4, 4, 128))
     elif has_fp8_inputs(site.weights, site.dtype, chip):
         options = [(128, 128, 8, 3, 128), (128, 64, 4, 3, 128), (64, 128, 4, 4, 128)]
         if chip.capability in (100, 103) and site.weights.group:  # the first would spill
@@ -181,6 +197,8 @@ def tilings(site: Site, chip: Chip) -> list[Tiles]:
         options = [(128, 128, 8, 3, 64), (256, 128, 8, 3, 64), (128, 64, 4, 3, 64)]
     else:  # with four warps, half as many widen each weight, but some formats spill
         options = [(128, 128, 8, 3, 64), (128, 128, 4, 3, 64), (128, 256, 8, 3, 64)]
+        if is_dense_int4 and site.weights.group >= 64:
+            options[:2] = options[1], options[0]
     tilings = [Tiles(*option[:4], depth=option[4]) for option in options]
     return [t for t in tilings if shared_bytes(site, t, chip) <= chip.shared_memory_bytes]
 
