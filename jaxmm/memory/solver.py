@@ -128,7 +128,8 @@ class Solver:
             if not fit.fits:
                 return fit
             footprint = self.model.measure(fit.limits, fit.pages, fit.snapshots)
-            _refuse_growth(probed, footprint)
+            if not self._is_interpreted:
+                _refuse_growth(probed, footprint)
             pools = fit.pages * self.model.page_bytes + fit.snapshots * self.model.request_bytes
             if footprint.total_bytes + pools <= self.spare:
                 return fit._replace(footprint=footprint)
@@ -143,6 +144,11 @@ class Solver:
     def halved(self, image_tokens: int) -> int:
         lower = self.model.image_tokens(max(image_tokens // 2, self.model.lowest_image_cap))
         return min(lower, image_tokens)
+
+    @property
+    def _is_interpreted(self) -> bool:
+        """On the CPU a kernel is a callback, which returns a copy of any pool that it updates."""
+        return self.target.chip is None and self.settings.kernels in ("pallas", "triton")
 
     def _default_cpu_budget(self) -> int:
         kv_bytes = self.settings.kv_cache_memory_bytes or 0

@@ -20,6 +20,7 @@ from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.packing import TextCall, TextPacker, pack_history
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.scheduler import SchedulerLimits, Step
+from jaxmm.scheduler.wire import empty_text
 from jaxmm.units import cdiv
 
 
@@ -157,6 +158,9 @@ class Runner:
 
     def _run_on_zeros(self, program: Program) -> None:
         inputs = [np.zeros(shape.shape, shape.dtype) for shape in program.inputs]
+        for bucket in (*self.buckets.decodes, *self.buckets.mixed, *self.buckets.verifies):
+            if bucket.name == program.name:
+                inputs[0] = empty_text(self.buckets.text_layout(bucket))
         # XLA builds a graph that holds a kernel of ours only when it runs for the second time.
         for _ in range(2 if self._has_graphs else 1):
             result = self._state.call(program.name, *inputs)
@@ -167,7 +171,7 @@ class Runner:
         bucket = self.buckets.decodes[0]
         layout = self.buckets.text_layout(bucket)
         for value in (0, 1):
-            buffer = np.zeros(layout.size, np.int32)
+            buffer = empty_text(layout)
             options = layout.split(buffer)["sampling"].view(SAMPLING)
             for field in ("temperature", "top_k", "top_logprobs", "adjusts"):
                 options[field] = value

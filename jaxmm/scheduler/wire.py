@@ -8,6 +8,8 @@ import math
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.params import MAX_BIASES
 
@@ -44,6 +46,13 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
         unjudged=(max_requests,),
         sampling=(max_requests, SAMPLING.itemsize // 4),
     )
+
+
+def empty_text(layout: Layout) -> np.ndarray:
+    """An upload that is all padding."""
+    buffer = np.zeros(layout.size, np.int32)
+    layout.split(buffer)["kv_slots"][:] = -1
+    return buffer
 
 
 def vision_layout(patches: int, rows: int) -> Layout:

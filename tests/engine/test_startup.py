@@ -29,6 +29,7 @@ def test_its_plan_probes_no_other_model(monkeypatch):
 @pytest.mark.matrix
 def test_a_draft_layers_pages_are_not_copied_on_the_cpu(tmp_path):
     settings = {"dtype": "float32", "max_model_len": 8192, "max_num_seqs": 4}
+    settings["hf_overrides"] = {"text_config": {"max_position_embeddings": 8192}}
     with LLM(
         with_draft_layer(tmp_path, "qwen3.5"), speculative_config={"method": "mtp"}, **settings
     ) as llm:
