@@ -108,7 +108,7 @@ def _launches(body: _Computation, computations: dict[str, _Computation]) -> Iter
             yield _product(instruction, operands, scopes)
         elif opcode.startswith(_COLLECTIVES):
             yield Launch("collective", scopes, rows, max(x.bytes for x in instruction.results))
-        elif opcode == "fusion" and scopes[-1] == "dot_general" and _reduces(called):
+        elif opcode == "fusion" and _multiplies(called):
             yield _one_row_product(called, operands, scopes)
         elif opcode == "fusion":
             yield Launch("fusion", scopes, rows, _fusion_bytes(called))
@@ -127,8 +127,10 @@ def _product(call: _Instruction, operands: list[_Instruction], scopes: Sequence[
     return Launch("product", scopes, result.shape[0], moved, flops, operands[1].bytes)
 
 
-def _reduces(body: _Computation) -> bool:
-    return any(instruction.opcode == "reduce" for instruction in body.values())
+def _multiplies(body: _Computation) -> bool:
+    """Whether a fusion holds a product that XLA has rewritten as a sum."""
+    sums = (instruction for instruction in body.values() if instruction.opcode == "reduce")
+    return any(each.attribute(r'op_name="([^"]*)"').endswith("dot_general") for each in sums)
 
 
 def _one_row_product(

@@ -19,6 +19,7 @@ _PARTS = {
     "prefill_attention": ("attention", "attention"),
     "decode_attention": ("attention", "attention"),
     "scaled_product": ("products", "product"),
+    "router_norm": ("products", "product"),
     "grouped_product": ("experts", "experts"),
     "delta_prefill": ("delta rule", "delta"),
     "delta_decode": ("delta rule", "delta"),

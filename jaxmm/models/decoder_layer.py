@@ -52,8 +52,8 @@ class DecoderLayer(nnx.Module):
         """The stream is `x + residual`. The sum is left to the next norm, which fuses it."""
         normed, residual = self.mixer_norm.for_products(ops, x, residual, self.mixer.input_use)
         x, *updated = self.mixer(ops, normed, tokens, cos_sin, *caches)
-        normed, residual = self.mlp_norm.for_products(ops, x, residual, self.mlp.input_use)
-        return self.mlp.as_terms(ops, normed), residual, list(updated)
+        x, residual = self.mlp.after_norm(ops, self.mlp_norm, x, residual)
+        return x, residual, list(updated)
 
 
 def rms_norm(scope: Scope, spec: NormSpec, width: int) -> RMSNorm:

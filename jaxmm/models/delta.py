@@ -19,9 +19,8 @@ from jaxmm.models.splits import Split
 from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
-from jaxmm.ops.delta import causal_conv
+from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import Input, Output
-from jaxmm.ops.recent import Inputs
 
 
 class DeltaNet(nnx.Module):
@@ -73,17 +72,14 @@ class DeltaNet(nnx.Module):
         self, ops: Ops, x: Input, tokens: Tokens, _cos_sin: CosSin, conv_state: Array, state: Array
     ) -> tuple[Output, Cache, Cache]:
         """The output, then the two updated states."""
-        inputs = Inputs.after(conv_state, self.qkv(ops, x), tokens.states)
-        qkv = causal_conv(inputs, self.taps[...].swapaxes(0, 1))
-        a, b = jnp.unstack(self.gates(ops, x).astype(jnp.float32), axis=2)
-        log_rate, bias = jnp.unstack(self.rates[...], axis=1)
-        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(a + bias)
-        beta = jax.nn.sigmoid(b)
-        gates = jnp.stack([log_decay, beta], -1)
+        weights = ConvWeights(self.taps[...], self.rates[...])
+        qkv, gates, new_conv_state = ops.delta_arguments(
+            self.qkv(ops, x), self.gates(ops, x), conv_state, weights, tokens.states
+        )
         out, new_state = ops.delta_rule(qkv, gates, state, tokens.states)
 
         out = out.astype(jnp.float32)
         out *= lax.rsqrt(jnp.mean(out * out, axis=-1, keepdims=True) + self.eps) * self.norm[...]
         out = out.reshape(len(x), -1) * jax.nn.silu(self.z(ops, x).astype(jnp.float32))
         result = self.out.as_terms(ops, out.astype(x.dtype))
-        return result, ops.remember(inputs, conv_state), new_state
+        return result, new_conv_state, new_state

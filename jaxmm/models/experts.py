@@ -1,17 +1,16 @@
 """A mixture of experts. Its memory follows from the count of tokens, never from the routing."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
 
-from jaxmm.models.layers import GatedMLP
+from jaxmm.models.layers import GatedMLP, RMSNorm
 from jaxmm.models.matrix import fp8_use, inner_split, matrix, multiply_grouped
 from jaxmm.models.spec import ExpertSpec
 from jaxmm.models.splits import Split, padded_to
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
-from jaxmm.ops.handover import Input, Output, Terms
+from jaxmm.ops.handover import Output, Terms, plain
 
 
 class Experts(nnx.Module):
@@ -40,16 +39,18 @@ class Experts(nnx.Module):
         shared = [self.shared.gate_up.weight] if spec.shared_inner else []
         self.input_use = fp8_use(scope.dtype, self.router, self.gate_up, *shared)
 
-    def as_terms(self, ops: Ops, x: Input) -> Output:
+    def after_norm(
+        self, ops: Ops, norm: RMSNorm, x: Output, residual: Array
+    ) -> tuple[Output, Array]:
+        """The result for the norm of `x + residual`, and that sum."""
         spec = self.spec
-        logits = ops.product(x, self.router[...], jnp.float32)
-        shares, routes = ops.route(logits, spec.chosen, spec.normalised)
-        inner = multiply_grouped(ops, x, self.gate_up, routes, gated=True)
+        routers = self.router[...], self.shared_gate[...] if spec.shared_inner else None
+        normed, residual, scores = ops.router_norm(
+            x, residual, norm.weight[...], norm.eps, self.input_use, *routers
+        )
+        shares, routes = ops.route(scores.logits, spec.chosen, spec.normalised)
+        inner = multiply_grouped(ops, normed, self.gate_up, routes, gated=True)
         by_choice = multiply_grouped(ops, inner, self.down, routes).reshape(*shares.shape, -1)
-        if not spec.shared_inner and ops.devices == 1:
-            return Terms(x.dtype, by_choice, shares)
-        out = jnp.sum(by_choice * shares[:, :, None], axis=1)
-        if spec.shared_inner:
-            share = jax.nn.sigmoid(ops.product(x, self.shared_gate[...], jnp.float32))
-            out += share * self.shared.partial_sum(ops, x)
-        return ops.all_reduce(out.astype(x.dtype))
+        shared = self.shared.partial_sum(ops, normed) if spec.shared_inner else None
+        terms = Terms(normed.dtype, by_choice, shares, shared, scores.shared_share)
+        return terms if ops.devices == 1 else ops.all_reduce(plain(terms)), residual

@@ -162,8 +162,12 @@ class GatedMLP(nnx.Module):
     def __call__(self, ops: Ops, x: Input) -> Array:
         return self.down(ops, self._inner(ops, x))
 
-    def as_terms(self, ops: Ops, x: Input) -> Output:
-        return self.down.as_terms(ops, self._inner(ops, x))
+    def after_norm(
+        self, ops: Ops, norm: RMSNorm, x: Output, residual: Array
+    ) -> tuple[Output, Array]:
+        """The result for the norm of `x + residual`, and that sum."""
+        normed, residual = norm.for_products(ops, x, residual, self.input_use)
+        return self.down.as_terms(ops, self._inner(ops, normed)), residual
 
     def partial_sum(self, ops: Ops, x: Input) -> Array:
         """This device's part of the sum, for a caller that adds more before reducing."""

@@ -6,14 +6,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxmm.ops.experts import FEW_PAIRS
+from jaxmm.ops.delta import ConvWeights, delta_arguments
+from jaxmm.ops.experts import FEW_PAIRS, ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS, Fp8Rows, Fp8Use, Input, Output, Terms, plain
 from jaxmm.ops.kernel import Site
-from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch, owners
+from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Scores, Segments, StateBatch, owners
 from jaxmm.ops.recent import Inputs
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.ops.sampler import History
@@ -89,13 +91,30 @@ class Ops:
     def rms_norm(
         self, x: Output, residual: Array | None, weight: Array, eps: float, fp8_use: Fp8Use = ""
     ) -> tuple[Input, Array]:
-        details: dict[str, Any] = {"fp8_result": fp8_use}
-        if isinstance(x, Terms):
-            has_shares = x.shares is not None
-            terms = x.values.shape[1] if has_shares else MOST_RUNS
-            details |= {"terms": terms, "has_shares": has_shares}
-        kernel = self._norm("rms_norm", x, residual, weight, eps, **details)
+        kernel = self._norm("rms_norm", x, residual, weight, eps, fp8_result=fp8_use)
         return kernel(x, residual, weight, self.live, fp8_use=fp8_use)
+
+    def router_norm(
+        self,
+        x: Output,
+        residual: Array,
+        weight: Array,
+        eps: float,
+        fp8_use: Fp8Use,
+        router: Array,
+        shared_gate: Array | None,
+    ) -> tuple[Input, Array, Scores]:
+        """`rms_norm` and the router's products, which for few rows are one launch."""
+        if len(x) <= ROUTER_NORM_ROWS:
+            details = {"outputs": len(router), "shared_expert": shared_gate is not None}
+            kernel = self._norm(
+                "router_norm", x, residual, weight, eps, fp8_result=fp8_use, **details
+            )
+            return kernel(x, residual, weight, router, shared_gate, self.live, fp8_use=fp8_use)
+        normed, summed = self.rms_norm(x, residual, weight, eps, fp8_use)
+        times = partial(self.product, normed, dtype=jnp.float32)
+        shared_share = None if shared_gate is None else jax.nn.sigmoid(times(shared_gate))
+        return normed, summed, Scores(times(router), shared_share)
 
     def layer_norm(
         self, x: Array, residual: Array | None, weight: Array, bias: Array, eps: float
@@ -145,6 +164,18 @@ class Ops:
             return decode(q, pages, batch, scale=scale)
         prefill = self._kernel("prefill_attention", q, **details)
         return decode(q, pages, batch, prefill(q, pages, batch, scale=scale), scale=scale)
+
+    def delta_arguments(
+        self, x: Array, raw_gates: Array, pool: Array, weights: ConvWeights, batch: StateBatch
+    ) -> tuple[Array, Array, Cache]:
+        """The rule's `qkv` and `gates`, and the updated pool of its convolution's inputs."""
+        if self.decode_only and not self.drafts:
+            _, heads, _, group = raw_gates.shape
+            taps = weights.taps.shape[1]
+            kernel = self._kernel("delta_conv", x, heads=heads, group=group, outputs=taps)
+            return kernel(x, raw_gates, pool, weights, batch)
+        inputs = Inputs.after(pool, x, batch)
+        return *delta_arguments(inputs, raw_gates, weights), self.remember(inputs, pool)
 
     def delta_rule(
         self, qkv: Array, gates: Array, state: Array, batch: StateBatch
@@ -222,6 +253,11 @@ class Ops:
     def _norm(
         self, op: str, x: Output, residual: Array | None, weight: Array, eps: float, **details: Any
     ) -> Callable[..., Any]:
+        if isinstance(x, Terms) and x.shares is None:
+            details |= {"terms": MOST_RUNS}
+        elif isinstance(x, Terms):
+            details |= {"terms": x.values.shape[1], "has_shares": True}
+            details |= {"shared_expert": x.shared is not None}
         kernel = self._kernel(
             op,
             x,

@@ -12,6 +12,7 @@ state: float32 `[slots, key_heads, group, key_dim, value_dim]`, updated in place
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +22,40 @@ from jaxmm.ops.layout import CHUNK, UNIT_EPS, StateBatch
 from jaxmm.ops.recent import Inputs
 
 
-def causal_conv(inputs: Inputs, taps: Array) -> Array:
-    """SiLU of a depthwise convolution over each request's tokens.
+class ConvWeights(NamedTuple):
+    """Those that make the rule's arguments from a layer's projections."""
 
-    XLA fuses it into one pass, so it has no kernel.
+    taps: Array  # [key_heads, taps, channels], the oldest input's first
+    rates: Array  # float32[key_heads, 2, group]: the log of the decay's rate, then its bias
+
+
+def delta_arguments(inputs: Inputs, raw_gates: Array, weights: ConvWeights) -> tuple[Array, Array]:
+    """`qkv`, which is SiLU of a depthwise convolution over each request's tokens, and `gates`.
+
+    `raw_gates` is `[tokens, key_heads, 2, group]`. XLA fuses each result into one pass.
     """
-    total = taps[-1].astype(jnp.float32) * inputs.now
-    for tap in range(len(taps) - 1):
-        total += taps[tap].astype(jnp.float32) * inputs.earlier(len(taps) - 1 - tap)
-    return jax.nn.silu(total).astype(inputs.now.dtype)
+    *earlier_taps, own_tap = jnp.unstack(weights.taps.astype(jnp.float32), axis=1)
+    total = own_tap * inputs.now
+    for number, tap in enumerate(earlier_taps):
+        total += tap * inputs.earlier(len(earlier_taps) - number)
+
+    a, b = jnp.unstack(raw_gates.astype(jnp.float32), axis=2)
+    log_rate, bias = jnp.unstack(weights.rates, axis=1)
+    g = -jnp.exp(log_rate) * jax.nn.softplus(a + bias)
+    return jax.nn.silu(total).astype(inputs.now.dtype), jnp.stack([g, jax.nn.sigmoid(b)], axis=-1)
+
+
+@jax.jit
+def delta_conv(
+    x: Array, raw_gates: Array, pool: Array, weights: ConvWeights, batch: StateBatch
+) -> tuple[Array, Array, Array]:
+    """`delta_arguments` in a step of decodes alone, and the pool with their inputs `x` in it.
+
+    The pool is `[slots, taps - 1, key_heads, channels]`. The results of padding are undefined.
+    """
+    inputs = Inputs.after(pool, x, batch)
+    qkv, gates = delta_arguments(inputs, raw_gates, weights)
+    return qkv, gates, inputs.stored(pool, jnp.diff(batch.query_starts))
 
 
 def _einsum(spec: str, a: Array, b: Array) -> Array:

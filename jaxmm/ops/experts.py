@@ -11,13 +11,38 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmm.ops.handover import Input, plain
-from jaxmm.ops.layout import Routes
+from jaxmm.ops.handover import Fp8Use, Input, Output, plain
+from jaxmm.ops.layout import Routes, Scores
+from jaxmm.ops.product import product
+from jaxmm.ops.rowwise import rms_norm
 from jaxmm.ops.scaled import ScaledWeight, times_rows
 from jaxmm.units import cdiv
 
 _ROWS = 64
 FEW_PAIRS = 16  # for each expert on average; up to here a call has a site of its own
+ROUTER_NORM_ROWS = 8  # at most; more rows repay a launch of their own for the router's product
+
+
+@partial(jax.jit, static_argnames=("eps", "fp8_use"))
+def router_norm(
+    x: Output,
+    residual: Array,
+    weight: Array,
+    router: Array,
+    shared_gate: Array | None,
+    live: Array,
+    *,
+    eps: float,
+    fp8_use: Fp8Use = "",
+) -> tuple[Input, Array, Scores]:
+    """The results of `rms_norm`, and the first one's scores for the experts.
+
+    `router` is `[experts, width]`, and `shared_gate` is `[1, width]`.
+    """
+    normed, summed = rms_norm(x, residual, weight, live, eps=eps, fp8_use=fp8_use)
+    times = partial(product, plain(normed), dtype=jnp.float32)
+    shared_share = None if shared_gate is None else jax.nn.sigmoid(times(shared_gate))
+    return normed, summed, Scores(times(router), shared_share)
 
 
 @partial(jax.jit, static_argnames=("chosen", "normalised"))

@@ -26,6 +26,8 @@ class Terms:
     dtype: Any = field(metadata={"static": True})  # of the sum
     values: Any  # [rows, terms, width], in that type or in float32
     shares: Any = None  # float32[rows, terms], by which they are multiplied
+    shared: Any = None  # [rows, width]: one more term, from the expert that all tokens share
+    shared_share: Any = None  # float32[rows, 1]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,4 +83,7 @@ def plain(x: Array | Fp8Rows | Terms) -> Array:
     values = x.values.astype(jnp.float32)
     if x.shares is not None:
         values *= x.shares[:, :, None]
-    return values.sum(axis=1).astype(x.dtype)
+    total = values.sum(axis=1)
+    if x.shared is not None:
+        total += x.shared_share * x.shared
+    return total.astype(x.dtype)

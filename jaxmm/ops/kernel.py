@@ -46,7 +46,7 @@ class Site(NamedTuple):
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
     qk_norm: bool = False  # in the rotary KV write
-    outputs: int = 0  # of a product's or an expert's matrix, or the delta rule's value size
+    outputs: int = 0  # of a matrix, or the delta rule's value size, or its convolution's taps
     residual: bool = True  # whether a norm adds one first
     rotary_half: int = 0  # how many pairs of a head's elements rotate; 0 means all
     weight_dtype: str = ""  # of a weight, or of GELU's bias; empty means `dtype`
@@ -64,6 +64,7 @@ class Site(NamedTuple):
     as_terms: bool = False  # whether a product leaves the sum of its runs to the next norm
     terms: int = 0  # the most in which a norm's input comes; 0 if it comes summed
     has_shares: bool = False  # whether those are experts' results
+    shared_expert: bool = False  # whether a norm adds its result too, or a router gives its share
 
     @property
     def scope(self) -> str:

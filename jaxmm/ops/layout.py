@@ -67,6 +67,13 @@ def indices(batch: PagedBatch, tokens: int) -> jax.Array:
     return jnp.arange(tokens) - first_tokens[owners(batch.query_starts, tokens)]
 
 
+class Scores(NamedTuple):
+    """What a router makes of each token."""
+
+    logits: jax.Array  # float32[tokens, experts]
+    shared_share: jax.Array | None  # float32[tokens, 1], if there is an expert that all share
+
+
 class Routes(NamedTuple):
     """The (token, expert) pairs of a step. A token's i-th choice is pair `token * chosen + i`."""
 

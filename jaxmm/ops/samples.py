@@ -5,6 +5,7 @@ They are as hostile as the contracts allow: pages are shuffled, and all unused m
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm.ops import fp8
+from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import Fp8Rows, Terms
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
@@ -21,7 +23,6 @@ from jaxmm.ops.scaled import ScaledWeight, part_types
 from jaxmm.params import MAX_BIASES, MAX_TOP_LOGPROBS
 from jaxmm.units import PAGE, cdiv
 
-_POOL_AXES = 5  # of KV pages and of recurrent states, and of no other result
 _BASE = 64
 _DIGITS = _BASE ** np.arange(4, dtype=np.int32)
 _KV_SCALES: Any = np.array([0.7371, 1.9173], np.float32)  # round ones would make ties
@@ -58,13 +59,15 @@ class Sample(NamedTuple):
         so that any other index is far from it.
         """
         parts = []
-        for leaf in jax.tree.leaves(result):
+        leaves = jax.tree.leaves(result)
+        for leaf in leaves:
             if leaf.ndim == 1 and jnp.issubdtype(leaf.dtype, jnp.integer):
                 parts.append(1 + leaf[:, None] // _DIGITS % _BASE)
                 continue
             values = fp8.widen(leaf) if leaf.dtype == np.uint8 else leaf
             values = values[:, None] if values.ndim == 1 else values  # the scales of `Fp8Rows`
-            parts.append(values if values.ndim == _POOL_AXES else values[self.rows])
+            is_pool = self.in_place is not None and leaf is leaves[-1]
+            parts.append(values if is_pool else values[self.rows])
         return parts
 
 
@@ -136,7 +139,11 @@ def _terms(site: Site, rows: int, live: int, runs: int) -> Terms:
     if site.has_shares:
         shares = np.random.default_rng(0).uniform(0, 1, (rows, site.terms)).astype(np.float32)
         shares[live:] = np.nan
-        return Terms(dtype, _normal(site, 0, rows, site.terms, site.width, live=live), shares)
+        terms = Terms(dtype, _normal(site, 0, rows, site.terms, site.width, live=live), shares)
+        if not site.shared_expert:
+            return terms
+        shared = _normal(site, 4, rows, site.width, live=live)
+        return replace(terms, shared=shared, shared_share=1 - shares[:, :1])
     own = site._replace(dtype="float32") if runs > 1 else site
     return Terms(dtype, _normal(own, 0, rows, runs, site.width, live=live))
 
@@ -163,6 +170,16 @@ def rowwise(site: Site, rows: int, live: int, residual: bool = True, runs: int =
     }
     args, options = calls[site.op]
     return Sample((*args, _ints([live])), options, slice(live))
+
+
+def router_norm(site: Site, rows: int, live: int, runs: int = 3) -> Sample:
+    """A call of `router_norm`, whose logits are about 1 in size."""
+    norm = rowwise(site._replace(op="rms_norm"), rows, live, runs=runs)
+    routers = _normal(site, 4, site.outputs + 1, site.width)
+    routers *= np.array(site.width**-0.5, routers.dtype)
+    shared_gate = routers[-1:] if site.shared_expert else None
+    *inputs, live_rows = norm.args
+    return norm._replace(args=(*inputs, routers[:-1], shared_gate, live_rows))
 
 
 def rotary(site: Site, tokens: int, live: int, half: int = 0, qk_norm: bool = False) -> Sample:
@@ -307,6 +324,21 @@ def recurrent(
         return Sample(args, {}, slice(decodes), in_place=2)
     state[slots[fresh]] = np.nan
     return Sample((qkv, gates, state, batch), {}, slice(decodes, live), in_place=2)
+
+
+def convolved(site: Site, decodes: int, requests: int) -> Sample:
+    """A call of `delta_conv`."""
+    x = _normal(site, 0, requests, site.heads, site.width, live=decodes)
+    raw_gates = _normal(site, 1, requests, site.heads, 2, site.group, live=decodes)
+    pool = _normal(site, 2, requests + 1, site.outputs - 1, site.heads, site.width)
+    taps: Any = _normal(site, 3, site.heads, site.outputs, site.width)
+    rates: Any = _normal(site._replace(dtype="float32"), 4, site.heads, 2, site.group)
+    slots = np.random.default_rng(0).permutation(requests + 1)[:requests]
+    slots[decodes:] = slots[0]  # padding names a slot that is in use
+    starts = np.minimum(np.arange(requests + 1), decodes)
+    batch = StateBatch(_ints(starts), _ints(slots), _ints([0] * requests), _ints([decodes]))
+    args = x, raw_gates, pool, ConvWeights(taps, rates), batch
+    return Sample(args, {}, slice(decodes), in_place=2)
 
 
 def drafted(site: Site, counts: Sequence[int], requests: int, tokens: int) -> Sample:

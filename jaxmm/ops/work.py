@@ -33,9 +33,10 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
         case "rotary_kv_write":
             return Work(rows * (2 * (site.group + 1) * row_bytes + _kv_bytes(site)))
         case "rms_norm" | "layer_norm":
-            inputs = site.terms if site.has_shares else 1
-            plain_rows = inputs + (2 if site.residual else 0)
-            return Work(rows * (plain_rows * row_bytes + _result_bytes(site, row_bytes)))
+            return Work(rows * _norm_bytes(site, row_bytes))
+        case "router_norm":
+            each = _norm_bytes(site, row_bytes) + site.outputs * _FLOAT32_BYTES
+            return Work(_matrix_bytes(site) + rows * each)
         case "gelu":
             return Work(2 * rows * row_bytes)
         case "gated_silu":
@@ -48,6 +49,8 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
             return Work(moved, 2 * rows * site.width * site.outputs)
         case "grouped_product":
             return _grouped_product(site, item_bytes, pairs=rows)
+        case "delta_conv":  # it reads and writes as many rows as it has taps
+            return Work((2 * rows + 1) * site.outputs * row_bytes)
         case "delta_prefill":
             tokens = load.tokens - len(load.decodes)
             return _delta_rule(site, item_bytes, len(load.chunks), tokens, in_chunks=True)
@@ -69,6 +72,7 @@ def stored_bytes(site: Site, rows: float, load: Load) -> float:
         "prefill_attention": kv_bytes * sum(length for _, length in load.chunks),
         "decode_attention": kv_bytes * sum(load.decodes),
         "scaled_product": _matrix_bytes(site),
+        "router_norm": _matrix_bytes(site),
         "grouped_product": experts_in_use(site.heads, rows) * _matrix_bytes(site),
         "delta_prefill": state_bytes * len(load.chunks),
         "delta_decode": state_bytes * len(load.decodes),
@@ -78,6 +82,12 @@ def stored_bytes(site: Site, rows: float, load: Load) -> float:
 def experts_in_use(experts: int, pairs: float) -> float:
     """How many get a pair, if each pair goes to any expert alike."""
     return experts * (1 - (1 - 1 / experts) ** pairs)
+
+
+def _norm_bytes(site: Site, row_bytes: int) -> int:
+    """Of one row."""
+    inputs = site.terms + site.shared_expert if site.has_shares else 1
+    return (inputs + (2 if site.residual else 0)) * row_bytes + _result_bytes(site, row_bytes)
 
 
 def _result_bytes(site: Site, row_bytes: int) -> int:

@@ -70,10 +70,10 @@ def _trace(blueprint: Blueprint) -> list[Site]:
     }
     # Experts and quantised matrices have one site for few tokens, and another for many.
     has_two = blueprint.model.decoder.spec.has_experts or blueprint.weight_kinds
-    token_counts = (1, _MANY_TOKENS) if has_two else (PAGE,)
+    token_counts = (PAGE, _MANY_TOKENS) if has_two else (PAGE,)
     speculation = blueprint.speculation
     buckets = Buckets(
-        decodes=(),
+        decodes=(TextBucket(1, 1, decode_only=True),),
         mixed=tuple(TextBucket(count, 1, decode_only=False) for count in token_counts),
         samples=(1,),
         encoders=smallest,

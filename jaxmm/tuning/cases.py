@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 
 from jaxmm.ops import samples
+from jaxmm.ops.experts import ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import Sample
@@ -64,8 +65,8 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
                 return [Case(site, samples.scaled, (4096, 4093))]
             # The rows set the height of a tile, and whether the inputs are cut into runs.
             timed = [Case(site, samples.scaled, (rows, rows)) for rows in (1, 64)]
-            sizes = 32, 128, 192, FEW_ROWS
-            others = [Case(site, samples.scaled, (n, n - 3), timed=False) for n in sizes]
+            heights = 32, 128, 192, FEW_ROWS
+            others = [Case(site, samples.scaled, (n, n - 3), timed=False) for n in heights]
             return timed + others
         case "grouped_product":
             # The pairs for each expert set the height of a tile: 16 and 32 rows, or 128 and 64.
@@ -86,6 +87,13 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
                 Case(site, samples.rowwise, (rows, rows - 3, True, runs), timed=runs > 1)
                 for runs in (MOST_RUNS - 1, 1)
             ]
+        case "router_norm":
+            runs = (MOST_RUNS - 1, 1) if site.terms else (1,)
+            sizes = ROUTER_NORM_ROWS, ROUTER_NORM_ROWS - 3
+            return [Case(site, samples.router_norm, (*sizes, n), timed=n == runs[0]) for n in runs]
+        case "delta_conv":
+            count = 3 if tiny else 64
+            return [Case(site, samples.convolved, (count - 1, count))]
         case "delta_prefill":
             lengths = (70, 5) if tiny else (1900, 1200, 900)
             return [Case(site, samples.recurrent, (2, lengths, 8, 96 if tiny else 4096))]
@@ -127,6 +135,10 @@ def case_like(call: SiteCall) -> Case:
             recipe = samples.routed, (rows, rows)
         case "route":
             recipe = samples.routing, (rows, rows)
+        case "router_norm":
+            recipe = samples.router_norm, (rows, rows)
+        case "delta_conv":
+            recipe = samples.convolved, (requests, requests)
         case "delta_prefill":
             recipe = samples.recurrent, (0, (share,) * requests, requests, rows)
         case "delta_decode":

@@ -26,6 +26,21 @@ SPARSE = {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+# And of Qwen3.5-35B-A3B.
+HYBRID = {
+    "hidden_size": 2048,
+    "head_dim": 256,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 40,
+    "layer_types": 10 * [*3 * ["linear_attention"], "full_attention"],
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
 
 
 def write_config(folder, model_type, sizes):
@@ -80,6 +95,15 @@ def test_quantised_weights_spare_a_lone_decode_most_of_its_bytes(tmp_path, kind,
     print(kind, step["bytes"], step["modelled_seconds"])
     assert least < step["bytes"] / needed_bytes(DENSE, 1) <= most
     assert step["launches"] <= 470
+
+
+@needs_gpu_compiler
+@pytest.mark.slow
+def test_a_lone_decode_of_a_hybrid_model_with_experts_takes_few_launches(tmp_path):
+    write_config(tmp_path, "qwen3_5_moe", HYBRID)
+    (step,) = json.loads(jaxmm("bench", "step", tmp_path, "--decode=1", "--json").stdout)["steps"]
+    assert step["launches"] <= 620
+    assert step["bytes"] <= 1.05 * step["needed_bytes"]
 
 
 @needs_gpu_compiler

@@ -57,7 +57,7 @@ def check(backend, card, site, sample, **options):
         Site("rms_norm", "bfloat16", 3584),
         Site("rms_norm", "bfloat16", 128, heads=5, residual=False),
         Site("rms_norm", "bfloat16", 1152, terms=MOST_RUNS),
-        Site("rms_norm", "bfloat16", 576, terms=3, has_shares=True),
+        Site("rms_norm", "bfloat16", 576, terms=3, has_shares=True, shared_expert=True),
         Site("layer_norm", "bfloat16", 1152),
         Site("layer_norm", "float32", 576, residual=False),
     ],
@@ -219,6 +219,18 @@ def test_rounding_to_fp8(card, site):
 def test_delta_rule(card, op, dtype):
     site = Site(op, dtype, 128, 1, 2, outputs=128)
     check("triton", card, site, samples.recurrent(site, 2, [150, 1, 70], requests=6, tokens=256))
+
+
+@every_card
+def test_the_convolution_of_decodes(card):
+    site = Site("delta_conv", "bfloat16", 640, 2, 3, outputs=4)
+    check("triton", card, site, samples.convolved(site, 3, requests=4))
+
+
+@every_card
+def test_a_norm_scores_the_experts(card):
+    site = Site("router_norm", "bfloat16", 1152, outputs=7, terms=MOST_RUNS, shared_expert=True)
+    check("triton", card, site, samples.router_norm(site, 4, 3))
 
 
 @every_card

@@ -130,6 +130,12 @@ def scaled_product(x, weight, live, dtype):
     return product(x, weight)
 
 
+def router_norm(x, residual, weight, router, shared_gate, live, eps):
+    normed, summed = rms_norm(x, residual, weight, live, eps)
+    share = None if shared_gate is None else 1 / (1 + np.exp(-normed @ shared_gate.T))
+    return normed, summed, (normed @ router.T, share)
+
+
 def route(logits, live, chosen, normalised):
     scores = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     best = np.argsort(-logits, kind="stable")[:, :chosen]
@@ -148,6 +154,17 @@ def grouped_product(x, weights, routes, gated=False):
     for matrix, pairs in zip(weights, np.split(routes.order, routes.ends), strict=False):
         out[pairs] = x[pairs * len(x) // len(out)] @ matrix.T
     return out
+
+
+def delta_conv(x, raw_gates, pool, weights, batch):
+    qkv, pool = np.zeros_like(x), pool.copy()
+    for request, slot in enumerate(batch.slots[: batch.num_decodes[0]]):
+        window = np.concatenate([pool[slot], x[request, None]])
+        total = np.einsum("thc,htc->hc", window, weights.taps)
+        qkv[request] = total / (1 + np.exp(-total))
+        pool[slot] = window[1:]
+    g = -np.exp(weights.rates[:, 0]) * np.log1p(np.exp(raw_gates[:, :, 0] + weights.rates[:, 1]))
+    return qkv, np.stack([g, 1 / (1 + np.exp(-raw_gates[:, :, 1]))], axis=-1), pool
 
 
 def _delta_rule(qkv, gates, state, batch, requests):

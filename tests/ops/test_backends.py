@@ -48,7 +48,10 @@ def exactly(argument):
         return float64.fp8(argument.codes) * argument.scales[:, None]
     if isinstance(argument, Terms):
         shares = 1 if argument.shares is None else argument.shares[:, :, None]
-        return (argument.values.astype(np.float64) * shares).sum(axis=1)
+        total = (argument.values.astype(np.float64) * shares).sum(axis=1)
+        if argument.shared is None:
+            return total
+        return total + argument.shared.astype(np.float64) * argument.shared_share
     if isinstance(argument, Fp8Pages):
         return float64.fp8(argument.codes) * argument.scales[:, None, None, None]
     return jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), argument)
@@ -59,8 +62,8 @@ def check(backend, site, sample):
     exact = map(exactly, sample.args)
     expected = getattr(float64, site.op)(*exact, **sample.options)
     types = {site.result_dtype or site.dtype}
-    if site.op.startswith("delta"):
-        types.add("float32")  # the state
+    if site.op.startswith(("delta", "router_norm")):
+        types.add("float32")  # the state, the gates or the scores
     if site.op == "route":
         types.add("int32")
     assert {leaf.dtype.name for leaf in jax.tree.leaves(result)} == types
@@ -212,12 +215,22 @@ def test_grouped_product(backend, dtype, width, outputs, group, rows, live, in_u
     [
         ((128, 1, 3, 128), 2, [150, 64, 1, 70], 300),
         ((32, 2, 1, 64), 3, [9], 16),
+        ((16, 1, 1, 16), 1, [62, 65, 128], 256),  # whole chunks in every place of their pool
         ((32, 1, 1, 32), 0, [], 8),
     ],
 )
 def test_delta_rule_in_a_ragged_batch(backend, dtype, op, sizes, decodes, chunks, tokens):
     site = Site(op, dtype, *sizes[:3], outputs=sizes[3])
     check(backend, site, samples.recurrent(site, decodes, chunks, requests=8, tokens=tokens))
+
+
+@rowwise_backends
+@pytest.mark.parametrize(
+    ("channels", "heads", "group", "taps", "decodes"), [(640, 2, 3, 4, 5), (48, 1, 1, 3, 0)]
+)
+def test_the_convolution_of_decodes(backend, dtype, channels, heads, group, taps, decodes):
+    site = Site("delta_conv", dtype, channels, heads, group, outputs=taps)
+    check(backend, site, samples.convolved(site, decodes, requests=8))
 
 
 @rowwise_backends

@@ -50,9 +50,25 @@ def test_a_norm_adds_a_products_runs(backend, dtype, runs):
 
 
 @rowwise_backends
-def test_a_norm_adds_experts_by_their_shares(backend, dtype):
-    site = Site("rms_norm", dtype, 576, terms=10, has_shares=True)
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_norm_adds_experts_by_their_shares(backend, dtype, shared):
+    site = Site("rms_norm", dtype, 576, terms=10, has_shares=True, shared_expert=shared)
     check(backend, site, samples.rowwise(site, 21, 13))
+
+
+@rowwise_backends
+@pytest.mark.parametrize(("experts", "terms", "shared"), [(7, 0, False), (16, MOST_RUNS, True)])
+def test_a_norm_scores_the_experts(backend, dtype, experts, terms, shared):
+    site = Site("router_norm", dtype, 576, outputs=experts, terms=terms, shared_expert=shared)
+    check(backend, site, samples.router_norm(site, 8, 5))
+
+
+@both_backends
+def test_a_norm_that_scores_the_experts_rounds_to_fp8_too(backend):
+    site = Site("router_norm", "float16", 96, outputs=4, shared_expert=True, fp8_result="also")
+    sample = samples.router_norm(site, 8, 5)
+    norm = site._replace(op="rms_norm")
+    check_rounded(norm, samples.rowwise(norm, 8, 5), run(backend, site, sample))
 
 
 @both_backends

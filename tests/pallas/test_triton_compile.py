@@ -20,6 +20,7 @@ from jaxmm import compat
 from jaxmm.cache import find_ptxas
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
+from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import MOST_RUNS, Terms
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
@@ -37,7 +38,7 @@ attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
 
 TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # b300 is as b200
 TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
-FUSIONS = "gated", "fp8_result", "terms", "has_shares"
+FUSIONS = "gated", "fp8_result", "terms", "has_shares", "shared_expert"
 
 
 class Build(NamedTuple):
@@ -106,10 +107,17 @@ def arguments(
     normed = x
     if site.has_shares:
         shares = array(TOKENS, site.terms, dtype="float32")
-        normed = Terms(x.dtype, array(TOKENS, site.terms, width), shares)
+        shared = (x, array(TOKENS, 1, dtype="float32")) if site.shared_expert else ()
+        normed = Terms(x.dtype, array(TOKENS, site.terms, width), shares, *shared)
     elif site.terms:
         normed = Terms(x.dtype, array(TOKENS, 4, width, dtype="float32"))
+    routers = array(site.outputs, width), array(1, width) if site.shared_expert else None
+    conv = ConvWeights(array(heads, site.outputs, width), array(heads, 2, group, dtype="float32"))
+    recent = array(REQUESTS, max(site.outputs - 1, 0), heads, width)
+    projected = array(REQUESTS, heads, width), array(REQUESTS, heads, 2, group)
     return {
+        "router_norm": ((normed, added, vector, *routers, ints(1)), eps | fp8_use),
+        "delta_conv": ((*projected, recent, conv, states), {}),
         "sample": ((logits, ints(REQUESTS, len(SAMPLING)), history, banned), {}),
         "grouped_product": (experts, {"gated": site.gated}),
         "route": ((array(routed, width, dtype="float32"), ints(1)), choosing),
@@ -213,7 +221,7 @@ ROWWISE = [
     case("gated_silu", 12_288, fp8_result="only"),
     case("gated_silu", 29_568, fp8_result="only"),
     case("rms_norm", 4096, terms=MOST_RUNS, fp8_result="only"),
-    case("rms_norm", 2048, terms=8, has_shares=True, fp8_result="also"),
+    case("rms_norm", 2048, terms=8, has_shares=True, shared_expert=True, fp8_result="also"),
     case("rms_norm", 576),
     case("rms_norm", 3584),
     case("rms_norm", 8192),
@@ -230,9 +238,12 @@ LARGE_MODELS = [
     case("grouped_product", 2048, 128, 8, outputs=1536, gated=True),
     case("grouped_product", 256, 256, 1, outputs=2048),
     case("grouped_product", 2048, 128, 8, outputs=1536, gated=True, few_rows=True),
+    case("router_norm", 2048, outputs=128),
+    case("router_norm", 4096, outputs=512, terms=MOST_RUNS, shared_expert=True, fp8_result="also"),
     case("route", 128, 1, 8, rows=8),
     case("route", 512, 1, 10),
     case("sample", 151_936),
+    case("delta_conv", 640, 16, 3, outputs=4),
     case("delta_prefill", 128, 16, 3, outputs=128),
     case("delta_decode", 128, 16, 3, outputs=128),
     case("delta_verify", 128, 16, 3, outputs=128),
@@ -297,6 +308,13 @@ def test_default_tiles_on_other_cards(card, site):
 def test_the_most_drafts_fit_beside_the_widest_heads(card):
     site = Site("decode_attention", "bfloat16", 256, 2, 16 * (1 + MOST_DRAFTS), drafts=MOST_DRAFTS)
     check_fits(site, card, choices(site, card)[0])
+
+
+def test_two_blocks_of_the_delta_rules_scan_share_an_sm():
+    """Its blocks wait on each product, so a second one fills the gaps."""
+    site = Site("delta_prefill", "bfloat16", 128, 16, 3, outputs=128)
+    _, scan, _ = build(site, "h100")
+    assert 2 * scan.shared_bytes <= CARDS["h100"].chip.shared_memory_bytes
 
 
 def test_float32_attention_fits_the_smallest_card_without_tf32():
@@ -399,12 +417,12 @@ def test_every_float32_candidate_fits(card, site, variant):
 def print_table(cards=("a100-80gb", "l4", "h100", "b200")):
     print("| Kernel |", *(f"sm_{CARDS[card].chip.capability} |" for card in cards))
     print("|---" * (len(cards) + 1) + "|")
-    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 6, 9, 13)] + LARGE_MODELS:
+    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 10, 13, 17)] + LARGE_MODELS:
         (site, variant), cells = row.values, []
         for card in cards:
             tiles, kernel = (
                 choices(site, card)[0].tiles,
-                build(site, card, **variant)[-(site.op == "delta_prefill")],
+                build(site, card, **variant)[site.op == "delta_prefill"],
             )
             shape = "/".join(str(size) for size in tiles if size)
             cells.append(f"{shape}, {kernel.registers}, {cdiv(kernel.shared_bytes, 1024)} |")

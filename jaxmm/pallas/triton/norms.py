@@ -24,33 +24,67 @@ from jaxmm.units import cdiv
 
 @triton.jit
 def _sum_of_terms(
-    values_ptr: tl.tensor,
-    shares_ptr: tl.tensor,  # or None
-    count: tl.tensor,
+    pointers: tl.tuple,  # to the arrays of `inputs`
     rows: tl.tensor,
     is_real: tl.tensor,
     MOST: tl.constexpr,
     WIDTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """The loop is unrolled, so that the terms' loads do not wait for each other."""
-    columns = tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros([rows.shape[0], COLUMNS], tl.float32)
+    count = tl.load(pointers[1])
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    total = tl.zeros([rows.shape[0], columns.shape[1]], tl.float32)
     for number in tl.static_range(MOST):
         at = rows * count + number
         inside = is_real & (columns < tl.where(number < count, WIDTH, 0))
-        term = tl.load(values_ptr + at * WIDTH + columns, inside, other=0.0).to(tl.float32)
-        if shares_ptr is not None:
-            term *= tl.load(shares_ptr + at, is_real, other=0.0)
+        term = tl.load(pointers[0] + at * WIDTH + columns, inside, other=0.0).to(tl.float32)
+        if pointers[2] is not None:
+            term *= tl.load(pointers[2] + at, is_real, other=0.0)
         total += term
+    if pointers[3] is not None:
+        shared = tl.load(pointers[3] + rows * WIDTH + columns, is_real & (columns < WIDTH), 0.0)
+        total += shared.to(tl.float32) * tl.load(pointers[4] + rows, is_real, other=0.0)
     return total
 
 
 @triton.jit
+def load_input(
+    pointers: tl.tuple,  # to the arrays of `inputs`
+    residual_ptr: tl.tensor,  # or None
+    rows: tl.tensor,  # int64[ROWS, 1]
+    is_real: tl.tensor,  # of each row
+    MOST_TERMS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Whole rows of `x + residual` in the model's type, with zeros past the width."""
+    columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    inside = is_real & (columns < WIDTH)
+    if MOST_TERMS == 0:
+        x = tl.load(pointers[0] + rows * WIDTH + columns, inside, other=0.0)
+    else:
+        x = _sum_of_terms(pointers, rows, is_real, MOST_TERMS, WIDTH)
+    if residual_ptr is not None:
+        residual = tl.load(residual_ptr + rows * WIDTH + columns, inside, other=0.0)
+        x = (x.to(residual.dtype).to(tl.float32) + residual.to(tl.float32)).to(residual.dtype)
+    return x
+
+
+@triton.jit
+def rms_scaled(
+    x: tl.tensor, weight_ptr: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
+    return x * tl.load(weight_ptr + columns, columns < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
 def _norm(
-    x_ptr: tl.tensor,
-    shares_ptr: tl.tensor,  # None unless x is terms that have them
-    terms_ptr: tl.tensor,  # their count, or None if x is summed
+    x_ptr: tl.tensor,  # these five are from `inputs`
+    count_ptr: tl.tensor,
+    shares_ptr: tl.tensor,
+    shared_ptr: tl.tensor,
+    shared_share_ptr: tl.tensor,
     residual_ptr: tl.tensor,  # or None
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # None for RMSNorm
@@ -64,7 +98,6 @@ def _norm(
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
     first = tl.program_id(0) * ROWS
     live = tl.load(live_ptr) * HEADS
@@ -73,27 +106,34 @@ def _norm(
     rows = first + tl.arange(0, ROWS)[:, None]
     is_real = rows < live
     rows = rows.to(tl.int64)
-    columns = tl.arange(0, COLUMNS)[None, :]
-    inside = is_real & (columns < WIDTH)
-    at = rows * WIDTH + columns
-
-    if terms_ptr is None:
-        x = tl.load(x_ptr + at, inside, other=0.0)
-    else:
-        count = tl.load(terms_ptr)
-        x = _sum_of_terms(x_ptr, shares_ptr, count, rows, is_real, MOST_TERMS, WIDTH, COLUMNS)
-    if residual_ptr is not None:
-        residual = tl.load(residual_ptr + at, inside, other=0.0)
-        x = (x.to(residual.dtype).to(tl.float32) + residual.to(tl.float32)).to(residual.dtype)
-        tl.store(sum_ptr + at, x, inside)
+    x = load_input(
+        (x_ptr, count_ptr, shares_ptr, shared_ptr, shared_share_ptr),
+        residual_ptr, rows, is_real, MOST_TERMS, WIDTH,
+    )  # fmt: skip
+    columns = tl.arange(0, x.shape[1])[None, :]
+    if sum_ptr is not None:
+        tl.store(sum_ptr + rows * WIDTH + columns, x, is_real & (columns < WIDTH))
     x = x.to(tl.float32)
     if bias_ptr is not None:
         x = tl.where(columns < WIDTH, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]
-    x *= tl.load(weight_ptr + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    x = rms_scaled(x, weight_ptr, EPS, WIDTH)
     if bias_ptr is not None:
         x += tl.load(bias_ptr + columns, columns < WIDTH).to(tl.float32)
     fp8_rows.store(x, (out_ptr, codes_ptr, scales_ptr), rows, is_real, WIDTH)
+
+
+def inputs(x: Output) -> list[Array | None]:
+    """The values, then the count of terms and the other arrays of `Terms`, where it has them."""
+    if not isinstance(x, Terms):
+        return [x, None, None, None, None]
+    count = jnp.full(1, x.values.shape[1], jnp.int32)
+    return [x.values, count, x.shares, x.shared, x.shared_share]
+
+
+def most_terms(x: Output) -> int:
+    if not isinstance(x, Terms):
+        return 0
+    return MOST_RUNS if x.shares is None else x.values.shape[1]
 
 
 @partial(jax.jit, static_argnames=("eps", "fp8_use", "launch"))
@@ -110,28 +150,18 @@ def layer_norm(
 ) -> tuple[Input, Array]:
     """LayerNorm, or RMSNorm if `bias` is None: the kernel then does not centre either."""
     heads = math.prod(x.shape[1:-1])
-    width = x.shape[-1]
-    terms: list[Array | None]
-    if isinstance(x, Terms):
-        count = x.values.shape[1]
-        terms = [x.values, x.shares, jnp.full(1, count, jnp.int32)]
-        most_terms = MOST_RUNS if x.shares is None else count
-    else:
-        terms = [x, None, None]
-        most_terms = 0
     sum_type = None if residual is None else like(residual)
     results = call(
         _norm,
         launch,
         (cdiv(len(x) * heads, launch.tiles.rows),),
-        [*terms, residual, weight, bias, live],
+        [*inputs(x), residual, weight, bias, live],
         [sum_type, *fp8_rows.output_types(x.shape, x.dtype, fp8_use, launch.chip)],
         EPS=eps,
-        MOST_TERMS=most_terms,
+        MOST_TERMS=most_terms(x),
         HEADS=heads,
-        WIDTH=width,
+        WIDTH=x.shape[-1],
         ROWS=launch.tiles.rows,
-        COLUMNS=triton.next_power_of_2(width),
     )
     summed, *stored = [plain(x), *results] if residual is None else results
     return fp8_rows.result(stored, x.dtype, fp8_use), summed
