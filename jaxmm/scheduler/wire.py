@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmm.ops.sampling_rows import SAMPLING
+from jaxmm.ops.sampling_rows import COLUMNS, SAMPLING
 from jaxmm.params import MAX_BIASES
 
 FROM_DRAFT_LAYER = 2**30  # among a step's token ids: a draft that the device is to make
@@ -51,7 +51,9 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
 def empty_text(layout: Layout) -> np.ndarray:
     """An upload that is all padding."""
     buffer = np.zeros(layout.size, np.int32)
-    layout.split(buffer)["kv_slots"][:] = -1
+    out = layout.split(buffer)
+    out["kv_slots"][:] = -1
+    out["sampling"][:, COLUMNS["row"]] = -1
     return buffer
 
 
