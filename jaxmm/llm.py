@@ -16,7 +16,8 @@ from typing import Any, Self, overload
 
 from jaxmm.chat.messages import Messages
 from jaxmm.chat.nesting import has_many_values
-from jaxmm.config import DEFAULT_MODEL, Settings
+from jaxmm.common.progress import console, progress
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.engine.startup import start_engine
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import RequestError
@@ -26,9 +27,8 @@ from jaxmm.intake.images import ImageSizer
 from jaxmm.intake.mailbox import Inbox, mailbox
 from jaxmm.intake.vllm_prompts import raw_prompts
 from jaxmm.memory.plan import Plan
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
-from jaxmm.progress import console, progress
 from jaxmm.reply import Reply
 
 _LONG_LIST = 4  # of conversations, from which a terminal shows a bar

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-from jaxmm.config import check_number
 from jaxmm.errors import RequestError
+from jaxmm.options.settings import check_number
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024

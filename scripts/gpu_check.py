@@ -26,7 +26,7 @@ from gpu_parts.sharing import cores
 
 from jaxmm import JaxmmError
 from jaxmm.bench.machine import Machine
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
 from jaxmm.tuning.child import Child
 
 

@@ -50,8 +50,8 @@ def tiny_llm():
 def smolvlm():
     """The published model's name, once it is known to be within reach."""
     from jaxmm import ModelError
-    from jaxmm.config import DEFAULT_MODEL
-    from jaxmm.loading.folder import ModelFolder
+    from jaxmm.model_files.folder import ModelFolder
+    from jaxmm.options.settings import DEFAULT_MODEL
 
     try:
         ModelFolder(DEFAULT_MODEL)

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import jaxmm
 import jaxmm.cli
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
 from jaxmm_serving.app import create_app
 

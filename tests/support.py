@@ -19,9 +19,9 @@ from PIL import Image
 
 from jaxmm import LLM
 from jaxmm.chat.messages import parse_prompt
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.memory.cards import has_cuda_plugin
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 

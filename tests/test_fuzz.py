@@ -19,9 +19,9 @@ from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.picture import Picture
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 from jaxmm.outputs.parser import ReplyParser
 from jaxmm.params import PromptOptions

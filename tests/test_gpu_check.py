@@ -18,12 +18,12 @@ from jaxmm import Reply, TokenLogprob
 from jaxmm.bench import kernels, published
 from jaxmm.bench.lines import timing_line
 from jaxmm.bench.machine import Machine
+from jaxmm.common.units import GIB
 from jaxmm.engine.stats import Stats
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.target import ALLOCATOR_BYTES
 from jaxmm.ops.backends import REFERENCES
 from jaxmm.tuning.trial import Timing
-from jaxmm.units import GIB
 from tests.absent import NOT_ON_THE_GPU_MACHINE, hide_packages
 from tests.standin import Standin
 from tests.standin.build import can_build

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxmm import LLM, SamplingParams
-from jaxmm.units import PAGE, cdiv
+from jaxmm.common.units import PAGE, cdiv
 from tests.support import DATA, TINY, expected_cases, user
 
 GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True)

@@ -8,8 +8,8 @@ import pytest
 
 from jaxmm import SettingsError
 from jaxmm.cli.serve import _devices_of_replicas
-from jaxmm.config import Settings
 from jaxmm.memory import target
+from jaxmm.options.settings import Settings
 from tests.batch.test_batch import FLAGS, assert_whole, line
 from tests.batch.test_documents import fill
 from tests.documents import pdf_of

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from jaxmm import cache, compat
-from jaxmm.cache import find_ptxas, software
-from jaxmm.config import Settings
+from jaxmm import compat
+from jaxmm.common import cache
+from jaxmm.common.cache import find_ptxas, software
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.plan import Limits
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.options.settings import Settings
 from jaxmm.tuning.child import Child
 from tests.fake_tools import fake_tool
 from tests.support import TINY, needs_gpu_compiler

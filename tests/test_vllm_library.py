@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from jaxmm import RawPrompt, RequestError, SamplingParams
-from jaxmm.progress import console
+from jaxmm.common.progress import console
 from tests.support import HOUSE, TINY, expected_cases, noise, start_tight, user
 
 GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)

@@ -10,8 +10,8 @@ from typing import Any
 
 from jaxmm.batch.replacing import replacing
 from jaxmm.batch.table import Cell, Number, Table
+from jaxmm.common.progress import warn
 from jaxmm.errors import SettingsError
-from jaxmm.progress import warn
 
 MOST_ROWS = 2**20 - 1  # of a sheet, under its names
 MOST_COLUMNS = 2**14

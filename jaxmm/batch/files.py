@@ -24,12 +24,12 @@ from jaxmm.batch.inputs import (
     system_turns,
 )
 from jaxmm.batch.listing import files_under, kind_of
+from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import OverloadedError, RequestError, SettingsError
 from jaxmm.intake.images import ImageSizer
 from jaxmm.media.clip import has_video
 from jaxmm.media.document import Pdf, Tiff
 from jaxmm.media.fetch import IMAGE_BYTES
-from jaxmm.units import MIB, format_bytes
 
 _SENT_CLIP_BYTES = 128 * MIB  # to a worker on another machine
 _OPEN_DOCUMENTS = 8

@@ -11,7 +11,7 @@ from jaxmm.batch.cluster import EngineArguments, run_on_ray
 from jaxmm.batch.inputs import Inputs, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
 from jaxmm.batch.weights import weights_of
-from jaxmm.progress import progress, warn
+from jaxmm.common.progress import progress, warn
 
 _PATH_SETTINGS = ("adapter", "chat_template")
 _MOST_PASSES = 3  # over input that keeps changing

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmm.loading.fingerprint import fingerprint
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder
 
 
 def weights_of(model: str, settings: Mapping[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from jaxmm.bench import baselines
 from jaxmm.bench.baselines import Dense
 from jaxmm.bench.machine import Machine
 from jaxmm.bench.published import vllm_seconds
+from jaxmm.common.units import cdiv
 from jaxmm.ops import backends, samples
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip, Load, Site
@@ -18,7 +19,6 @@ from jaxmm.ops.work import stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.trial import Timing, prepare, run_trial
-from jaxmm.units import cdiv
 
 _DTYPE = "bfloat16"
 _ITEM_BYTES = 2

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from tokenizers.pre_tokenizers import Split
 
 if TYPE_CHECKING:
-    from jaxmm.loading.files import Files
+    from jaxmm.model_files.files import Files
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 

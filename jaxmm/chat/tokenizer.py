@@ -15,11 +15,11 @@ from jaxmm.chat.internlm2 import load_internlm2
 from jaxmm.chat.placeholders import Markup, Placeholders
 from jaxmm.chat.plain_marks import PlainMarks
 from jaxmm.chat.template import ChatTemplate
-from jaxmm.config import check_number
 from jaxmm.errors import ModelError, RequestError, first_line
-from jaxmm.loading.folder import ModelFolder, quiet_transformers, read_template
 from jaxmm.media.parts import IMAGE
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder, quiet_transformers, read_template
+from jaxmm.options.settings import check_number
 
 _COUNTED_AT_ONCE = 2**16  # characters
 _MAX_TOKENS_PER_CHARACTER = 4

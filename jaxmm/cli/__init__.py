@@ -15,7 +15,6 @@ from jaxmm.cli.generate import generate
 from jaxmm.cli.profile import profile
 from jaxmm.cli.serve import serve
 from jaxmm.cli.vllm_line import ServeCommand
-from jaxmm.config import flag
 from jaxmm.errors import (
     DeviceFaultError,
     EngineError,
@@ -24,6 +23,7 @@ from jaxmm.errors import (
     PlanError,
     PoolTooLargeError,
 )
+from jaxmm.options.settings import flag
 
 _MAX_RESTARTS = 3
 

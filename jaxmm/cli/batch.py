@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
-from jaxmm.config import DEFAULT_MODEL, Settings, flag
 from jaxmm.errors import SettingsError
+from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
 from jaxmm.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def batch(
 
 
 def _check_paths(source: Path, out: Path, tables: dict[str, Path]) -> None:
-    from jaxmm.progress import console
+    from jaxmm.common.progress import console
 
     if not source.exists():
         raise SettingsError(f"{source} is neither a file nor a folder.")
@@ -191,7 +191,7 @@ def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _summarise(out: Path, results: "Results", outcome: "Outcome") -> None:
-    from jaxmm.progress import console
+    from jaxmm.common.progress import console
 
     answered, failed, cut_off = results.counts
     lines = [

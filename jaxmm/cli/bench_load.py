@@ -12,7 +12,7 @@ from rich import box
 from rich.table import Table
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL
+from jaxmm.options.settings import DEFAULT_MODEL
 
 # The table's rows: each title with its key in a result.
 _RATES = {
@@ -116,7 +116,7 @@ def _measure(
     output_tokens: int | None,
 ) -> dict[str, dict[str, Any]]:
     from jaxmm.bench.workloads import sessions
-    from jaxmm.progress import console
+    from jaxmm.common.progress import console
 
     results = {}
     for name in dict.fromkeys(names or [each for each in WorkloadName if each not in _OF_CLIPS]):

@@ -9,8 +9,8 @@ from rich import box
 from rich.table import Table
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL, Settings
 from jaxmm.errors import SettingsError
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
     from jaxmm.cost.program_cost import Cost
@@ -47,8 +47,8 @@ def step(
     from jaxmm.compat import keep_to_the_cpu
     from jaxmm.cost.rates import rates_of
     from jaxmm.cost.step_cost import StepModel
+    from jaxmm.engine.setup import open_model, set_up_planner
     from jaxmm.memory.cards import find_card
-    from jaxmm.memory.setup import open_model, set_up_planner
     from jaxmm.memory.solver import Solver
     from jaxmm.ops.kernel import Load
 

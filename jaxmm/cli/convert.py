@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from jaxmm.cli.options import ModelArgument, from_json, help_for
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 
 
 def convert(
@@ -20,11 +20,11 @@ def convert(
     hf_overrides: Annotated[str | None, typer.Option(help=help_for("hf_overrides"))] = None,
 ) -> None:
     """Write an Orbax checkpoint that every command takes as MODEL, on any number of devices."""
+    from jaxmm.common.progress import console
     from jaxmm.compat import keep_to_the_cpu
+    from jaxmm.engine.setup import open_model
     from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
     from jaxmm.loading.converted import check_destination, write_converted
-    from jaxmm.memory.setup import open_model
-    from jaxmm.progress import console
 
     keep_to_the_cpu()
     check_destination(out)

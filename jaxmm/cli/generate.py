@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
-from jaxmm.config import DEFAULT_MODEL
+from jaxmm.options.settings import DEFAULT_MODEL
 from jaxmm.params import SamplingParams
 
 
@@ -41,9 +41,9 @@ def generate(
     parts = [_part(kind, source) for kind, sources in media.items() for source in sources or ()]
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
 
+    from jaxmm.common.progress import console
     from jaxmm.llm import LLM
     from jaxmm.memory.report import render
-    from jaxmm.progress import console
 
     with LLM(model, **settings) as llm:
         console.print(render(llm.plan), "")

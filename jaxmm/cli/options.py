@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxmm.config import JSON_SETTINGS, TOKEN_COUNTS, flag, parse_count
 from jaxmm.errors import SettingsError
+from jaxmm.options.settings import JSON_SETTINGS, TOKEN_COUNTS, flag, parse_count
 
 ModelArgument = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 

@@ -11,9 +11,9 @@ import rich
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL, Settings, split_list
 from jaxmm.errors import SettingsError
 from jaxmm.memory.workload import EXAMPLE, RequestShape
+from jaxmm.options.settings import DEFAULT_MODEL, Settings, split_list
 
 if TYPE_CHECKING:
     from jaxmm.profiling.study import Study
@@ -66,7 +66,7 @@ def profile(
     changes = {"": {}, **_precision_changes(precisions)}
 
     from jaxmm.compat import keep_to_the_cpu
-    from jaxmm.memory.setup import open_model, set_up_planner
+    from jaxmm.engine.setup import open_model, set_up_planner
     from jaxmm.profiling import terminal
     from jaxmm.profiling.study import Question, study
 

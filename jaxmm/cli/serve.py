@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.config import DEFAULT_MODEL, Settings, as_flags, split_list
+from jaxmm.common.progress import console, warn
+from jaxmm.common.units import parse_bytes
 from jaxmm.errors import SettingsError
 from jaxmm.memory.host import host_bytes
-from jaxmm.progress import console, warn
-from jaxmm.units import parse_bytes
+from jaxmm.options.settings import DEFAULT_MODEL, Settings, as_flags, split_list
 from jaxmm_serving.replicas.lifeline import end_with_the_front
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 from typer.core import TyperCommand
 
-from jaxmm import vllm_options
-from jaxmm.config import Settings, media_limits
 from jaxmm.errors import SettingsError
+from jaxmm.options import vllm_options
+from jaxmm.options.settings import Settings, media_limits
 
 _SHORT = {
     "-ac": "attention-config",

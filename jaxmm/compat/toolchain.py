@@ -13,7 +13,7 @@ import os
 import stat
 from pathlib import Path
 
-from jaxmm.cache import DiskCache, exposure, find_ptxas, make_folder
+from jaxmm.common.cache import DiskCache, exposure, find_ptxas, make_folder
 
 
 def use_the_wheels_tools() -> None:

@@ -11,6 +11,7 @@ from uuid import uuid4
 import numpy as np
 from PIL import Image
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.cost.program_cost import Cost
 from jaxmm.cost.step_cost import Call, StepModel, calls_of, encoder_calls
 from jaxmm.media.audio import AudioProcessor
@@ -22,7 +23,6 @@ from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.prompt import Prompt, PromptImage
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits, Step
-from jaxmm.units import PAGE, cdiv
 
 _ENCODING = {VISION: "encoding images", VIDEO: "encoding video", AUDIO: "encoding audio"}
 _ACTIVITIES = {

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings, seconds_from
 from jaxmm.engine.engine import Engine
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.self_check import NewSuspects, SelfCheck
+from jaxmm.engine.setup import open_model, planner_for, run_trials, trials_for
 from jaxmm.engine.warmup import start_runner
 from jaxmm.errors import ModelError
 from jaxmm.intake.intake import Intake
@@ -21,9 +21,9 @@ from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
 from jaxmm.media.fetch import Fetcher
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
-from jaxmm.memory.setup import open_model, planner_for, run_trials, trials_for
 from jaxmm.memory.target import find_target
 from jaxmm.models.families import Blueprint
+from jaxmm.options.settings import Settings, seconds_from
 from jaxmm.runtime.runner import Runner
 from jaxmm.tuning.model_trials import ModelTrials
 

@@ -7,6 +7,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from jaxmm.common.progress import console
+from jaxmm.common.units import PAGE, format_bytes
 from jaxmm.engine.self_check import SelfCheck
 from jaxmm.errors import PlanError, PoolTooLargeError, first_line
 from jaxmm.loading.loader import WeightLoader
@@ -14,10 +16,8 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.report import refusal
 from jaxmm.memory.target import ALLOCATOR_BYTES, Target
-from jaxmm.progress import console
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shortage import shortage
-from jaxmm.units import PAGE, format_bytes
 
 logger = logging.getLogger("jaxmm")
 

@@ -2,8 +2,8 @@
 
 import threading
 
+from jaxmm.common.units import format_bytes
 from jaxmm.errors import OverloadedError
-from jaxmm.units import format_bytes
 
 
 class Backlog:

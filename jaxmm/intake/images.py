@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxmm.config import check_number
 from jaxmm.errors import RequestError
 from jaxmm.intake.drafts import Decoded, MediaDraft, Run, digest_of, patch_bytes
 from jaxmm.media.document import Page
 from jaxmm.media.parts import ImagePart
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
+from jaxmm.options.settings import check_number
 from jaxmm.scheduler.prompt import PromptImage
 
 

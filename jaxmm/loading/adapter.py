@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxmm.errors import ModelError
-from jaxmm.loading.folder import ADAPTER_CONFIG, ModelFolder
 from jaxmm.loading.stored import FLOAT_TYPES, Stored, stored_tensors
+from jaxmm.model_files.folder import ADAPTER_CONFIG, ModelFolder
 
 logger = logging.getLogger("jaxmm")
 

@@ -20,9 +20,9 @@ from jaxmm.loading.adapter import merge_adapter
 from jaxmm.loading.coded import Coded, device_parts, joined, widened
 from jaxmm.loading.converted import read_converted
 from jaxmm.loading.dummy import dummy_matrix, dummy_part, dummy_tensor, is_large_matrix
-from jaxmm.loading.folder import ADAPTER_CONFIG, MANIFEST
 from jaxmm.loading.rounding import quantise
 from jaxmm.loading.stored import FLOAT_TYPES, QUANTISED, Stored, stored_tensors, unify_experts
+from jaxmm.model_files.folder import ADAPTER_CONFIG, MANIFEST
 from jaxmm.models.families import Blueprint
 from jaxmm.models.schemes.precision import converted_as
 from jaxmm.models.weights import Tensor, Weight

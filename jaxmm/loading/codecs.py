@@ -9,12 +9,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import ModelError
 from jaxmm.loading.coded import Coded
 from jaxmm.loading.stored import FLOAT_TYPES, Stored
 from jaxmm.models.schemes.scheme import Encoding
 from jaxmm.ops.scaled import INT4_MIDDLE
-from jaxmm.units import cdiv
 
 _FP8 = ("F8_E4M3",)
 _WORDS = ("I32",)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import ModelError
 from jaxmm.models.splits import padded_to
 from jaxmm.models.weights import MatrixType
 from jaxmm.ops.kernel import WeightFormat
 from jaxmm.ops.scaled import E2M1_VALUES, RUN
-from jaxmm.units import cdiv
 
 _BY_ROW = ("codes", "scales", "zeros", "gains")
 

@@ -21,11 +21,11 @@ from uuid import uuid4
 
 import numpy as np
 
+from jaxmm.common.progress import progress
+from jaxmm.common.units import GIB
 from jaxmm.errors import ModelError, SettingsError, first_line
-from jaxmm.loading.folder import MANIFEST
+from jaxmm.model_files.folder import MANIFEST
 from jaxmm.models.families import Blueprint
-from jaxmm.progress import progress
-from jaxmm.units import GIB
 
 FORMAT_VERSION = 2
 _READABLE_VERSIONS = (1, 2)

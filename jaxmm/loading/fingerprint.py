@@ -4,9 +4,9 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
 from jaxmm.errors import ModelError
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder
 
 
 def fingerprint(folder: ModelFolder) -> str | None:

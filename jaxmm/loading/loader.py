@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmm.common.progress import progress
 from jaxmm.models.families import Blueprint
-from jaxmm.progress import progress
 from jaxmm.runtime.sharding import place
 
 _POLL_SECONDS = 0.1

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmm.common.units import cdiv
 from jaxmm.loading.coded import Coded, device_parts, joined
 from jaxmm.models.splits import padded_to
 from jaxmm.models.weights import MatrixType
 from jaxmm.ops import fp8
 from jaxmm.ops.kernel import WeightFormat
-from jaxmm.units import cdiv
 
 _ELEMENTS_AT_ONCE = 2**18  # so that the float32 copies stay in the processor's cache
 

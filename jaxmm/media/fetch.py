@@ -18,9 +18,9 @@ from urllib.parse import unquote, urlsplit
 
 import httpx
 
+from jaxmm.common.units import GIB, MIB, format_bytes
 from jaxmm.errors import RequestError
 from jaxmm.media.parts import IMAGE, MediaPart, has_frames, naming, sources_of
-from jaxmm.units import GIB, MIB, format_bytes
 
 SECONDS = 20  # for all of a request's images
 IMAGE_BYTES = 64 * MIB

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import Child, shortage_as_overload
 from jaxmm.media import decoder
@@ -15,7 +16,6 @@ from jaxmm.media.decoders import ABANDONED, Decoders
 from jaxmm.media.lazy import LazyImage, file_bytes, is_lazy
 from jaxmm.media.rgb import to_rgb
 from jaxmm.media.sources import bytes_or_path, unreadable
-from jaxmm.units import cdiv
 
 MAX_ASPECT_RATIO = 200
 # A decoder's limits. The times are CPU time.

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from PIL import Image
 
-from jaxmm.config import check_number
 from jaxmm.errors import RequestError
+from jaxmm.options.settings import check_number
 
 VISION = "vision"  # the name of the encoder of images
 _MAX_PART_EMBEDDINGS = 16_384  # qwen-vl-utils' default

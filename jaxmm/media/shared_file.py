@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from jaxmm.common.units import GIB, format_bytes
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import Child
 from jaxmm.isolation.server import ask_parent
@@ -17,7 +18,6 @@ from jaxmm.isolation.turns import long_job, pause
 from jaxmm.media.decoders import ABANDONED, Decoders
 from jaxmm.media.parts import FILE, NOUNS
 from jaxmm.media.sources import bytes_or_path, unreadable
-from jaxmm.units import GIB, format_bytes
 
 MAX_BYTES = 16 * GIB
 # A decoder's limits, in CPU time.

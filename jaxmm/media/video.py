@@ -6,12 +6,12 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.media.clip import Footage
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION, Crop, CropSizes, ImageLayout, ImageProcessor
 from jaxmm.media.video_settings import MAX_FRAMES, VideoSettings
-from jaxmm.units import cdiv
 
 _MAX_CROP_EMBEDDINGS = 2048  # which holds a frame of 1920x1080, at Qwen3's 32 pixels an embedding
 _THINNED_CROP_EMBEDDINGS = 128  # Qwen's own least. Below it, frames are dropped and not shrunk.

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from jaxmm.config import flag
+from jaxmm.common.units import MIB, PAGE, cdiv, format_bytes
 from jaxmm.memory.solver import CPU_ROOM_BYTES, Fit, Solver, forecast_fits
 from jaxmm.memory.target import round_up
-from jaxmm.units import MIB, PAGE, cdiv, format_bytes
+from jaxmm.options.settings import flag
 
 _MARGIN = 1.02  # the final programs may need a little more than the probes
 _SMALL_STEP_TOKENS = 512

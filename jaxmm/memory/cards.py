@@ -9,10 +9,10 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from jaxmm import compat
+from jaxmm.common.units import MIB, parse_bytes
 from jaxmm.errors import PlanError, SettingsError
 from jaxmm.ops.calls import AXIS
 from jaxmm.ops.kernel import Chip
-from jaxmm.units import MIB, parse_bytes
 
 logger = logging.getLogger("jaxmm")
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from jaxmm.config import Settings
+from jaxmm.common.units import GIB, PAGE, cdiv
 from jaxmm.errors import PlanError, RequestError, SettingsError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION, ImageSizing
@@ -15,6 +15,7 @@ from jaxmm.models.families import Blueprint
 from jaxmm.ops.backends import kernels_of
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.addresses import FENCE_BYTES, HOLE_BYTES, count_holes
 from jaxmm.runtime.compiler import Compiler
 from jaxmm.runtime.program_memory import ProgramMemory
@@ -25,7 +26,6 @@ from jaxmm.runtime.sites import sites_of
 from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, choose_buckets
 from jaxmm.scheduler.drafter import Drafting
 from jaxmm.scheduler.scheduler import SchedulerLimits
-from jaxmm.units import GIB, PAGE, cdiv
 
 _PROBE_PAGES = 8
 _VAST_ARRAY_BYTES = 32 * GIB  # one layer's pages, in a forecast

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxmm.config import Settings, flag
+from jaxmm.common.units import PAGE, format_bytes
 from jaxmm.errors import ModelError, PlanError, SettingsError
 from jaxmm.media.clip import Footage
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
@@ -19,7 +19,7 @@ from jaxmm.memory.target import Target
 from jaxmm.memory.workload import Occupancy, RequestShape, occupancy
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.units import PAGE, format_bytes
+from jaxmm.options.settings import Settings, flag
 
 MOST_DEVICES = 8  # that one machine usually has
 _VIDEO_FPS = 30  # of a workload's videos

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxmm import compat
-from jaxmm.cache import find_ptxas
+from jaxmm.common.cache import find_ptxas
+from jaxmm.common.units import MIB, format_bytes
 from jaxmm.compat import POOL_VARIABLES
 from jaxmm.errors import PlanError, PoolTooLargeError, SettingsError, first_line
 from jaxmm.memory.driver import Driver
-from jaxmm.units import MIB, format_bytes
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"

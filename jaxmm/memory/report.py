@@ -8,9 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from jaxmm.common.units import format_bytes
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.workload import Occupancy
-from jaxmm.units import format_bytes
 
 _BAR_CELLS = 72
 _FREE = "\N{MIDDLE DOT}"

@@ -7,8 +7,8 @@ import jax
 from jax.sharding import Mesh
 
 from jaxmm import compat
+from jaxmm.common.units import MIB, cdiv, format_bytes
 from jaxmm.compat import POOL_VARIABLES
-from jaxmm.config import Settings
 from jaxmm.errors import SettingsError
 from jaxmm.memory import pool
 from jaxmm.memory.cards import (
@@ -24,8 +24,8 @@ from jaxmm.memory.driver import Driver
 from jaxmm.memory.host import host_bytes
 from jaxmm.ops.calls import AXIS
 from jaxmm.ops.kernel import Chip
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.devices import Devices
-from jaxmm.units import MIB, cdiv, format_bytes
 
 # Estimates of what a GPU needs outside XLA's pool.
 _CONTEXT_BYTES = 512 * MIB

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.errors import SettingsError
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.memory.plan import Plan
-from jaxmm.units import PAGE, cdiv
 
 EXAMPLE = "image=1920x1080,in=200,out=300"
 _IMAGES = re.compile(r"(?:image=)?(?:(\d{1,9})x)?(\d{1,9})x(\d{1,9})")

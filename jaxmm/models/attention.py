@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxmm.common.units import PAGE
 from jaxmm.models.layers import Linear, norm_weight
 from jaxmm.models.matrix import Matrix, fp8_use, matrix, stored_matrix
 from jaxmm.models.rotary import CosSin
@@ -16,7 +17,6 @@ from jaxmm.models.weights import Scope, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.handover import Input, Output
 from jaxmm.ops.layout import Fp8Pages
-from jaxmm.units import PAGE
 
 
 class Attention(nnx.Module):

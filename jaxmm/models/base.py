@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from flax import nnx
 from jax import Array
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.parts import AUDIO, VIDEO
 from jaxmm.media.processor import VISION
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.encoders import Encoder
 from jaxmm.models.patches import Patches

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from jaxmm.errors import ModelError
-from jaxmm.loading.folder import require
+from jaxmm.model_files.folder import require
 from jaxmm.models.rotary import Rotary, stretched_context
 from jaxmm.models.spec import (
     AttentionSpec,

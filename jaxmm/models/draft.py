@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxmm.common.units import PAGE
 from jaxmm.errors import SettingsError
-from jaxmm.loading.folder import MANIFEST, ModelFolder
+from jaxmm.model_files.folder import MANIFEST, ModelFolder
 from jaxmm.models.attention import Attention
 from jaxmm.models.decoder_layer import DecoderLayer, rms_norm
 from jaxmm.models.layers import Linear
@@ -27,7 +28,6 @@ from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import indices, owners
 from jaxmm.ops.recent import Inputs
-from jaxmm.units import PAGE
 
 
 class Vocabulary(Protocol):

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxmm.config import Settings
 from jaxmm.errors import ModelError, SettingsError
-from jaxmm.loading.folder import MANIFEST, ModelFolder
 from jaxmm.media.parts import AUDIO, VIDEO
 from jaxmm.media.processor import VISION, CropSizes, ImageSizing
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import MANIFEST, ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.draft import DraftLayer, require_draft_layer
 from jaxmm.models.idefics3.model import Idefics3
@@ -24,6 +23,7 @@ from jaxmm.models.qwen.qwen3_vl import Qwen3Omni, Qwen3VL
 from jaxmm.models.schemes.precision import read_precision
 from jaxmm.models.text_only import TextOnly
 from jaxmm.models.weights import Scope, Weight
+from jaxmm.options.settings import Settings
 
 FAMILIES: dict[str, type[Model]] = {  # by config.json's model_type
     "idefics3": Idefics3,

@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import ModelError
 from jaxmm.models.splits import ALIGNED, Split, padded_to
 from jaxmm.models.weights import MatrixType, Scope, Source, Tensor, Weight
@@ -22,7 +23,6 @@ from jaxmm.ops.handover import Fp8Use, Input, Output, plain
 from jaxmm.ops.kernel import WeightFormat
 from jaxmm.ops.layout import Routes
 from jaxmm.ops.scaled import RUN, ScaledWeight, may_take_fp8, part_types
-from jaxmm.units import cdiv
 
 
 class QuantisedMatrix(nnx.Module):

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.models.layers import Linear
 from jaxmm.models.weights import Scope, Tensor
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.layout import Segments
-from jaxmm.units import cdiv
 
 CLIP_MEAN_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxmm.units import cdiv
+from jaxmm.common.units import cdiv
 
 ALIGNED = 8  # rows that are not a multiple of 16 bytes keep cuBLAS off its fastest kernels
 

@@ -1,7 +1,7 @@
 """Language models: the decoders that the other families have, on their own."""
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec, sliding_window

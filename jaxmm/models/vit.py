@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jaxmm.common.units import cdiv
 from jaxmm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, scale_rows
 from jaxmm.models.rotary import CosSin, base_frequencies
 from jaxmm.models.splits import Split
@@ -14,7 +15,6 @@ from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.layout import Segments
 from jaxmm.ops.rowwise import GeluForm
-from jaxmm.units import cdiv
 
 
 class VitNames(NamedTuple):

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.common.units import PAGE
 from jaxmm.ops import fp8
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Segments
-from jaxmm.units import PAGE
 
 _VIT_TILE = 512
 # Up to this many rows, all scores are computed at once, which halves a CPU's time for a tile.

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import Fp8Use, Input, Output, plain
 from jaxmm.ops.layout import Routes, Scores
 from jaxmm.ops.product import product
 from jaxmm.ops.rowwise import rms_norm
 from jaxmm.ops.scaled import ScaledWeight, times_rows
-from jaxmm.units import cdiv
 
 _ROWS = 64
 FEW_PAIRS = 16  # for each expert on average; up to here a call has a site of its own

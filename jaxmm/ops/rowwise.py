@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.common.units import PAGE
 from jaxmm.ops import fp8
 from jaxmm.ops.handover import Fp8Rows, Fp8Use, Input, Output, plain
-from jaxmm.units import PAGE
 
 type GeluForm = Literal["erf", "tanh", "quick"]
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.ops import fp8
 from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import Fp8Rows, Terms
@@ -21,7 +22,6 @@ from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import NO_SLOT, SAMPLING
 from jaxmm.ops.scaled import ScaledWeight, part_types
 from jaxmm.params import MAX_BIASES, MAX_TOP_LOGPROBS
-from jaxmm.units import PAGE, cdiv
 
 _BASE = 64
 _DIGITS = _BASE ** np.arange(4, dtype=np.int32)

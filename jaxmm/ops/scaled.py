@@ -25,10 +25,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops import fp8
 from jaxmm.ops.handover import Input, Output, Terms, plain
 from jaxmm.ops.kernel import Chip, WeightFormat
-from jaxmm.units import cdiv
 
 E2M1_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 INT4_MIDDLE = 8  # the zero point of symmetric codes

@@ -5,11 +5,11 @@ import threading
 import weakref
 from collections import OrderedDict
 
+from jaxmm.common.units import format_bytes
 from jaxmm.errors import OverloadedError, RequestError
 from jaxmm.isolation.channel import Cancelled
 from jaxmm.isolation.children import ForkServer
 from jaxmm.outputs.matcher import Grammar
-from jaxmm.units import format_bytes
 
 _MAX_RECENT = 32  # grammars kept for requests to come
 _MAX_REFUSALS = 1024

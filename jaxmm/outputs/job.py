@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.outputs.detokenizer import Detokenizer
@@ -17,7 +18,6 @@ from jaxmm.outputs.token_rules import TokenRules
 from jaxmm.params import SamplingParams
 from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob, join
 from jaxmm.scheduler.request import Request
-from jaxmm.units import cdiv
 
 _WORD_BITS = 32
 

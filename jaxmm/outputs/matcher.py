@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from concurrent.futures import CancelledError
 
+from jaxmm.common.units import format_bytes
 from jaxmm.errors import JaxmmError, OverloadedError, RequestError, first_line
 from jaxmm.isolation.channel import POLL_SECONDS, Cancelled, never
 from jaxmm.isolation.children import (
@@ -17,7 +18,6 @@ from jaxmm.isolation.children import (
     shortage_as_overload,
 )
 from jaxmm.outputs.grammar_child import Answer, Mask, advance, compile_grammar
-from jaxmm.units import format_bytes
 
 COMPILE_SECONDS = 5.0  # of CPU time, as are the next four
 # The thread that all requests share waits for masks. A usual one takes 50 microseconds.

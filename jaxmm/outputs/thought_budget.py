@@ -6,11 +6,11 @@ import numpy as np
 
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.options.speculation import MOST_DRAFTS
 from jaxmm.outputs.parser import ReplyParser
 from jaxmm.outputs.token_rules import token_bits
 from jaxmm.params import PromptOptions
 from jaxmm.scheduler.request import Request
-from jaxmm.speculation import MOST_DRAFTS
 
 # What the step in flight and the next one can add to a request, if both have drafts.
 _MOST_UNREAD = 2 * (MOST_DRAFTS + 1)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.common.units import cdiv
 from jaxmm.params import SamplingParams
-from jaxmm.units import cdiv
 
 
 def token_bits(token_ids: Iterable[int], vocab: int) -> np.ndarray:

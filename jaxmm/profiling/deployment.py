@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES, Planner
 from jaxmm.memory.workload import RequestShape
-from jaxmm.units import PAGE, cdiv
 
 _MOST_REQUESTS = 1024  # to which an unset --max-num-seqs is raised; one host streams no more
 

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from jaxmm.common.units import format_bytes
 from jaxmm.memory import report
 from jaxmm.profiling import charts, ranking
 from jaxmm.profiling.study import Study
-from jaxmm.units import format_bytes
 
 
 def render_page(studies: Sequence[Study]) -> str:

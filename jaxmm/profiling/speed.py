@@ -5,6 +5,7 @@ from itertools import islice
 from statistics import mean, median
 from typing import NamedTuple
 
+from jaxmm.common.units import PAGE
 from jaxmm.cost.rates import Rates
 from jaxmm.cost.simulation import Simulation, blank_audio, blank_images, blank_prompt, blank_video
 from jaxmm.cost.step_cost import StepModel
@@ -12,7 +13,6 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import RequestShape
 from jaxmm.scheduler.prompt import Prompt
-from jaxmm.units import PAGE
 
 # For each array that a step is given. docs/performance.md has the measurement.
 _LAUNCH_SECONDS_PER_ARRAY = 5e-6

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from jaxmm.config import Settings, as_flags
+from jaxmm.common.units import cdiv
 from jaxmm.cost.rates import rates_of, timed_card
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import Occupancy, RequestShape
 from jaxmm.ops.backends import LOOPED_IN_XLA
+from jaxmm.options.settings import Settings, as_flags
 from jaxmm.profiling.deployment import Deployment, deploy
 from jaxmm.profiling.speed import Speed, SpeedModel
-from jaxmm.units import cdiv
 
 _CURVE_FACTOR = 4  # between the counts of requests at which a curve has points
 

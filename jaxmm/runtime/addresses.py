@@ -23,7 +23,7 @@ from jax import Array, lax
 from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxmm.units import MIB, cdiv
+from jaxmm.common.units import MIB, cdiv
 
 HOLE_BYTES = 8 * MIB
 FENCE_BYTES = 1

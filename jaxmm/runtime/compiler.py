@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.stages import Compiled, Lowered
 
+from jaxmm.common.progress import progress
 from jaxmm.errors import PlanError
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.progress import progress
 from jaxmm.runtime.compiler_options import compiler_options
 from jaxmm.runtime.devices import Devices
 from jaxmm.runtime.program_memory import ProgramMemory

@@ -19,8 +19,8 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from jaxmm.cache import DiskCache, software, versions
-from jaxmm.loading.folder import MODELOPT_CONFIG
+from jaxmm.common.cache import DiskCache, software, versions
+from jaxmm.model_files.folder import MODELOPT_CONFIG
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.devices import Devices
@@ -34,13 +34,13 @@ TRACED_SOURCES = (
     "ops/*.py",
     "pallas/**/*.py",
     "runtime/*.py",
-    "loading/folder.py",
+    "model_files/folder.py",
     "memory/cards.py",
     "scheduler/buckets.py",
     "scheduler/wire.py",
     "params.py",
-    "speculation.py",
-    "units.py",
+    "options/speculation.py",
+    "common/units.py",
 )
 _SOFTWARE = software(*TRACED_SOURCES)  # now, as the files may be upgraded under a running process
 _VARIABLES = "XLA_FLAGS", "TRITON_", "MOSAIC_", "CUDA_ROOT"  # prefixes of those that compilers read

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
+from jaxmm.common.units import cdiv
 from jaxmm.models.families import Blueprint
 from jaxmm.models.splits import part_shape
 from jaxmm.ops.sampler import History
@@ -13,7 +14,6 @@ from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.params import MAX_BIASES
 from jaxmm.runtime.addresses import piece_shapes
 from jaxmm.scheduler.buckets import sample_rows
-from jaxmm.units import cdiv
 
 
 class PoolSizes(NamedTuple):

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxmm.common.progress import progress
+from jaxmm.common.units import cdiv
 from jaxmm.ops.sampling_rows import SAMPLING
-from jaxmm.progress import progress
 from jaxmm.runtime.compiler import Executable
 from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.launched import Forward, Launched
@@ -21,7 +22,6 @@ from jaxmm.scheduler.packing import TextCall, TextPacker, pack_history
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.scheduler import SchedulerLimits, Step
 from jaxmm.scheduler.wire import empty_text
-from jaxmm.units import cdiv
 
 
 class Build(NamedTuple):

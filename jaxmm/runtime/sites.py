@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
+from jaxmm.common.units import PAGE
 from jaxmm.media.processor import ImageSizing
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.calls import AXIS
@@ -18,7 +19,6 @@ from jaxmm.runtime.program_store import describe_model
 from jaxmm.runtime.programs import Program, program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket, verify_bucket
-from jaxmm.units import PAGE
 
 _MANY_TOKENS = 16_384
 _CALLING_STAGES = "vision", "text", "sample", "verify"

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.common.units import PAGE
 from jaxmm.models.step import Tokens
 from jaxmm.ops.layout import PagedBatch, StateBatch, indices, owners
 from jaxmm.ops.sampling_rows import COLUMNS
-from jaxmm.units import PAGE
 
 
 def unpack(

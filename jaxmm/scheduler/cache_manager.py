@@ -7,10 +7,10 @@ Snapshots are saved between steps, at three kinds of page boundary: near the end
 the end of a reply, and where a request finds pages but no snapshot, since requests branch there.
 """
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.scheduler.pages import PagePool
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.snapshots import SnapshotPool
-from jaxmm.units import PAGE, cdiv
 
 _LONG_CONTEXT_SALT = b"long context"
 # A prompt ends by opening the reply, which the next turn's history may spell differently.

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
+from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.lookup import Lookup
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.wire import FROM_DRAFT_LAYER
-from jaxmm.speculation import Speculation
 
 _FIRST_ACCEPTANCE = 0.6  # what a new request is credited with
 _NEWEST_WEIGHT = 1 / 3  # of a step, in a request's record

@@ -2,8 +2,8 @@
 
 from weakref import WeakKeyDictionary
 
+from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.request import Request
-from jaxmm.speculation import Speculation
 
 
 class Lookup:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.media.processor import Crop
 from jaxmm.ops.sampling_rows import COLUMNS, MAX_COUNT, NO_SLOT, SAMPLING, SCORING_SLOT
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.scheduler import Chunk, PlacedImage, Score, Step
 from jaxmm.scheduler.wire import HISTORY
-from jaxmm.units import PAGE, cdiv
 
 
 class TextCall(NamedTuple):

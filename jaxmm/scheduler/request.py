@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmm.common.units import PAGE
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.scheduler.prompt import Prompt, PromptImage
-from jaxmm.units import PAGE
 
 
 class Sampling(NamedTuple):

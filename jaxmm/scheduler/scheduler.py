@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache_manager import CacheManager
 from jaxmm.scheduler.drafter import Drafter, Drafting, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
@@ -22,7 +23,6 @@ from jaxmm.scheduler.prompt import PromptImage
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.snapshots import StateCopy
 from jaxmm.scheduler.waiting import WaitingQueue
-from jaxmm.units import PAGE
 
 
 class SchedulerLimits(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
+from jaxmm.common.units import MIB
 from jaxmm.ops import samples
 from jaxmm.ops.experts import ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS
@@ -12,7 +13,6 @@ from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import Sample
 from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.runtime.sites import SiteCall
-from jaxmm.units import MIB
 
 PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
 

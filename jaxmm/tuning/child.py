@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
 from jaxmm.compat import POOL_VARIABLES
-from jaxmm.config import seconds_from
 from jaxmm.errors import first_line
+from jaxmm.options.settings import seconds_from
 
 _SET_UP_SECONDS = 180
 

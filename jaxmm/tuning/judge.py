@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from typing import NamedTuple, Self
 
-from jaxmm.config import seconds_from
-from jaxmm.progress import progress
+from jaxmm.common.progress import progress
+from jaxmm.options.settings import seconds_from
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.store import Outcome, Store, TimeOut

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
 
-from jaxmm.cache import create_entry, open_entry
+from jaxmm.common.cache import create_entry, open_entry
 from jaxmm.scheduler.buckets import Buckets
 
 

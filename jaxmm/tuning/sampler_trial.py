@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops import sampler
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLED, SAMPLING
@@ -20,7 +21,6 @@ from jaxmm.params import MAX_BIASES, MAX_TOP_LOGPROBS
 from jaxmm.runtime.compiler_options import compiler_options
 from jaxmm.tuning.judge import Trial
 from jaxmm.tuning.trial import TOLERANCE, Timing, WrongResult, on_gpu
-from jaxmm.units import cdiv
 
 _ROWS = 8
 _ROUNDS = 3  # XLA builds the graph only on a later run, and updates it on those after

@@ -4,10 +4,10 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from jaxmm.common.units import GIB
 from jaxmm.tuning.card_lock import LOCK_VARIABLE
 from jaxmm.tuning.child import Child
 from jaxmm.tuning.judge import Judge, Outcomes
-from jaxmm.units import GIB
 
 _DEVICE_BYTES = 6 * GIB  # for a child's context, its samples and their references
 _HOST_BYTES = 4 * GIB

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from jaxmm.cache import DiskCache, software
+from jaxmm.common.cache import DiskCache, software
 
 _SOURCES = (
     "pallas/**/*.py",

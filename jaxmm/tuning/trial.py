@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxmm import compat
+from jaxmm.common.units import GIB
 from jaxmm.ops import backends
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip, Load
@@ -20,7 +21,6 @@ from jaxmm.runtime.resident import byte_size
 from jaxmm.tuning.card_lock import alone_on_the_card, using_the_card
 from jaxmm.tuning.cases import PAST_THE_CACHE, Case
 from jaxmm.tuning.reference import Reference, reference_for
-from jaxmm.units import GIB
 
 # The largest error in any row, relative to that row's size: a few roundings of the type.
 TOLERANCE = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from jaxmm.common.units import MIB
 from jaxmm.errors import KernelError
 from jaxmm.ops.backends import XLA, Choice, has_kernels, is_last_resort
 from jaxmm.ops.kernel import Site
@@ -18,7 +19,6 @@ from jaxmm.tuning.judge import Judge, Outcomes, Trial, Unchecked
 from jaxmm.tuning.side_by_side import run_side_by_side
 from jaxmm.tuning.store import Outcome, Store
 from jaxmm.tuning.trial import prepare, run_trial
-from jaxmm.units import MIB
 
 logger = logging.getLogger("jaxmm")
 

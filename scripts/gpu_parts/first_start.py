@@ -16,7 +16,7 @@ from gpu_parts import plan_checks
 from gpu_parts.run import Finding, model_folder
 from gpu_parts.wheels import ROOT
 from jaxmm import LLM, SamplingParams
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
 
 CACHES = ("JAXMM_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 TOY_SETTINGS = {"max_image_tokens": 16, "max_num_seqs": 1, "max_num_batched_tokens": 32}

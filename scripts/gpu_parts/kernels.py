@@ -7,8 +7,8 @@ from queue import LifoQueue
 from gpu_parts.run import Finding
 from gpu_parts.sharing import in_parallel, processes_at_once
 from jaxmm.bench.checks import SITES, check_site, variant
+from jaxmm.common.units import GIB
 from jaxmm.tuning.child import Child
-from jaxmm.units import GIB
 
 CHILD_BYTES = 4 * GIB  # one that checked every site on the stand-in took 3.6 GiB
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxmm.bench.machine import Machine
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
 
 
 class Finding(NamedTuple):

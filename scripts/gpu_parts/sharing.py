@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import NamedTuple
 
+from jaxmm.common.units import GIB
 from jaxmm.errors import first_line
 from jaxmm.memory.target import attached_gpu
 from jaxmm.tuning.child import Child, ChildError
-from jaxmm.units import GIB
 
 CONTEXT_BYTES = GIB  # generously, what a process takes of the card beside its own arrays
 

@@ -17,10 +17,10 @@ from jaxmm.bench.forecast import measured_prompts, tokens_per_second
 from jaxmm.bench.load import run_library
 from jaxmm.bench.workloads import Session, sessions
 from jaxmm.compat import keep_to_the_cpu
-from jaxmm.config import Settings
 from jaxmm.cost.rates import rates_of
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.options.settings import Settings
 from jaxmm.profiling.speed import SpeedModel
 from jaxmm.tuning.child import Child
 

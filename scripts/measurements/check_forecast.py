@@ -21,16 +21,16 @@ from jaxmm import AsyncLLM
 from jaxmm.bench.forecast import measured_prompts, tokens_per_second
 from jaxmm.bench.load import run_library
 from jaxmm.bench.workloads import sessions
-from jaxmm.config import DEFAULT_MODEL, Settings
+from jaxmm.common.units import PAGE
 from jaxmm.cost.rates import Rates
 from jaxmm.cost.simulation import Simulation
 from jaxmm.cost.step_cost import StepModel
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.setup import open_model, set_up_planner
 from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.work import Work, least_work
-from jaxmm.units import PAGE
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from scripts.measurements.fit_rates import Timing, fit_from
 
 LIMITS = {"max_image_tokens": 64, "max_model_len": 512}

@@ -21,7 +21,7 @@ import numpy as np
 from jaxmm import AsyncLLM
 from jaxmm.bench.load import run_library
 from jaxmm.bench.workloads import Session
-from jaxmm.config import DEFAULT_MODEL
+from jaxmm.options.settings import DEFAULT_MODEL
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, HEAD, VOCAB = 30, 576, 1536, 9, 3, 64, 49_280
 TOKENS = 64

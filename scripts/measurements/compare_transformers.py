@@ -159,7 +159,7 @@ def main(options):
     from jaxmm import AsyncLLM
     from jaxmm.bench.load import run_library
     from jaxmm.bench.workloads import sessions
-    from jaxmm.config import DEFAULT_MODEL
+    from jaxmm.options.settings import DEFAULT_MODEL
 
     model, cases = options.model or DEFAULT_MODEL, small_cases(options.repeats)
     if options.workload:

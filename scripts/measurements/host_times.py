@@ -24,9 +24,9 @@ from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processor import VISION, CropSizes
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.qwen.processor import QwenProcessor
 from jaxmm.ops.sampling_rows import SAMPLED
 from jaxmm.params import PromptOptions

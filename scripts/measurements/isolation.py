@@ -13,10 +13,10 @@ from PIL import Image
 from jaxmm import JaxmmError, SamplingParams
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import DEFAULT_MODEL
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.picture import Picture
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
+from jaxmm.options.settings import DEFAULT_MODEL
 from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.matcher import Matcher
 

@@ -20,9 +20,9 @@ from PIL import Image
 
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
 
 FPS = 30

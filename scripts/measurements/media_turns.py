@@ -17,12 +17,12 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.intake import Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.fetch import Fetcher
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions, SamplingParams
 from scripts.measurements.long_video import write_repeated, write_scene
 

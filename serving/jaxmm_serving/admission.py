@@ -8,9 +8,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import OverloadedError
 from jaxmm.intake.backlog import Backlog, Claim
-from jaxmm.units import MIB, format_bytes
 from jaxmm_serving.errors import CLIENT_LEFT, error_response
 from jaxmm_serving.reply_memory import ReplyMemory
 

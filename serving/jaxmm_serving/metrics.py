@@ -10,10 +10,10 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from jaxmm.common.units import PAGE
 from jaxmm.intake.backlog import Backlog
 from jaxmm.llm import AsyncLLM
 from jaxmm.reply import Reply
-from jaxmm.units import PAGE
 from jaxmm_serving.histogram import Histogram
 
 # Read from `Stats` when they are scraped.

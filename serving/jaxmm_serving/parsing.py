@@ -20,8 +20,8 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from jaxmm.chat.nesting import levels
+from jaxmm.common.units import MIB
 from jaxmm.errors import JaxmmError, OverloadedError, RequestError
-from jaxmm.units import MIB
 from jaxmm_serving import json_decoding
 from jaxmm_serving.admission import Upload
 from jaxmm_serving.json_decoding import Decoded, decode

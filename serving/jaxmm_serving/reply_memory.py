@@ -1,9 +1,9 @@
 """Counts the host memory that a reply holds until it has been sent."""
 
+from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.reply import Reply
-from jaxmm.units import MIB, format_bytes
 
 _STEP_BYTES = MIB // 4  # memory is claimed in whole steps, so a short reply is never refused
 _ALONE_BYTES = 1024 * MIB  # a reply that is alone may take this, however small the replies' share

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import uvicorn
 from starlette.types import ASGIApp
 
+from jaxmm.common.progress import console
 from jaxmm.errors import EngineError, SettingsError
-from jaxmm.progress import console
 from jaxmm_serving.connections import Acceptor, Connection
 
 _FAILED_SECONDS = 5  # how long a failed server stays up, so that probes and clients can see why

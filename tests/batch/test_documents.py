@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxmm import AsyncLLM, SamplingParams, SettingsError, progress
+from jaxmm import AsyncLLM, SamplingParams, SettingsError
 from jaxmm.batch.files import Files, Pages
 from jaxmm.batch.inputs import Call, Item, Skipped
 from jaxmm.batch.lines import Lines
@@ -24,6 +24,7 @@ from jaxmm.batch.results import Results, result
 from jaxmm.batch.run import run
 from jaxmm.batch.worker import Worker
 from jaxmm.chat.messages import parse_prompt
+from jaxmm.common import progress
 from jaxmm.intake.opening import open_media
 from jaxmm.media import decoder, document_decoder
 from jaxmm.media.document import Pdf

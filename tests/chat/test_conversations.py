@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from jaxmm import RequestError
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.qwen.processor import QwenProcessor
 from tests.chat.test_template import builder_of
 from tests.support import DATA, SHARED, TOOLS, build, needs_shared, noise, user

@@ -9,8 +9,8 @@ import pytest
 import sentencepiece
 
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from tests.support import ROOT
 
 LINES = (ROOT / "LICENSE").read_text().splitlines() + ["发票总额 是 多少"] * 5

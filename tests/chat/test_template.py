@@ -10,9 +10,9 @@ from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from jaxmm.outputs.parser import ReplyParser
 from jaxmm.params import PromptOptions
 from tests.support import DATA, SHARED, TOOLS, build, needs_shared, noise, tiny_copy, user

@@ -7,7 +7,7 @@ import typer
 
 from jaxmm import SettingsError
 from jaxmm.cli import app
-from jaxmm.config import Settings, parse_count
+from jaxmm.options.settings import Settings, parse_count
 
 
 def parsed(line):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from jaxmm import LLM, SamplingParams, compat
-from jaxmm.memory import setup
+from jaxmm.engine import setup
 from tests.emulator import emulate
 from tests.support import DATA, HOUSE, QUANTISED, ROOT, TINY, needs_gpu_compiler, user
 

@@ -12,12 +12,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, ModelError, SamplingParams, SettingsError
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_checkpoint
-from jaxmm.memory.setup import open_model
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.kernel import Chip
 from jaxmm.ops.selection import Selection
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.unpacking import unpack
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxmm.units import GIB
+from jaxmm.common.units import GIB
 from tests.standin import Standin
 from tests.standin.build import can_build
 from tests.support import ROOT

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jaxmm.units import GIB, MIB
+from jaxmm.common.units import GIB, MIB
 from tests.support import TINY, flags_of
 
 pytestmark = pytest.mark.slow
@@ -43,7 +43,7 @@ def test_a_constant_that_finds_no_room_is_a_shortage_outside_the_pool(cards):
     """This XLA keeps a program's constants in a module of code, so loading that is what fails."""
     cards().passes("""
 import jax, numpy as np, pytest
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 from jaxmm.memory.target import find_target
 from jaxmm.runtime.shortage import shortage
 from tests.standin import map_state

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxmm.units import GIB, MIB
+from jaxmm.common.units import GIB, MIB
 from tests.fake_tools import fake_tool
 from tests.support import TINY
 
@@ -13,11 +13,11 @@ CONTEXT_BYTES = 520 * MIB
 START = """
 import os, jax, pytest
 from jaxmm import PlanError, SettingsError
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 from jaxmm.memory import pool
 from jaxmm.memory.driver import Driver
 from jaxmm.memory.target import check_gpu_setup, find_target
-from jaxmm.units import GIB, MIB
+from jaxmm.common.units import GIB, MIB
 from tests.standin import map_state
 """
 

@@ -11,13 +11,13 @@ from PIL import Image
 from jaxmm import RequestError
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.clip import Footage
 from jaxmm.media.shared_file import SharedFile
 from jaxmm.media.video_settings import VideoSettings
-from jaxmm.memory.setup import open_model
 from jaxmm.models.idefics3.video import in_words
+from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
 from tests import clips
 from tests.media.clip_support import numbers_at

@@ -6,9 +6,9 @@ import pytest
 from jaxmm import RequestError
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processor import ImageSizing
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 from tests.support import DATA, TINY, build, encoded, noise, tiny_copy, user
 

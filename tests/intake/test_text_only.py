@@ -8,8 +8,8 @@ from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.params import PromptOptions
 from tests.support import build, noise, tiny_copy, user
 

@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, ModelError, SettingsError
-from jaxmm.config import Settings
-from jaxmm.loading import files
+from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_checkpoint, open_weights
-from jaxmm.memory.setup import open_model
+from jaxmm.model_files import files
 from jaxmm.models.weights import Tensor
+from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import DATA, QUANTISED, SMALL, TINY, expected_cases, jaxmm, tiny_copy

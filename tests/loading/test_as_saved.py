@@ -10,10 +10,10 @@ from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, ModelError, SettingsError
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading import files
-from jaxmm.memory.setup import open_model
+from jaxmm.model_files import files
+from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches, rewrite_tensors
 from tests.support import DATA, SMALL, TINY, build, expected_cases, tiny_copy

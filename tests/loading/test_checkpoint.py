@@ -5,10 +5,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, ModelError
-from jaxmm.config import Settings
 from jaxmm.loading.checkpoint import open_weights
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.families import Blueprint
+from jaxmm.options.settings import Settings
 from tests.support import TINY, tiny_copy
 
 NAME = "model.text_model.layers.1.self_attn.k_proj.weight"

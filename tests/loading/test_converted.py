@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from jaxmm import LLM, ModelError, SamplingParams
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.loading import converted
 from jaxmm.loading.checkpoint import open_weights
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from tests.support import DATA, expected_cases, jaxmm, logprobs, start_tight, tiny_copy
 
 SOURCE = DATA / "tiny-qwen3.5-moe"

@@ -9,13 +9,13 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import save_file
 
 from jaxmm import ModelError, SettingsError
-from jaxmm.config import Settings
-from jaxmm.loading import files as files_module
+from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_weights
 from jaxmm.loading.converted import write_converted
 from jaxmm.loading.stored import Stored, stored_tensors, transposed_experts
-from jaxmm.memory.setup import open_model
+from jaxmm.model_files import files as files_module
 from jaxmm.models.matrix import quantised_matrices
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 from tests.ops import float64
 from tests.support import DATA, QUANTISED, SHARED, TINY, needs_shared, tiny_copy

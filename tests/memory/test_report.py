@@ -7,10 +7,10 @@ import pytest
 from rich.console import Console
 
 from jaxmm import Plan, SettingsError
+from jaxmm.common.units import GIB
 from jaxmm.memory.plan import ProgramMemory
 from jaxmm.memory.report import render, render_side_by_side
 from jaxmm.memory.workload import RequestShape, occupancy
-from jaxmm.units import GIB
 
 PLAN = Plan(
     fits=True,

@@ -5,13 +5,13 @@ import shlex
 import pytest
 
 from jaxmm import PlanError
-from jaxmm.config import Settings
+from jaxmm.common.units import GIB, MIB
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.plan import Footprint
 from jaxmm.memory.planner import solve
 from jaxmm.memory.target import Target
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.program_memory import ProgramMemory
-from jaxmm.units import GIB, MIB
 
 
 class Model:

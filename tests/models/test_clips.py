@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from jaxmm import LLM, RequestError, plan
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_weights
 from jaxmm.loading.converted import write_converted
-from jaxmm.memory.setup import open_model
 from jaxmm.models.qwen.video import OmniVideo
+from jaxmm.options.settings import Settings
 from tests import clips
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import (

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import ModelError, SamplingParams
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_checkpoint, open_weights
-from jaxmm.memory.setup import open_model
+from jaxmm.options.settings import Settings
 from tests.support import DATA, expected_cases, needs_gpu_compiler, start_tight, tiny_copy
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl-300m", "internvl-6b", "phi3-vision"]

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.decoder import DecoderLayer
 from jaxmm.models.dialects import decoder_spec
 from jaxmm.models.spec import DeltaSpec

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxmm import LLM, RawPrompt, RequestError, plan
-from jaxmm.config import Settings
-from jaxmm.memory.setup import open_model
+from jaxmm.engine.setup import open_model
+from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches, check_engine
 from tests.support import DATA, HOUSE, SMALL, expected_cases, start_tight, tiny_copy, user

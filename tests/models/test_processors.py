@@ -7,8 +7,8 @@ import pytest
 from jaxmm import RequestError
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.prompt_builder import PromptBuilder
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.internvl.processor import InternVLProcessor
 from jaxmm.models.phi3_vision.processor import Phi3VisionProcessor
 from jaxmm.models.qwen.processor import QwenProcessor

@@ -7,13 +7,13 @@ import pytest
 
 from jaxmm import ModelError, plan
 from jaxmm.chat.tokenizer import Tokenizer
-from jaxmm.config import Settings
+from jaxmm.common.units import GIB
+from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.loading.checkpoint import unmatched
-from jaxmm.memory.setup import open_model
 from jaxmm.models.families import FAMILIES
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
-from jaxmm.units import GIB
 from tests.support import DATA, SHARED, build, needs_gpu_compiler, needs_shared, noise, user
 
 pytestmark = needs_shared

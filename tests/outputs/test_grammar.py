@@ -14,8 +14,8 @@ from jaxmm.chat.formats.json_calls import JsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.parser import ReplyParser

@@ -7,8 +7,8 @@ from jaxmm import SamplingParams
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 from jaxmm.models.phi3_vision.processor import Phi3VisionProcessor
 from jaxmm.ops.sampling_rows import SAMPLED

@@ -14,11 +14,11 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxmm.common.units import GIB, MIB, PAGE
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops.kernel import Launch, Site
 from jaxmm.ops.layout import PagedBatch, Segments
 from jaxmm.pallas.mosaic import KERNELS
-from jaxmm.units import GIB, MIB, PAGE
 from tests.support import needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.slow]

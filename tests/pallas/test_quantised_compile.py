@@ -2,10 +2,10 @@
 
 import pytest
 
+from jaxmm.common.units import MIB
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.scaled import FEW_ROWS, has_fp8_inputs
-from jaxmm.units import MIB
 from tests.pallas.test_triton_compile import TARGETS, build, choices, compiled, operation
 
 pytestmark = pytest.mark.slow

@@ -4,11 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+from jaxmm.common.units import PAGE
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.layout import PagedBatch
-from jaxmm.units import PAGE
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE
 

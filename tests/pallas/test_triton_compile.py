@@ -17,7 +17,8 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmm import compat
-from jaxmm.cache import find_ptxas
+from jaxmm.common.cache import find_ptxas
+from jaxmm.common.units import GIB, MIB, PAGE, cdiv
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
 from jaxmm.ops.delta import ConvWeights
@@ -27,9 +28,8 @@ from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.ops.scaled import ScaledWeight, part_types
+from jaxmm.options.speculation import MOST_DRAFTS
 from jaxmm.params import MAX_BIASES
-from jaxmm.speculation import MOST_DRAFTS
-from jaxmm.units import GIB, MIB, PAGE, cdiv
 from tests.support import needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.slow]

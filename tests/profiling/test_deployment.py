@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from jaxmm.config import Settings
 from jaxmm.memory.workload import RequestShape, occupancy
+from jaxmm.options.settings import Settings
 from jaxmm.profiling.deployment import deploy
 from tests.memory.test_report import PLAN
 

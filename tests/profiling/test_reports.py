@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from jaxmm import SettingsError
 from jaxmm.cli import app
+from jaxmm.common.units import GIB
 from jaxmm.memory.cards import CARDS, find_card
 from jaxmm.memory.workload import RequestShape, occupancy
 from jaxmm.profiling import terminal
@@ -16,7 +17,6 @@ from jaxmm.profiling.page import render_page
 from jaxmm.profiling.ranking import rankings
 from jaxmm.profiling.speed import Speed
 from jaxmm.profiling.study import Outcome, Study
-from jaxmm.units import GIB
 from tests.memory.test_report import PLAN, REFUSED
 from tests.serving.test_page import browser  # noqa: F401
 from tests.support import TINY

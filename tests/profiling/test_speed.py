@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from jaxmm.config import Settings
 from jaxmm.cost.rates import rates_of
 from jaxmm.cost.step_cost import StepModel, calls_of
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.setup import open_model, set_up_planner
 from jaxmm.memory.workload import RequestShape
 from jaxmm.ops.kernel import Load
+from jaxmm.options.settings import Settings
 from jaxmm.profiling.speed import SpeedModel
 from jaxmm.profiling.study import Question, study
 from jaxmm.runtime.compiler import compilations

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from jaxmm.cache import DiskCache
+from jaxmm.common.cache import DiskCache
 from jaxmm.tuning.marks import Mark, Marks
 
 ANOTHER_USER = 54321

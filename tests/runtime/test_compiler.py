@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import pytest
 
 from jaxmm import PlanError
-from jaxmm.config import Settings
+from jaxmm.common.units import MIB, PAGE
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.plan import Limits
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.programs import Program
 from jaxmm.runtime.resident import byte_size
-from jaxmm.units import MIB, PAGE
 from tests.support import DATA, TINY, needs_gpu_compiler
 
 DECODER_LAYERS, VIT_LAYERS = 30, 12

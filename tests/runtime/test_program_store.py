@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxmm import LLM, SamplingParams, cache, plan
-from jaxmm.config import Settings
-from jaxmm.memory.setup import open_model
+from jaxmm import LLM, SamplingParams, plan
+from jaxmm.common import cache
+from jaxmm.engine.setup import open_model
+from jaxmm.options.settings import Settings
 from jaxmm.runtime import sites
 from jaxmm.runtime.compiler import compilations
 from jaxmm.runtime.program_store import TRACED_SOURCES
@@ -101,7 +102,7 @@ def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, used, kept
 
 def test_only_a_change_to_traced_code_makes_a_start_cold(tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "jaxmm", tmp_path / "jaxmm")
-    monkeypatch.setattr(cache, "__file__", str(package / "cache.py"))
+    monkeypatch.setattr(cache, "__file__", str(package / "common/cache.py"))
 
     def changes_the_key(file):
         before = cache.software.__wrapped__(*TRACED_SOURCES)

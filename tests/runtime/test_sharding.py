@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from jaxmm import SettingsError, plan
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.plan import Limits
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.options.settings import Settings
 from tests.support import (
     DATA,
     data_url,

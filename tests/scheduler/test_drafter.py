@@ -3,11 +3,11 @@
 import pytest
 
 from jaxmm import SettingsError
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
+from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.drafter import Drafting, Verdict
 from jaxmm.scheduler.lookup import Lookup
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
-from jaxmm.speculation import Speculation
 from tests.scheduler.test_scheduler import make_request
 
 

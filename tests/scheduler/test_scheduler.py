@@ -13,16 +13,16 @@ from functools import cache
 import numpy as np
 import pytest
 
+from jaxmm.common.units import PAGE
 from jaxmm.media.processor import VISION, Crop, CropSizes
 from jaxmm.ops.sampling_rows import SAMPLING
+from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.buckets import choose_buckets
 from jaxmm.scheduler.drafter import Drafting, Verdict
 from jaxmm.scheduler.packing import TextPacker, pack_vision, placed_crops
 from jaxmm.scheduler.prompt import Prompt, PromptImage
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
-from jaxmm.speculation import Speculation
-from jaxmm.units import PAGE
 
 IMAGE_TOKEN, CROP = 99, 8  # a crop's patches, each of which is one embedding
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from jaxmm.common.units import PAGE
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
-from jaxmm.units import PAGE
 from tests.scheduler.test_scheduler import CROP, make_request
 
 

@@ -11,15 +11,15 @@ import numpy as np
 import pytest
 from jax.extend import core
 
-from jaxmm.config import Settings
+from jaxmm.engine.setup import open_model
 from jaxmm.media.processor import ImageSizing
 from jaxmm.memory.cards import CARDS
-from jaxmm.memory.setup import open_model
 from jaxmm.ops import backends, samples
 from jaxmm.ops.calls import AXIS
 from jaxmm.ops.experts import FEW_PAIRS
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.runtime.sites import calls_of, sites_of

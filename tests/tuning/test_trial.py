@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxmm.common.units import MIB
 from jaxmm.ops import backends, rowwise, sampler
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.samples import USUAL_FORMATS
@@ -14,7 +15,6 @@ from jaxmm.tuning import sampler_trial, trial
 from jaxmm.tuning.cases import cases_for
 from jaxmm.tuning.reference import NoVerdict, Reference, reference_for
 from jaxmm.tuning.trial import WrongResult, check_and_time
-from jaxmm.units import MIB
 from tests.standin import Standin
 from tests.support import TINY, needs_gpu_compiler
 
@@ -127,9 +127,9 @@ with pytest.raises(reference.NoVerdict):
 @needs_gpu_compiler
 def test_a_start_on_a_device_that_gives_only_zeros_trusts_no_kernel_and_no_graph(tmp_path):
     script = f"""
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 from jaxmm.ops.backends import XLA
-from jaxmm.memory.setup import open_model, set_up_planner
+from jaxmm.engine.setup import open_model, set_up_planner
 
 settings = Settings(dtype="bfloat16", memory=4 << 30)
 planner = set_up_planner(open_model({str(TINY)!r}, settings), settings)

@@ -138,10 +138,10 @@ def test_a_start_tunes_before_jax_takes_the_card_and_compiles_what_was_chosen():
 from types import SimpleNamespace
 import jaxmm
 from jaxmm import compat
-from jaxmm.config import Settings
+from jaxmm.options.settings import Settings
 from jaxmm.memory import cards, target
 from jaxmm.ops.backends import XLA, has_kernels
-from jaxmm.memory import setup
+from jaxmm.engine import setup
 from jaxmm.tuning import model_trials
 
 started = []

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from jaxmm import KernelError, SettingsError
-from jaxmm.config import Settings
-from jaxmm.memory import setup
+from jaxmm.engine import setup
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.sites import SiteCall
 from jaxmm.tuning import model_trials, tuner
 from jaxmm.tuning.cases import case_like

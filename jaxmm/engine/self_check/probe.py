@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.media.processor import VISION, Crop, text_positions
 from jaxmm.runtime.runner import Runner, all_but
 from jaxmm.scheduler.buckets import Buckets, TextBucket
 from jaxmm.scheduler.prompt import Prompt, PromptImage
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Chunk, PlacedImage, Step
-from jaxmm.units import PAGE, cdiv
 
 TEXT = (
     "Look at the picture, and say what it shows. It shows a dark shape with many small bumps on "

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.common.progress import progress
 from jaxmm.engine.self_check.media import fixed_crops
 from jaxmm.engine.self_check.probe import TEXT, Probe, Route
 from jaxmm.errors import KernelError, first_line
 from jaxmm.models.families import Blueprint
-from jaxmm.progress import progress
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shortage import shortage
 from jaxmm.tuning.cases import Case

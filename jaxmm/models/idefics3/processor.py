@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from PIL import Image
 
-from jaxmm.loading.folder import ModelFolder, require
+from jaxmm.common.units import cdiv
 from jaxmm.media.processor import (
     Crop,
     ImageLayout,
@@ -16,7 +16,7 @@ from jaxmm.media.processor import (
     LargestImage,
     size_edges,
 )
-from jaxmm.units import cdiv
+from jaxmm.model_files.folder import ModelFolder, require
 
 _MAX_EDGE = 4096  # the reference scales anything longer down to this
 _FENCE = "<fake_token_around_image>"

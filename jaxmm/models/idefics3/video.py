@@ -4,11 +4,11 @@ from datetime import timedelta
 
 import numpy as np
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import ImageLayout, ImageSizing
 from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import VideoSettings
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 
 _TRIMMED_SECONDS = 1  # from each end of a long video

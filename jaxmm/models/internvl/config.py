@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxmm.errors import ModelError
-from jaxmm.loading.folder import ModelFolder, require
+from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.phi3_vision.config import as_phi3
 
 _DECODERS = ("internlm2", "llama", "phi3", "qwen2", "qwen3", "qwen3_moe")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 from flax import nnx
 from jax import Array
 
-from jaxmm.loading.folder import ModelFolder, require
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.loading.folder import ModelFolder, require
 from jaxmm.media.processor import Crop, ImageLayout, ImageProcessor, ImageSizing, LargestImage
+from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.internvl.config import is_original, read_config
 
 _MAX_TILES = 256

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import ImageLayout, ImageSizing
 from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import MAX_FRAMES, VideoSettings
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.internvl.processor import InternVLProcessor
 
 _FRAMES = 8  # as its authors' example takes

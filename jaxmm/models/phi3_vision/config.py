@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.loading.folder import ModelFolder, require
+from jaxmm.model_files.folder import ModelFolder, require
 
 MERGE = 2
 SEPARATORS = 2  # rows that the tower adds to each crop: a line's end, then the divider

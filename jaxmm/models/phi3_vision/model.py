@@ -5,8 +5,8 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec

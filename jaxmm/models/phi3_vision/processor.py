@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.common.units import cdiv
 from jaxmm.media.processor import Crop, ImageLayout, ImageProcessor, ImageSizing, LargestImage
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.phi3_vision.config import MERGE, SEPARATORS, STEPS_PER_LEVEL, clip_config
-from jaxmm.units import cdiv
 
 _MAX_CROPS = 256
 _ALIASES = {"max_dynamic_patch": "num_crops"}

@@ -7,6 +7,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.models.layers import GeluMLP, LayerNorm, Linear, gelu_form
 from jaxmm.models.patches import Patches
 from jaxmm.models.qwen.audio_processor import CHUNK_FRAMES, CHUNK_ROWS, ROW_FRAMES
@@ -14,7 +15,6 @@ from jaxmm.models.repeat import Repeater
 from jaxmm.models.vit import VitBlock, VitNames, VitSpec
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
-from jaxmm.units import cdiv
 
 _EPS = 1e-5
 _NAMES = VitNames(norms=("self_attn_layer_norm", "final_layer_norm"), mlp=("fc1", "fc2"))

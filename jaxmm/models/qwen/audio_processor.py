@@ -11,13 +11,13 @@ from functools import cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.turns import pause
-from jaxmm.loading.folder import ModelFolder, require
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.processor import Crop, CropSizes
+from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.qwen.config import read_config
-from jaxmm.units import cdiv
 
 AUDIO_START = "<|audio_start|>"
 AUDIO_END = "<|audio_end|>"

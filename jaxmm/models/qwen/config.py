@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder
 
 # The fewest and the most embeddings of an image, by the start of the model_type.
 _PUBLISHED = {"qwen3_omni": (3, 12_544), "qwen3": (64, 16_384), "qwen2": (4, 16_384)}

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from jaxmm.loading.folder import ModelFolder, require
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS
 from jaxmm.media.processor import (
     Crop,
@@ -16,6 +15,7 @@ from jaxmm.media.processor import (
     LargestImage,
     size_edges,
 )
+from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.qwen.config import published_embedding_range, read_config
 
 _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # both are areas

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.media.parts import AUDIO
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec

@@ -6,15 +6,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxmm.loading.folder import ModelFolder
+from jaxmm.common.units import cdiv
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import Crop, ImageLayout, ImageSizing
 from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import VideoSettings
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.qwen.audio_processor import AUDIO_END, AUDIO_START, OmniAudioProcessor
 from jaxmm.models.qwen.config import read_config
 from jaxmm.models.qwen.processor import QwenProcessor
-from jaxmm.units import cdiv
 
 _START = "<|vision_start|>"
 _PAD = "<|video_pad|>"

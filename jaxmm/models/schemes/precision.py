@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxmm.config import QUANTIZATIONS, Settings
 from jaxmm.errors import ModelError, SettingsError
-from jaxmm.loading.folder import MANIFEST, MODELOPT_CONFIG, ModelFolder
+from jaxmm.model_files.folder import MANIFEST, MODELOPT_CONFIG, ModelFolder
 from jaxmm.models.schemes.compressed_tensors import read_compressed_tensors
 from jaxmm.models.schemes.fp8 import read_fp8
 from jaxmm.models.schemes.int4 import read_awq, read_gptq
 from jaxmm.models.schemes.modelopt import read_modelopt
 from jaxmm.models.schemes.scheme import Scheme, refuse
 from jaxmm.ops.kernel import WeightFormat
+from jaxmm.options.settings import QUANTIZATIONS, Settings
 
 # What --quantization makes of a plain checkpoint. Converted checkpoints hold these formats.
 ON_LOAD = {

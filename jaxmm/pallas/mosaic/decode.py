@@ -18,6 +18,7 @@ import jax.experimental.pallas.mosaic_gpu as plgpu
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxmm.common.units import PAGE, cdiv
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import PagedBatch
 from jaxmm.pallas.mosaic import tiling
@@ -29,7 +30,6 @@ from jaxmm.pallas.mosaic.queries import slab_rows
 from jaxmm.pallas.mosaic.softmax import Softmax, rows_of
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
-from jaxmm.units import PAGE, cdiv
 
 
 class _GroupQueries(NamedTuple):

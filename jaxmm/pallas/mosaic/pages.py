@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmm.common.units import PAGE
 from jaxmm.ops.layout import PagedBatch
 from jaxmm.pallas.mosaic.block import KeyTile
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
-from jaxmm.units import PAGE
 
 
 @jax.tree_util.register_dataclass

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxmm.common.units import cdiv
 from jaxmm.pallas.mosaic.lists.tiles import QueryTiles
 from jaxmm.pallas.mosaic.softmax import ROW, Softmax
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT, WGMMA_ROWS
-from jaxmm.units import cdiv
 
 _SLABS = WGMMA_ROWS // ROW_ALIGNMENT  # of a consumer
 

@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import Fp8Use, Input
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.ops.scaled import has_fp8_cores
 from jaxmm.pallas.triton import fp8_rows
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import cdiv
 
 
 @triton.jit

@@ -25,6 +25,7 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops import layout
 from jaxmm.ops.kernel import HELPER_SCOPE, Chip, Launch, Site, Tiles
 from jaxmm.ops.layout import StateBatch
@@ -32,7 +33,6 @@ from jaxmm.pallas.shares import number_items
 from jaxmm.pallas.triton.call import call
 from jaxmm.pallas.triton.delta import head_start, result_type, serves, sizes, state_tile
 from jaxmm.pallas.triton.ragged import most_tiles
-from jaxmm.units import cdiv
 
 _PARALLEL_TILES = Tiles(columns=64, warps=4, stages=1)  # of the first and the last kernel
 # For the products of float32 factors: enough digits beyond those of the model's type.

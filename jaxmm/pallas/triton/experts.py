@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import Input, plain
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import Routes
@@ -27,7 +28,6 @@ from jaxmm.ops.scaled import ScaledWeight
 from jaxmm.pallas.triton import fp8_rows, scaled_tile
 from jaxmm.pallas.triton.call import call
 from jaxmm.pallas.triton.ragged import find_tile, most_tiles
-from jaxmm.units import cdiv
 
 _DEPTH_BYTES = 128  # of a row, in each iteration of the loop
 _MIN_ROWS = 16

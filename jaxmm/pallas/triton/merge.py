@@ -17,11 +17,11 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import PAGE
 from jaxmm.ops.kernel import HELPER_SCOPE, Launch, Tiles
 from jaxmm.pallas.shares import number_items, part_counts
 from jaxmm.pallas.triton import flash, paged
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import PAGE
 
 
 class Split(NamedTuple):

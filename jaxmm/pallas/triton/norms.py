@@ -15,11 +15,11 @@ import triton
 import triton.language as tl
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import MOST_RUNS, Fp8Use, Input, Output, Terms, plain
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.pallas.triton import fp8_rows
 from jaxmm.pallas.triton.call import call, like
-from jaxmm.units import cdiv
 
 
 @triton.jit

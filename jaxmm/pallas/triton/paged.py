@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from jaxmm import units
+from jaxmm.common import units
 from jaxmm.ops.kernel import Launch
 from jaxmm.ops.layout import Fp8Pages, PagedBatch
 from jaxmm.pallas.triton import flash, narrow

@@ -21,12 +21,12 @@ import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 from jax.typing import DTypeLike
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import MOST_RUNS, Input, Output, Terms
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles, WeightFormat
 from jaxmm.ops.scaled import FEW_ROWS, ScaledWeight
 from jaxmm.pallas.triton import fp8_rows, scaled_tile
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import cdiv
 
 _MIN_ROWS = 16
 _BAND_TILES = tl.constexpr(8)

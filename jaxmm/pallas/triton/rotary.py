@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
-from jaxmm import units
+from jaxmm.common import units
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.pallas.triton import narrow
 from jaxmm.pallas.triton.call import call

@@ -15,12 +15,12 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.handover import Fp8Use, Input, Output
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.ops.layout import Scores
 from jaxmm.pallas.triton import fp8_rows, norms
 from jaxmm.pallas.triton.call import call, like
-from jaxmm.units import cdiv
 
 
 @triton.jit

@@ -21,10 +21,10 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.ops.layout import Routes
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import cdiv
 
 _LOWEST = tl.constexpr(-3e38)  # NaN ranks as this, and a taken expert below it
 _LOGITS_A_WARP = 512

@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.kernel import Launch
 from jaxmm.ops.layout import Segments
 from jaxmm.pallas.triton import flash
 from jaxmm.pallas.triton.call import call
-from jaxmm.units import cdiv
 
 
 @triton.jit

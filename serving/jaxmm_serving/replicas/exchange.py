@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import h11
 
-from jaxmm.units import MIB
+from jaxmm.common.units import MIB
 
 _PIECE_BYTES = MIB // 4  # read or written at once
 

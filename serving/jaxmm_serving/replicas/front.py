@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from jaxmm.common.units import cdiv
 from jaxmm.errors import OverloadedError
 from jaxmm.intake.backlog import Backlog
-from jaxmm.units import cdiv
 from jaxmm_serving.admission import QueueLimits, Upload
 from jaxmm_serving.delivery import while_connected
 from jaxmm_serving.errors import error_response

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxmm.common.progress import console
 from jaxmm.errors import EngineError, SettingsError
-from jaxmm.progress import console
 from jaxmm_serving.replicas.exchange import get
 
 PROGRAM: Sequence[str] = ("-m", "jaxmm")  # Python's arguments for the command

@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.kernel import Launch
 from jaxmm.pallas.mosaic.lists import tables
 from jaxmm.pallas.mosaic.tasks import Schedule, Task
-from jaxmm.units import cdiv
 
 _MIN_BAND = tl.constexpr(8)
 _OWN = tl.constexpr(16)  # tasks that a block ranks

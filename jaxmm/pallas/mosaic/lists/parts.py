@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.kernel import Launch
 from jaxmm.pallas.mosaic.lists import tables
 from jaxmm.pallas.mosaic.lists.tiles import ChunkTiles
 from jaxmm.pallas.mosaic.tasks import Task
 from jaxmm.pallas.mosaic.tiling import ROW_ALIGNMENT
-from jaxmm.units import cdiv
 
 _MIN_PART_KEYS = 256  # a shorter part would not repay its prologue and its share of the merge
 _TILES = tl.constexpr(128)  # in each turn of a loop

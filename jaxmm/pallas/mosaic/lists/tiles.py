@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from jax import Array
 
+from jaxmm.common.units import cdiv
 from jaxmm.ops.kernel import Launch
 from jaxmm.ops.layout import PagedBatch, Segments
 from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.lists import tables
 from jaxmm.pallas.mosaic.tasks import Task
-from jaxmm.units import cdiv
 
 _SLAB = tl.constexpr(tiling.ROW_ALIGNMENT)
 _NEVER = tl.constexpr(2**30)

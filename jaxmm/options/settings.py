@@ -11,10 +11,10 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
-from jaxmm import vllm_options
+from jaxmm.common.units import parse_bytes
 from jaxmm.errors import JaxmmError, RequestError, SettingsError
-from jaxmm.speculation import Speculation, notice_idle_keys
-from jaxmm.units import parse_bytes
+from jaxmm.options import vllm_options
+from jaxmm.options.speculation import Speculation, notice_idle_keys
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 

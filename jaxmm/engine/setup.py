@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from jaxmm.config import Settings, is_switched_on
 from jaxmm.loading.adapter import check_adapter
 from jaxmm.loading.checkpoint import with_own_head
-from jaxmm.loading.folder import ModelFolder
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.host import host_bytes, host_cores
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.target import Target, attached_gpu, check_gpu_setup, find_target
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
+from jaxmm.options.settings import Settings, is_switched_on
 from jaxmm.tuning.model_trials import ModelTrials
 from jaxmm.tuning.side_by_side import most_children
 from jaxmm.tuning.tuner import Tuned

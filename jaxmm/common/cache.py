@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 from uuid import uuid4
 
-from jaxmm.units import GIB
+from jaxmm.common.units import GIB
 
 logger = logging.getLogger("jaxmm")
 
@@ -83,7 +83,7 @@ def versions(packages: tuple[str, ...] = _COMPILERS) -> dict[str, str]:
 @cache
 def software(*sources: str) -> str:
     """Names the compilers that run, and the state of jaxmm's files that match these patterns."""
-    files = sorted(file for pattern in sources for file in Path(__file__).parent.glob(pattern))
+    files = sorted(file for pattern in sources for file in Path(__file__).parents[1].glob(pattern))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
     ptxas = find_ptxas()
     tools = ptxas and ptxas.version, os.environ.get("TRITON_LIBDEVICE_PATH")

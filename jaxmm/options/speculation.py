@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
-from jaxmm import vllm_options
 from jaxmm.errors import SettingsError
+from jaxmm.options import vllm_options
 
 MOST_DRAFTS = 7  # with the token before them, they share a tile of the decode kernel
 _METHODS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxmm.errors import ModelError, SettingsError
-from jaxmm.loading.files import Files
-from jaxmm.loading.overrides import overridden, sections
+from jaxmm.model_files.files import Files
+from jaxmm.model_files.overrides import overridden, sections
 
 # Without PyTorch, transformers greets every import with a warning about models that we never use.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

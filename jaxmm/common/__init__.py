@@ -1,0 +1,1 @@
+"""Small things that every package uses: units, progress bars and the cache on disk."""

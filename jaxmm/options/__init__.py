@@ -1,0 +1,1 @@
+"""Declares and checks the options of the engine."""
