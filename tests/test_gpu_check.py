@@ -23,7 +23,7 @@ from jaxmm.engine.stats import Stats
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.target import ALLOCATOR_BYTES
 from jaxmm.ops.backends import REFERENCES
-from jaxmm.tuning.trial import Timing
+from jaxmm.tuning.trial import TrialTiming
 from tests.absent import NOT_ON_THE_GPU_MACHINE, hide_packages
 from tests.standin import Standin
 from tests.standin.build import can_build
@@ -307,7 +307,7 @@ def test_each_feature_is_used_and_answers_as_transformers_does(monkeypatch, feat
 def test_vllms_time_is_beside_ours_and_only_a_real_card_gets_a_ratio():
     def decode_row(device):
         machine = Machine(device, True, CARDS["h200"].chip, {}, [])
-        results = iter([4e12, 8e14, Timing(541.8e-6)])
+        results = iter([4e12, 8e14, TrialTiming(541.8e-6)])
         child = SimpleNamespace(call=lambda _: next(results), set_up=lambda _: None)
         rows = kernels.time_kernels(child, machine, only="attention group 4, 64 x 4096")
         return next(row for row in rows if row["op"] == "decode_attention")

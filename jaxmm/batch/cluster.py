@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import batched
 from typing import Any, NamedTuple
 
-from jaxmm.batch.inputs import Call, Inputs, Item
+from jaxmm.batch.inputs import BatchInput, Call, Item
 from jaxmm.batch.results import OnResult, Record
 from jaxmm.batch.weights import weights_of
 from jaxmm.errors import EngineError, SettingsError, first_line
@@ -27,7 +27,7 @@ class EngineArguments(NamedTuple):
 class _Reader:
     """Stays on the driver's machine, so that workers need no shared file system."""
 
-    def __init__(self, inputs: Inputs, shares: list[tuple[Item, ...]]) -> None:
+    def __init__(self, inputs: BatchInput, shares: list[tuple[Item, ...]]) -> None:
         self._inputs = inputs
         self._shares = shares
 
@@ -69,7 +69,7 @@ def run_on_ray(
     address: str,
     workers: int | None,
     engine: EngineArguments,
-    inputs: Inputs,
+    inputs: BatchInput,
     items: Iterable[Item],
     on_result: OnResult,
 ) -> None:

@@ -58,7 +58,7 @@ class Pages:
 
 
 @dataclass(frozen=True)
-class Files:
+class Documents:
     path: Path  # a folder or one file
     prompt: str
     defaults: dict[str, Any]

@@ -46,7 +46,7 @@ class Call(NamedTuple):
     has_changed: bool = False  # since it was listed. It gets no result, and is listed again.
 
 
-class Inputs(Protocol):
+class BatchInput(Protocol):
     def items(self) -> Iterator[Item | Skipped]: ...
 
     def call(self, item: Item, sizer: "ImageSizer | None" = None) -> Call:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxmm.batch.cluster import EngineArguments, run_on_ray
-from jaxmm.batch.inputs import Inputs, Item, Skipped
+from jaxmm.batch.inputs import BatchInput, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
 from jaxmm.batch.weights import weights_of
 from jaxmm.common.progress import progress, warn
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 def run(
     listed: list[Item | Skipped],
-    inputs: Inputs,
+    inputs: BatchInput,
     results: Results,
     start: Callable[[], Answer],
     *,
@@ -57,7 +57,7 @@ def run(
 
 @contextmanager
 def answering_here(
-    model: str, settings: dict[str, Any], inputs: Inputs
+    model: str, settings: dict[str, Any], inputs: BatchInput
 ) -> Iterator[Callable[[], Answer]]:
     """The engine starts when it is first needed, so a finished batch does not even import JAX."""
     with ExitStack() as stack:
@@ -75,7 +75,7 @@ def answering_here(
 
 
 def answering_on_ray(
-    address: str, workers: int | None, model: str, settings: dict[str, Any], inputs: Inputs
+    address: str, workers: int | None, model: str, settings: dict[str, Any], inputs: BatchInput
 ) -> Callable[[], Answer]:
     paths = {name: located(settings[name]) for name in _PATH_SETTINGS if settings.get(name)}
     engine = EngineArguments(located(model), model, settings | paths)
@@ -93,7 +93,7 @@ def _items(listed: list[Item | Skipped]) -> list[Item]:
 
 
 @contextmanager
-def _recording(inputs: Inputs, results: Results, pending: list[Item]) -> Iterator[OnResult]:
+def _recording(inputs: BatchInput, results: Results, pending: list[Item]) -> Iterator[OnResult]:
     """Yields a function that stores a result, advances the progress bar and shows any error."""
     by_source = {item.source: item for item in pending}
     with progress(f"Answering {len(pending):,} requests", len(pending)) as advance:

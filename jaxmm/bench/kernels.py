@@ -18,7 +18,7 @@ from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.ops.work import stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child, ChildError
-from jaxmm.tuning.trial import Timing, prepare, run_trial
+from jaxmm.tuning.trial import TrialTiming, prepare, run_trial
 
 _DTYPE = "bfloat16"
 _ITEM_BYTES = 2
@@ -250,7 +250,7 @@ def _rates(benchmark: Benchmark, seconds: float, limits: dict[str, float]) -> di
 
 def _contenders(
     child: Child, benchmark: Benchmark, machine: Machine, all_tiles: bool
-) -> Iterator[tuple[dict[str, Any], Callable[[], Timing]]]:
+) -> Iterator[tuple[dict[str, Any], Callable[[], TrialTiming]]]:
     """Each contender's names, and the call that times it in the child."""
     for choice in machine.choices(benchmark.case.site, all_tiles=all_tiles):
         names = {"backend": choice.backend, "tiles": [size for size in choice.tiles if size]}
@@ -262,7 +262,7 @@ def _contenders(
             yield {"backend": "sdpa"}, partial(child.call, partial(baselines.sdpa, benchmark.dense))
 
 
-def _time_ours(child: Child, benchmark: Benchmark, choice: Choice, chip: Chip) -> Timing:
+def _time_ours(child: Child, benchmark: Benchmark, choice: Choice, chip: Chip) -> TrialTiming:
     calls = [(benchmark.case, choice)]
     for case in benchmark.following:
         calls.append((case, backends.choices(choice.backend, case.site, chip)[0]))
@@ -273,4 +273,4 @@ def _time_ours(child: Child, benchmark: Benchmark, choice: Choice, chip: Chip) -
         except ChildError as failure:
             raise ChildError(f"the reference failed: {failure}") from None
         seconds += child.call(partial(run_trial, case, case_choice, chip)).seconds
-    return Timing(seconds)
+    return TrialTiming(seconds)

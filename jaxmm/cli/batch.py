@@ -70,8 +70,8 @@ def batch(
     """Answer a batch. Run the same command again to carry on after a stop."""
     from jaxmm.batch.as_csv import write_csv
     from jaxmm.batch.as_xlsx import write_xlsx
-    from jaxmm.batch.files import Files, Pages
-    from jaxmm.batch.inputs import Inputs, Item
+    from jaxmm.batch.files import Documents, Pages
+    from jaxmm.batch.inputs import BatchInput, Item
     from jaxmm.batch.lines import Lines
     from jaxmm.batch.results import Results
     from jaxmm.batch.run import answering_here, answering_on_ray, run
@@ -89,13 +89,15 @@ def batch(
     defaults = _defaults(max_tokens, temperature, fields)
     Settings.parse(settings)  # only to check them, before any file is touched
 
-    inputs: Inputs
+    inputs: BatchInput
     if prompt is None:
         inputs = Lines(source, defaults, system)
     else:
         selected = Pages() if pages is None else Pages.parse(pages)
         outputs = out, *tables.values()
-        inputs = Files(source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray)
+        inputs = Documents(
+            source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray
+        )
         if not ray:  # every URL is then one of ours, and clips are read where they lie
             settings["allowed_local_media_path"] = source.anchor
     listed = list(inputs.items())

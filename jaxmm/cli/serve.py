@@ -17,7 +17,7 @@ from jaxmm.options.settings import DEFAULT_MODEL, Settings, as_flags, split_list
 from jaxmm_serving.replicas.lifeline import end_with_the_front
 
 if TYPE_CHECKING:
-    from jaxmm_serving.replicas.supervisor import Launch
+    from jaxmm_serving.replicas.supervisor import ReplicaCommand
 
 _KEY_NAMES = ["JAXMM_API_KEY", "VLLM_API_KEY"]
 
@@ -113,9 +113,9 @@ def serve(
 
 def _launches(
     count: int, model: str, settings: dict[str, Any], own_flags: dict[str, Any]
-) -> list["Launch"]:
+) -> list["ReplicaCommand"]:
     """The keys and origins are left out, because the front checks them."""
-    from jaxmm_serving.replicas.supervisor import Launch
+    from jaxmm_serving.replicas.supervisor import ReplicaCommand
 
     launches = []
     for number, gpus in enumerate(_devices_of_replicas(count, Settings.parse(settings))):
@@ -125,7 +125,7 @@ def _launches(
         variables = {name: value for name, value in os.environ.items() if name not in _KEY_NAMES}
         if gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpus
-        launches.append(Launch([*as_flags(flags), "--", model], variables))
+        launches.append(ReplicaCommand([*as_flags(flags), "--", model], variables))
     return launches
 
 

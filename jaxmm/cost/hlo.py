@@ -19,7 +19,7 @@ _UPDATE_AT = {"dynamic-update-slice": 1, "scatter": 2}  # the operand that is wr
 _OUR_TARGETS = ("triton_kernel_call", "mosaic_gpu")
 
 
-class Launch(NamedTuple):
+class HloLaunch(NamedTuple):
     kind: str  # product, fusion, collective, or kernel for one of ours, which declares its own work
     scopes: Sequence[str]  # of `jax.named_scope`
     rows: int  # of its result
@@ -56,7 +56,7 @@ class _Instruction(NamedTuple):
 type _Computation = dict[str, _Instruction]  # in order, so the root is the last
 
 
-def launches_of(hlo_text: str) -> list[Launch]:
+def launches_of(hlo_text: str) -> list[HloLaunch]:
     entry, computations = _parse(hlo_text)
     return list(_launches(entry, computations))
 
@@ -85,7 +85,7 @@ def _arrays(text: str) -> list[_Array]:
     return arrays
 
 
-def _launches(body: _Computation, computations: dict[str, _Computation]) -> Iterator[Launch]:
+def _launches(body: _Computation, computations: dict[str, _Computation]) -> Iterator[HloLaunch]:
     for instruction in body.values():
         opcode = instruction.opcode
         target = instruction.attribute(r'custom_call_target="([^"]*)"')
@@ -103,28 +103,28 @@ def _launches(body: _Computation, computations: dict[str, _Computation]) -> Iter
         if opcode == "async-start":
             yield from _launches(called, computations)
         elif target.startswith(_OUR_TARGETS):
-            yield Launch("kernel", scopes, rows)
+            yield HloLaunch("kernel", scopes, rows)
         elif target.startswith("__cublas"):
             yield _product(instruction, operands, scopes)
         elif opcode.startswith(_COLLECTIVES):
-            yield Launch("collective", scopes, rows, max(x.bytes for x in instruction.results))
+            yield HloLaunch("collective", scopes, rows, max(x.bytes for x in instruction.results))
         elif opcode == "fusion" and _multiplies(called):
             yield _one_row_product(called, operands, scopes)
         elif opcode == "fusion":
-            yield Launch("fusion", scopes, rows, _fusion_bytes(called))
+            yield HloLaunch("fusion", scopes, rows, _fusion_bytes(called))
         else:
             moved = sum(operand.bytes for operand in operands) + instruction.bytes
-            yield Launch("fusion", scopes, rows, moved)
+            yield HloLaunch("fusion", scopes, rows, moved)
 
 
-def _product(call: _Instruction, operands: list[_Instruction], scopes: Sequence[str]) -> Launch:
+def _product(call: _Instruction, operands: list[_Instruction], scopes: Sequence[str]) -> HloLaunch:
     config = json.loads(call.attribute(r"backend_config=(\{.*\})"))["gemm_backend_config"]
     axes = config["dot_dimension_numbers"]["lhs_contracting_dimensions"]
     depth = math.prod(operands[0].results[0].shape[int(axis)] for axis in axes)
     result = call.results[0]  # the other is cuBLAS's workspace
     moved = sum(operand.bytes for operand in operands) + result.bytes
     flops = 2 * math.prod(result.shape) * depth
-    return Launch("product", scopes, result.shape[0], moved, flops, operands[1].bytes)
+    return HloLaunch("product", scopes, result.shape[0], moved, flops, operands[1].bytes)
 
 
 def _multiplies(body: _Computation) -> bool:
@@ -135,11 +135,11 @@ def _multiplies(body: _Computation) -> bool:
 
 def _one_row_product(
     body: _Computation, operands: list[_Instruction], scopes: Sequence[str]
-) -> Launch:
+) -> HloLaunch:
     """XLA may multiply one row in a fusion of its own, rather than through cuBLAS."""
     matrix = max(operands, key=lambda operand: operand.bytes).results[0]
     flops = 2 * math.prod(matrix.shape)
-    return Launch("product", scopes, 1, _fusion_bytes(body), flops, matrix.bytes)
+    return HloLaunch("product", scopes, 1, _fusion_bytes(body), flops, matrix.bytes)
 
 
 def _fusion_bytes(body: _Computation) -> float:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxmm.cost.hlo import Launch, launches_of
+from jaxmm.cost.hlo import HloLaunch, launches_of
 from jaxmm.cost.rates import Rates
 from jaxmm.errors import PlanError
 from jaxmm.ops import backends
@@ -42,7 +42,7 @@ class Cost(NamedTuple):
 class ProgramCost:
     def __init__(self, hlo_text: str, sites: Sequence[Site], selection: Selection) -> None:
         self._chip = selection.chip
-        self._xla_launches: Counter[Launch] = (
+        self._xla_launches: Counter[HloLaunch] = (
             Counter()
         )  # without their scopes, so layers' are alike
         self._calls: Counter[tuple[Site, int]] = Counter()  # by site and rows

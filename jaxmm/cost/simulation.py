@@ -13,14 +13,14 @@ from PIL import Image
 
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.cost.program_cost import Cost
-from jaxmm.cost.step_cost import Call, StepModel, calls_of, encoder_calls
+from jaxmm.cost.step_cost import ProgramCall, StepModel, calls_of, encoder_calls
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.parts import AUDIO, VIDEO
 from jaxmm.media.processor import VISION, ImageLayout, ImageProcessor, text_positions
 from jaxmm.media.video import VideoLayout, VideoProcessor
 from jaxmm.ops.kernel import Load
 from jaxmm.scheduler.buckets import Buckets
-from jaxmm.scheduler.prompt import Prompt, PromptImage
+from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits, Step
 
@@ -42,34 +42,34 @@ class Answered(NamedTuple):
 
 def blank_images(
     processor: ImageProcessor, layouts: Sequence[tuple[int, ImageLayout]]
-) -> list[PromptImage]:
+) -> list[MediaUnit]:
     """So many of each layout. `blank_prompt` gives them their places."""
     images = []
     for count, layout in layouts:
         crops = processor.crops(Image.new("RGB", layout.sizes[0]), layout)
         rows = sum(len(crop.pixels) for crop in crops) // processor.patches_per_row
         order = processor.order(layout)
-        images += [PromptImage(b"", crops, order, order, rows)] * count
+        images += [MediaUnit(b"", crops, order, order, rows)] * count
     return images
 
 
-def blank_video(processor: VideoProcessor, layout: VideoLayout) -> list[PromptImage]:
+def blank_video(processor: VideoProcessor, layout: VideoLayout) -> list[MediaUnit]:
     width, height = layout.frame.sizes[-1]
     crop = processor.crop([np.zeros((height, width, 3), np.uint8)], layout)
     order = processor.images.order(layout.frame)
-    frame = PromptImage(b"", [crop], order, order, len(order), VIDEO, processor.encoder)
+    frame = MediaUnit(b"", [crop], order, order, len(order), VIDEO, processor.encoder)
     return [frame] * layout.crops
 
 
-def blank_audio(processor: AudioProcessor, seconds: int) -> list[PromptImage]:
+def blank_audio(processor: AudioProcessor, seconds: int) -> list[MediaUnit]:
     windows = []
     for crop in processor.crops(np.zeros(seconds * processor.rate, np.float32)):
         order = np.arange(len(crop.pixels))
-        windows.append(PromptImage(b"", [crop], order, order, len(order), AUDIO, AUDIO))
+        windows.append(MediaUnit(b"", [crop], order, order, len(order), AUDIO, AUDIO))
     return windows
 
 
-def blank_prompt(images: Sequence[PromptImage], length: int) -> Prompt:
+def blank_prompt(images: Sequence[MediaUnit], length: int) -> Prompt:
     """Its images stand side by side from its start, and pass for new ones, which no cache holds."""
     fresh = []
     start = 0
@@ -140,7 +140,7 @@ class Simulation:
     def _times_of_decodes(self, count: int, length: int) -> dict[str, float]:
         return self._times_of(calls_of(Load(decodes=(length,) * count), count, self._buckets))
 
-    def _times_of(self, calls: Iterable[Call]) -> dict[str, float]:
+    def _times_of(self, calls: Iterable[ProgramCall]) -> dict[str, float]:
         times: dict[str, float] = defaultdict(float)
         for call in calls:
             for cost in self._steps.scaled_costs(call):

@@ -19,7 +19,7 @@ class StepCost(NamedTuple):
     floor_seconds: float  # to read the weights and caches that it needs, or to multiply
 
 
-class Call(NamedTuple):
+class ProgramCall(NamedTuple):
     """One run of a program."""
 
     kind: str  # mixed, decode, sample, or the name of an encoder
@@ -56,7 +56,7 @@ class StepModel:
         floor_seconds = self.rates.floor_seconds(whole.needed)
         return StepCost([call.program for call in calls], parts, whole, floor_seconds)
 
-    def scaled_costs(self, call: Call) -> Iterator[Cost]:
+    def scaled_costs(self, call: ProgramCall) -> Iterator[Cost]:
         """Of a call, from the largest program of its kind, which a plan has compiled already."""
         buckets = self._buckets
         largest = {
@@ -76,7 +76,7 @@ class StepModel:
         return self._costs[name]
 
 
-def calls_of(load: Load, sampling: int, buckets: Buckets) -> Iterator[Call]:
+def calls_of(load: Load, sampling: int, buckets: Buckets) -> Iterator[ProgramCall]:
     """The calls into which the runner packs a step, in which `sampling` requests sample."""
     yield from encoder_calls(VISION, load.crops, buckets)
     if not load.tokens:
@@ -84,16 +84,18 @@ def calls_of(load: Load, sampling: int, buckets: Buckets) -> Iterator[Call]:
     rest = load
     for bucket in buckets.calls_for(load.tokens, len(load.decodes)):
         first, rest = _cut(rest, bucket.tokens)
-        yield Call("decode" if bucket.decode_only else "mixed", bucket.tokens, first.tokens, first)
+        yield ProgramCall(
+            "decode" if bucket.decode_only else "mixed", bucket.tokens, first.tokens, first
+        )
     if sampling:
         rows = next(size for size in buckets.samples if size >= sampling)
-        yield Call("sample", rows, sampling, load)
+        yield ProgramCall("sample", rows, sampling, load)
 
 
-def encoder_calls(encoder: str, crops: tuple[int, ...], buckets: Buckets) -> Iterator[Call]:
+def encoder_calls(encoder: str, crops: tuple[int, ...], buckets: Buckets) -> Iterator[ProgramCall]:
     while crops:
         size, count = buckets.encoders[encoder].call(crops, buckets.most_patches)
-        yield Call(encoder, size, sum(crops[:count]), Load(crops=crops[:count]))
+        yield ProgramCall(encoder, size, sum(crops[:count]), Load(crops=crops[:count]))
         crops = crops[count:]
 
 

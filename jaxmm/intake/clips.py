@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.intake.drafts import Decoded, MediaDraft, Run, digest_of, patch_bytes
+from jaxmm.intake.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.clip import NoSoundError, Sound
 from jaxmm.media.frame_shape import Resizing
@@ -25,7 +25,7 @@ from jaxmm.media.processors import Processors
 from jaxmm.media.video import VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import SHARED_KWARGS, VIDEO_KWARGS, VideoSettings
 from jaxmm.params import PromptOptions
-from jaxmm.scheduler.prompt import PromptImage
+from jaxmm.scheduler.prompt import MediaUnit
 
 _STATED_SECONDS_SLACK = 2  # by which a sound may be shorter than its packets say
 
@@ -33,7 +33,7 @@ logger = logging.getLogger("jaxmm")
 
 
 @dataclass(frozen=True)
-class AudioDraft(MediaDraft):
+class MeasuredAudio(MeasuredMedia):
     part: ClipPart
     sound: Sound
     processor: AudioProcessor
@@ -70,13 +70,13 @@ class AudioDraft(MediaDraft):
             rows = len(crop.pixels)
             own, indices = indices[:rows], indices[rows:]
             order = np.arange(len(own))
-            window = PromptImage(digest_of([crop], order), [crop], own, order, rows, AUDIO, AUDIO)
+            window = MediaUnit(digest_of([crop], order), [crop], own, order, rows, AUDIO, AUDIO)
             images += _unbroken(window)
         return Decoded(images, [])
 
 
 @dataclass(frozen=True)
-class VideoDraft(MediaDraft):
+class MeasuredVideo(MeasuredMedia):
     part: ClipPart  # whose source is a `Video` or a `FrameList`
     layout: VideoLayout
     processor: VideoProcessor
@@ -85,7 +85,7 @@ class VideoDraft(MediaDraft):
     may_thin: bool
     unthinned: VideoLayout
     needs_sound: bool  # whether the request itself asks for it, and not the server's default
-    sound: AudioDraft | None = None
+    sound: MeasuredAudio | None = None
 
     @property
     def embeddings(self) -> int:
@@ -108,7 +108,7 @@ class VideoDraft(MediaDraft):
             if self.needs_sound:
                 raise
             return self
-        return replace(self, sound=AudioDraft.of(self.part, sound, processor, context))
+        return replace(self, sound=MeasuredAudio.of(self.part, sound, processor, context))
 
     def markup(self) -> str:
         if self.sound is None:
@@ -133,7 +133,7 @@ class VideoDraft(MediaDraft):
         images = self._frames(indices[~is_sound]) + self.sound.decode(indices[is_sound]).images
         return Decoded(sorted(images, key=attrgetter("start")), [Run(int(indices[0]), offsets)])
 
-    def _frames(self, indices: np.ndarray) -> list[PromptImage]:
+    def _frames(self, indices: np.ndarray) -> list[MediaUnit]:
         processor = self.processor
         layout = self.layout
 
@@ -146,11 +146,11 @@ class VideoDraft(MediaDraft):
         order = processor.images.order(layout.frame)
         encoder = processor.encoder
         return [
-            PromptImage(digest_of([crop], order), [crop], own, order, len(order), VIDEO, encoder)
+            MediaUnit(digest_of([crop], order), [crop], own, order, len(order), VIDEO, encoder)
             for crop, own in zip(crops, np.split(indices, len(crops)), strict=True)
         ]
 
-    def _merged(self, sound: AudioDraft) -> tuple[np.ndarray, np.ndarray]:
+    def _merged(self, sound: MeasuredAudio) -> tuple[np.ndarray, np.ndarray]:
         """Frames and sound in order of time, frames first: which are sound, and their offsets."""
         [of_frames] = self.processor.offsets(self.layout)
         offsets = np.concatenate([of_frames, np.tile(np.arange(sound.embeddings), (3, 1))], axis=1)
@@ -165,7 +165,7 @@ class VideoSizer:
     max_video_tokens: int | None
     served: VideoSettings  # the server's, which fix nothing
 
-    def draft(self, part: ClipPart, asked: VideoSettings) -> VideoDraft:
+    def draft(self, part: ClipPart, asked: VideoSettings) -> MeasuredVideo:
         """A video's own settings come before the request's, and those before the server's."""
         processor = self.processors.video
         assert processor
@@ -189,7 +189,7 @@ class VideoSizer:
                 f"is {limit} (--max-video-tokens). Without fps and num_frames, a video is sampled "
                 "as thinly as need be"
             )
-        return VideoDraft(
+        return MeasuredVideo(
             part,
             layout,
             processor,
@@ -223,7 +223,7 @@ def _described(layout: VideoLayout) -> str:
     return f"{len(layout.indices)} frames of {width}x{height}"
 
 
-def _unbroken(window: PromptImage) -> list[PromptImage]:
+def _unbroken(window: MediaUnit) -> list[MediaUnit]:
     """A window of sound, cut wherever frames lie among its tokens, as no two images may overlap."""
     breaks = np.flatnonzero(np.diff(window.indices) > 1) + 1
     pieces = zip(np.split(window.indices, breaks), np.split(window.order, breaks), strict=True)

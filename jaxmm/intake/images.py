@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.intake.drafts import Decoded, MediaDraft, Run, digest_of, patch_bytes
+from jaxmm.intake.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.document import Page
 from jaxmm.media.parts import ImagePart
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
 from jaxmm.options.settings import check_number
-from jaxmm.scheduler.prompt import PromptImage
+from jaxmm.scheduler.prompt import MediaUnit
 
 
 @dataclass(frozen=True)
-class ImageDraft(MediaDraft):
+class MeasuredImage(MeasuredMedia):
     part: ImagePart  # whose source is a `Picture`, a `Page` or a `SizeOnly`
     layout: ImageLayout
     processor: ImageProcessor
@@ -43,7 +43,7 @@ class ImageDraft(MediaDraft):
         crops = processor.crops(self.part.source.decode(least_size), self.layout)
         rows = sum(len(crop.pixels) for crop in crops) // processor.patches_per_row
         order = processor.order(self.layout)
-        image = PromptImage(digest_of(crops, order), crops, indices, order, rows)
+        image = MediaUnit(digest_of(crops, order), crops, indices, order, rows)
         runs = [Run(image.start, offsets) for offsets in processor.offsets(self.layout)]
         return Decoded([image], runs)
 

@@ -7,7 +7,7 @@ from typing import Any
 from jaxmm.chat.messages import Conversation
 from jaxmm.errors import ModelError, RequestError
 from jaxmm.intake.backlog import Claim
-from jaxmm.intake.prompt_builder import Draft, PromptBuilder
+from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.media.decoders import close_decoders
 from jaxmm.outputs.grammar import Grammars
@@ -39,7 +39,7 @@ def default_params(generation_config: Mapping[str, Any]) -> SamplingParams:
         raise ModelError(f"generation_config.json is not valid: {error}") from None
 
 
-def _score_bytes(draft: Draft, params: SamplingParams) -> int:
+def _score_bytes(draft: MeasuredPrompt, params: SamplingParams) -> int:
     """The host memory of a prompt's log-probabilities."""
     if params.prompt_logprobs is None:
         return 0
@@ -139,7 +139,7 @@ class JobBuilder:
 
     def _draft(
         self, conversation: Conversation, params: SamplingParams, options: PromptOptions
-    ) -> Draft:
+    ) -> MeasuredPrompt:
         self._check_ids("logit_bias", params.biases)
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())

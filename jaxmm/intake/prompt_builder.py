@@ -17,9 +17,9 @@ from jaxmm.chat.placeholders import Markup
 from jaxmm.chat.tokenizer import Tokenizer, check_token_ids
 from jaxmm.chat.tools import parse_tools
 from jaxmm.errors import RequestError
-from jaxmm.intake.clips import AudioDraft, VideoDraft, VideoSizer, requested_settings
-from jaxmm.intake.drafts import MediaDraft, positions_of
-from jaxmm.intake.images import ImageDraft, ImageSizer
+from jaxmm.intake.clips import MeasuredAudio, MeasuredVideo, VideoSizer, requested_settings
+from jaxmm.intake.images import ImageSizer, MeasuredImage
+from jaxmm.intake.measured import MeasuredMedia, positions_of
 from jaxmm.intake.opening import with_pages
 from jaxmm.isolation.turns import pause
 from jaxmm.media.parts import AUDIO, FILE, IMAGE, NOUNS, VIDEO, ImagePart, MediaPart, naming
@@ -37,12 +37,12 @@ _TOKEN_BYTES = 48  # for each token
 _CHOICE_TOKEN_BYTES = 8  # for each token, in each choice's own list
 
 
-class Draft(NamedTuple):
+class MeasuredPrompt(NamedTuple):
     """A prompt whose media have been measured but not decoded."""
 
     token_ids: list[int]
     expected: Expectation
-    media: list[MediaDraft]
+    media: list[MeasuredMedia]
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,14 @@ class PromptBuilder:
             where = next(part.where for part in parts if part.kind == kind)
             self._check_taken(IMAGE if kind == FILE else kind, f"{where} is {NOUNS[kind]}")
 
-    def host_bytes(self, draft: Draft, choices: int) -> int:
+    def host_bytes(self, draft: MeasuredPrompt, choices: int) -> int:
         """About how much host memory the draft will hold once it is finished."""
         text_bytes = len(draft.token_ids) * (_TOKEN_BYTES + _CHOICE_TOKEN_BYTES * choices)
         return text_bytes + sum(each.host_bytes for each in draft.media)
 
     def draft(
         self, conversation: Conversation, options: PromptOptions, output_tokens: int | None = None
-    ) -> Draft:
+    ) -> MeasuredPrompt:
         """Given `output_tokens`, it refuses a prompt that leaves the context no room for them."""
         raw = conversation.raw
         if raw is not None and not isinstance(raw.text, str):
@@ -91,7 +91,7 @@ class PromptBuilder:
         self.check_count(conversation.media)  # in which each page now counts as an image
         context = self.max_model_len if output_tokens else _MAX_COUNTED
         media = self._measure(conversation.media, options, context)
-        if any(isinstance(each, VideoDraft) and each.may_thin for each in media):
+        if any(isinstance(each, MeasuredVideo) and each.may_thin for each in media):
             media = self._thinned(conversation, options, media, output_tokens or 0)
         if _embeddings(media) > context:
             # Spelling these out would take time and memory far beyond the request's own size.
@@ -100,9 +100,9 @@ class PromptBuilder:
         token_ids, expected = self._encode(conversation, options, _markups(media))
         if output_tokens:
             self._check_length(len(token_ids), media, output_tokens)
-        return Draft(token_ids, expected, media)
+        return MeasuredPrompt(token_ids, expected, media)
 
-    def finish(self, draft: Draft) -> Prompt:
+    def finish(self, draft: MeasuredPrompt) -> Prompt:
         """Decodes the draft's media and cuts them into crops."""
         images = []
         runs = []
@@ -128,7 +128,7 @@ class PromptBuilder:
 
     def _measure(
         self, parts: list[MediaPart], options: PromptOptions, context: int
-    ) -> list[MediaDraft]:
+    ) -> list[MeasuredMedia]:
         processors = self.processors
         images = self.image_sizer
         if images is None:
@@ -145,12 +145,12 @@ class PromptBuilder:
         frame_tokens = min(self.max_image_tokens, asked.max_tokens or self.max_image_tokens)
         videos = VideoSizer(processors, frame_tokens, self.max_video_tokens, served_video)
 
-        media: list[MediaDraft] = []
+        media: list[MeasuredMedia] = []
         for part in parts:
             with naming(part):
                 if isinstance(part, ImagePart):
                     layout = images.layout(part, asked)
-                    media.append(ImageDraft(part, layout, images.processor, self.jpeg_draft))
+                    media.append(MeasuredImage(part, layout, images.processor, self.jpeg_draft))
                 elif part.kind == VIDEO:
                     video = videos.draft(part, next(asked_of_videos))
                     if video.settings.use_audio_in_video:
@@ -160,22 +160,22 @@ class PromptBuilder:
                     media.append(video)
                 else:
                     assert processors.audio
-                    media.append(AudioDraft.of(part, part.source, processors.audio, context))
+                    media.append(MeasuredAudio.of(part, part.source, processors.audio, context))
         return media
 
     def _thinned(
         self,
         conversation: Conversation,
         options: PromptOptions,
-        media: list[MediaDraft],
+        media: list[MeasuredMedia],
         output_tokens: int,
-    ) -> list[MediaDraft]:
+    ) -> list[MeasuredMedia]:
         """The media, with the videos thinned until the prompt leaves room for an answer."""
         answer_tokens = max(output_tokens, min(_ANSWER_TOKENS, self.max_model_len // 8))
         room = self.max_model_len - answer_tokens
         text_tokens = self._count_text(conversation, options, media)
         while True:
-            videos = [each for each in media if isinstance(each, VideoDraft) and each.may_thin]
+            videos = [each for each in media if isinstance(each, MeasuredVideo) and each.may_thin]
             flexible = sum(video.layout.embeddings for video in videos)
             tokens = text_tokens + _embeddings(media)
             labels = 0  # the tokens of times and fences, which shrink with their videos
@@ -187,7 +187,7 @@ class PromptBuilder:
             kept = max(0, 1 - excess / (flexible + labels))
             thinner = [
                 each.thinned(math.ceil(kept * each.layout.embeddings) - 1)
-                if isinstance(each, VideoDraft) and each.may_thin
+                if isinstance(each, MeasuredVideo) and each.may_thin
                 else each
                 for each in media
             ]
@@ -196,7 +196,7 @@ class PromptBuilder:
             media = thinner
 
     def _count_text(
-        self, conversation: Conversation, options: PromptOptions, media: list[MediaDraft]
+        self, conversation: Conversation, options: PromptOptions, media: list[MeasuredMedia]
     ) -> int:
         blanks = [Markup(each.part.kind, "") for each in media]
         return len(self._encode(conversation, options, blanks)[0])
@@ -231,7 +231,7 @@ class PromptBuilder:
         self._check_text_size(text)
         return tokenizer.encode(text, markups, add_special_tokens=add_special_tokens), expected
 
-    def _slots(self, draft: Draft) -> list[np.ndarray]:
+    def _slots(self, draft: MeasuredPrompt) -> list[np.ndarray]:
         """For each of the media, the indices of the tokens that its embeddings replace."""
         if not draft.media:
             return []
@@ -264,7 +264,7 @@ class PromptBuilder:
             f"The request has over {self._max_text_tokens} of text."
         )
 
-    def _check_length(self, tokens: int, media: list[MediaDraft], output: int) -> None:
+    def _check_length(self, tokens: int, media: list[MeasuredMedia], output: int) -> None:
         if not tokens:
             raise RequestError("The prompt is empty.")
         if tokens + output <= self.max_model_len:
@@ -275,7 +275,7 @@ class PromptBuilder:
             shares[name] = shares.get(name, 0) + each.embeddings
         needs = ", ".join(f"{count} of {name}" for name, count in shares.items())
         advice = ""
-        if any(isinstance(each, VideoDraft) and not each.may_thin for each in media):
+        if any(isinstance(each, MeasuredVideo) and not each.may_thin for each in media):
             advice = " Without fps and num_frames, a video is sampled as thinly as need be."
         raise RequestError(
             f"This model's maximum context length is {self.max_model_len} tokens. "
@@ -284,11 +284,11 @@ class PromptBuilder:
         )
 
 
-def _embeddings(media: list[MediaDraft]) -> int:
+def _embeddings(media: list[MeasuredMedia]) -> int:
     return sum(each.embeddings for each in media)
 
 
-def _markups(media: list[MediaDraft]) -> list[Markup]:
+def _markups(media: list[MeasuredMedia]) -> list[Markup]:
     return [Markup(each.part.kind, each.markup()) for each in media]
 
 

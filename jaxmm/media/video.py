@@ -17,7 +17,7 @@ _MAX_CROP_EMBEDDINGS = 2048  # which holds a frame of 1920x1080, at Qwen3's 32 p
 _THINNED_CROP_EMBEDDINGS = 128  # Qwen's own least. Below it, frames are dropped and not shrunk.
 
 
-class Sampling(NamedTuple):
+class FrameSampling(NamedTuple):
     """A family's defaults."""
 
     fps: float
@@ -51,7 +51,7 @@ class VideoLayout(NamedTuple):
 class VideoProcessor(ABC):
     placeholder: ClassVar[str]  # what the chat template writes for a video
     frames_per_crop: ClassVar[int] = 1  # with one, a crop is an image's, and needs no other encoder
-    sampling: Sampling
+    sampling: FrameSampling
 
     def __init__(self, images: ImageProcessor) -> None:
         self.images = images

@@ -16,7 +16,7 @@ _BAR_CELLS = 72
 _FREE = "\N{MIDDLE DOT}"
 
 
-class Part(NamedTuple):
+class PlanPart(NamedTuple):
     name: str
     size: int
     remark: str
@@ -25,7 +25,7 @@ class Part(NamedTuple):
     source: str = "exact"
 
 
-def parts(plan: Plan) -> list[Part]:
+def parts(plan: Plan) -> list[PlanPart]:
     """Neighbours differ in glyph, and the colours stay distinct to the colour-blind."""
     peak = plan.peak_program
     sets_peak = f"{peak.name} sets the peak, with {format_bytes(peak.temp_bytes)}"
@@ -40,12 +40,14 @@ def parts(plan: Plan) -> list[Part]:
     if plan.state_snapshots:
         states += f", and {plan.state_snapshots} snapshots for the prefix cache"
     return [
-        Part("Weights", plan.weights_bytes, weights, "#0072b2", "█"),
-        Part("KV cache", plan.kv_cache_bytes, tokens, "#009e73", "▓"),
-        Part("Image cache", plan.image_cache_bytes, "recent images' embeddings", "#cc79a7", "■"),
-        Part("Request state", plan.state_bytes, states, "#56b4e9", "▄"),
-        Part("Activations", plan.activation_bytes, sets_peak, "#e69f00", "▒"),
-        Part("Reserve", plan.reserve_bytes, reserve, "#999999", "░", "estimate"),
+        PlanPart("Weights", plan.weights_bytes, weights, "#0072b2", "█"),
+        PlanPart("KV cache", plan.kv_cache_bytes, tokens, "#009e73", "▓"),
+        PlanPart(
+            "Image cache", plan.image_cache_bytes, "recent images' embeddings", "#cc79a7", "■"
+        ),
+        PlanPart("Request state", plan.state_bytes, states, "#56b4e9", "▄"),
+        PlanPart("Activations", plan.activation_bytes, sets_peak, "#e69f00", "▒"),
+        PlanPart("Reserve", plan.reserve_bytes, reserve, "#999999", "░", "estimate"),
     ]
 
 
@@ -171,7 +173,7 @@ def refusal(plan: Plan) -> str:
     )
 
 
-def _label(part: Part) -> Text:
+def _label(part: PlanPart) -> Text:
     return Text.assemble((part.glyph, part.colour), " ", part.name)
 
 

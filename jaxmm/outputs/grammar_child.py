@@ -20,7 +20,7 @@ class Mask(NamedTuple):
     cpu_seconds: float  # that it took
 
 
-class Answer(NamedTuple):
+class Masks(NamedTuple):
     masks: list[Mask]
     process_bytes: int  # the most memory that the process has held, beyond what it shares
 
@@ -43,7 +43,7 @@ class State:
         self.shared_bytes = 0
 
 
-def compile_grammar(state: State, grammar: str) -> Answer:
+def compile_grammar(state: State, grammar: str) -> Masks:
     """The mask of the first token."""
     if state.trie is None:
         raise RequestError(
@@ -60,10 +60,10 @@ def compile_grammar(state: State, grammar: str) -> Answer:
     if mask.error:
         cause = " ".join(_GRAMMAR_QUOTES.sub("", mask.error).split())
         raise RequestError(f"The output format cannot be compiled: {cause:.300}")
-    return Answer([mask], _peak_bytes() - state.shared_bytes)
+    return Masks([mask], _peak_bytes() - state.shared_bytes)
 
 
-def advance(state: State, feeds: Mapping[int, Sequence[int]], finished: Sequence[int]) -> Answer:
+def advance(state: State, feeds: Mapping[int, Sequence[int]], finished: Sequence[int]) -> Masks:
     """Feeds each numbered matcher its tokens, making it if it is new. Frees the `finished` ones."""
     for number in finished:
         state.matchers.pop(number, None)
@@ -76,7 +76,7 @@ def advance(state: State, feeds: Mapping[int, Sequence[int]], finished: Sequence
         for token in tokens:
             matcher.consume_token(token)
         masks.append(_mask(matcher, began))
-    return Answer(masks, _peak_bytes() - state.shared_bytes)
+    return Masks(masks, _peak_bytes() - state.shared_bytes)
 
 
 def _mask(matcher: Any, began: float) -> Mask:

@@ -17,7 +17,7 @@ from jaxmm.isolation.children import (
     ForkServer,
     shortage_as_overload,
 )
-from jaxmm.outputs.grammar_child import Answer, Mask, advance, compile_grammar
+from jaxmm.outputs.grammar_child import Mask, Masks, advance, compile_grammar
 
 COMPILE_SECONDS = 5.0  # of CPU time, as are the next four
 # The thread that all requests share waits for masks. A usual one takes 50 microseconds.
@@ -209,7 +209,7 @@ class Grammar:
             self._child.close()
         self._child = None
 
-    def _count(self, answer: Answer) -> None:
+    def _count(self, answer: Masks) -> None:
         self.bytes = _BARE_PROCESS_BYTES + len(self._text) + answer.process_bytes
 
 

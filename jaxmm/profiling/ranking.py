@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxmm.memory.planner import MOST_DEVICES
-from jaxmm.profiling.study import Outcome, Study
+from jaxmm.profiling.study import CardOutcome, Study
 
 ESTIMATES = (
     "Speeds and costs are estimates, and none is measured: they assume kernels as fast as vLLM's "
@@ -17,7 +17,7 @@ _CUT = "\N{DAGGER}"
 
 class Row(NamedTuple):
     study: Study
-    outcome: Outcome
+    outcome: CardOutcome
 
     @property
     def name(self) -> str:
@@ -112,7 +112,7 @@ def deployment(row: Row) -> str:
     return f"{text}:"
 
 
-def estimate(outcome: Outcome) -> str:
+def estimate(outcome: CardOutcome) -> str:
     speed = outcome.speed
     assert speed
     text = (

@@ -26,7 +26,7 @@ class Question(NamedTuple):
     with_curves: bool = False
 
 
-class Outcome(NamedTuple):
+class CardOutcome(NamedTuple):
     """One workload on one card. All after `occupancy` is of the deployment that holds it."""
 
     shape: RequestShape
@@ -66,7 +66,7 @@ class Outcome(NamedTuple):
 
 class Study(NamedTuple):
     plan: Plan
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[CardOutcome]
     precision: str = ""  # as --precisions names it; empty for that of the command itself
     caveat: str | None = None  # about this card's estimates, or why it has none
     kv_by_image_cap: Mapping[int, int] = {}
@@ -86,14 +86,14 @@ def study(question: Question, planner: Planner, precision: str = "") -> Study:
     return Study(plan, outcomes, precision, _caveat(planner, plan), curve)
 
 
-def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestShape) -> Outcome:
+def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
     occupancy = planner.occupancy(plan, shape)
     deployment = deploy(planner, plan, shape)
     served = deployment.plan if deployment else plan
     image_tokens = planner.image_tokens(shape, served.max_image_tokens)
     is_scaled_down = image_tokens < planner.image_tokens(shape, None)
     wanted_context = planner.settings.max_model_len or planner.programs.context_limit
-    outcome = Outcome(
+    outcome = CardOutcome(
         shape,
         occupancy,
         image_scaled_down=served.fits and (is_scaled_down or _is_thinned(planner, served, shape)),

@@ -11,7 +11,7 @@ from jaxmm.runtime.device_state import DeviceState, succeeded
 from jaxmm.runtime.shortage import shortage
 from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.packing import PlacedCrop, pack_vision, placed_crops
-from jaxmm.scheduler.scheduler import PlacedImage
+from jaxmm.scheduler.scheduler import PlacedUnit
 
 logger = logging.getLogger("jaxmm")
 
@@ -42,7 +42,7 @@ class VisionRunner:
         self._lost_images: set[bytes] = set()  # the digests of those that failed alone
         self._pending: deque[list[PendingCall]] = deque(maxlen=2)  # of each step in flight
 
-    def encode(self, images: list[PlacedImage]) -> list[PendingCall]:
+    def encode(self, images: list[PlacedUnit]) -> list[PendingCall]:
         """Launches the calls of one step. Clear the list once that step has succeeded."""
         calls: list[PendingCall] = []
         self._pending.append(calls)
@@ -69,7 +69,7 @@ class VisionRunner:
     def forget_pending(self) -> None:
         self._pending.clear()
 
-    def _launch(self, encoder: str, images: list[PlacedImage], calls: list[PendingCall]) -> None:
+    def _launch(self, encoder: str, images: list[PlacedUnit], calls: list[PendingCall]) -> None:
         buckets = self._buckets.encoders[encoder]
         waiting = placed_crops(images, buckets)
         while waiting:

@@ -10,7 +10,7 @@ from jaxmm.media.processor import Crop
 from jaxmm.ops.sampling_rows import COLUMNS, MAX_COUNT, NO_SLOT, SAMPLING, SCORING_SLOT
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket
 from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.scheduler import Chunk, PlacedImage, Score, Step
+from jaxmm.scheduler.scheduler import Chunk, PlacedUnit, Score, Step
 from jaxmm.scheduler.wire import HISTORY
 
 
@@ -220,7 +220,7 @@ def pack_history(request: Request, vocab: int) -> tuple[np.ndarray, np.ndarray]:
     return counts.clip(max=MAX_COUNT).astype(np.uint16), buffer
 
 
-def placed_crops(images: list[PlacedImage], buckets: CropBuckets) -> list[PlacedCrop]:
+def placed_crops(images: list[PlacedUnit], buckets: CropBuckets) -> list[PlacedCrop]:
     """Each crop of these images, with its own share of its image's rows."""
     placed = []
     for image, rows in images:

@@ -11,7 +11,7 @@ from jaxmm.media.processor import VISION, Crop
 
 
 @dataclass(frozen=True)
-class PromptImage:
+class MediaUnit:
     """What is encoded and cached as one: an image, or a frame or a window of a clip."""
 
     digest: bytes  # of the pixels as the model sees them, so it covers every size setting
@@ -39,7 +39,7 @@ class PromptImage:
 class Prompt(NamedTuple):
     token_ids: list[int]
     positions: np.ndarray  # float32[3, tokens]
-    images: list[PromptImage]  # in order; none starts before the last has ended
+    images: list[MediaUnit]  # in order; none starts before the last has ended
 
     def salted(self, salt: bytes) -> "Prompt":
         """The same prompt, whose embeddings are shared only with those that have this salt."""

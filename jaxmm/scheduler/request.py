@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxmm.common.units import PAGE
 from jaxmm.ops.sampling_rows import SAMPLING
-from jaxmm.scheduler.prompt import Prompt, PromptImage
+from jaxmm.scheduler.prompt import MediaUnit, Prompt
 
 
 class Sampling(NamedTuple):
@@ -96,7 +96,7 @@ class Request:
         self._salt = hashlib.sha256(self._salt + salt).digest()
         self._hashes.clear()
 
-    def images_in(self, start: int, end: int) -> list[PromptImage]:
+    def images_in(self, start: int, end: int) -> list[MediaUnit]:
         images = self.prompt.images
         first = bisect_right(images, start, key=attrgetter("end"))
         return images[first : bisect_left(images, end, key=attrgetter("start"))]

@@ -19,7 +19,7 @@ from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache_manager import CacheManager
 from jaxmm.scheduler.drafter import Drafter, Drafting, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
-from jaxmm.scheduler.prompt import PromptImage
+from jaxmm.scheduler.prompt import MediaUnit
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.snapshots import StateCopy
 from jaxmm.scheduler.waiting import WaitingQueue
@@ -37,8 +37,8 @@ class SchedulerLimits(NamedTuple):
     drafting: Drafting | None = None
 
 
-class PlacedImage(NamedTuple):
-    image: PromptImage
+class PlacedUnit(NamedTuple):
+    image: MediaUnit
     rows: np.ndarray
 
 
@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     end: int
-    images: list[PlacedImage]
+    images: list[PlacedUnit]
     samples: bool
 
 
@@ -64,7 +64,7 @@ class Step:
     drafts: dict[Request, list[int]] = field(default_factory=dict)  # to follow those, and sample
     chunks: list[Chunk] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
-    encodes: list[PlacedImage] = field(default_factory=list)
+    encodes: list[PlacedUnit] = field(default_factory=list)
     admitted: list[Request] = field(default_factory=list)
     prefix_hits: list[Request] = field(default_factory=list)  # admitted with pages already filled
     state_copies: list[StateCopy] = field(default_factory=list)  # to be made first
@@ -259,7 +259,7 @@ class Scheduler:
             if rows is None:
                 end = max(start, image.start)
                 break
-            placed.append(PlacedImage(image, rows))
+            placed.append(PlacedUnit(image, rows))
         samples = end == request.known
         if end > start:
             step.chunks.append(Chunk(request, start, end, placed, samples))
@@ -273,7 +273,7 @@ class Scheduler:
             self.cache.publish(request)
         return samples
 
-    def _place(self, image: PromptImage, step: Step, *, is_first_use: bool) -> np.ndarray | None:
+    def _place(self, image: MediaUnit, step: Step, *, is_first_use: bool) -> np.ndarray | None:
         """An image's pool rows, after adding it to the step's encodes if need be."""
         rows = self.images.find(image.digest)
         if rows is not None:
@@ -284,7 +284,7 @@ class Scheduler:
         if over_budget or image.rows > self.images.unpinned:
             return None
         rows = self.images.add(image.digest, image.rows)
-        step.encodes.append(PlacedImage(image, rows))
+        step.encodes.append(PlacedUnit(image, rows))
         step.patches += image.patches
         self.image_encodes += 1
         return rows

@@ -16,8 +16,8 @@ from jaxmm.common.progress import progress
 from jaxmm.options.settings import seconds_from
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.in_process import InProcess
-from jaxmm.tuning.store import Outcome, Store, TimeOut
-from jaxmm.tuning.trial import Timing, on_gpu
+from jaxmm.tuning.store import Store, TimeOut, TrialOutcome
+from jaxmm.tuning.trial import TrialTiming, on_gpu
 
 _SEARCH_SECONDS = 240  # after which optional trials are skipped
 # How long a retry waits after one, two, three, and four or more time-outs in a row. A busy machine
@@ -37,7 +37,7 @@ class Trial(NamedTuple):
     candidate: str
     inputs: str  # names what `prepare` makes, which several candidates may share
     prepare: Callable[[], object]  # all that is not the candidate's work
-    run: Callable[[], Timing]  # raises if the candidate is wrong
+    run: Callable[[], TrialTiming]  # raises if the candidate is wrong
 
     @property
     def key(self) -> str:
@@ -94,7 +94,7 @@ class Judge:
         self._alone = alone
         self._unprepared: dict[str, str] = {}  # why, by `Trial.inputs`
 
-    def outcome(self, trial: Trial, *, optional: bool = False) -> Outcome:
+    def outcome(self, trial: Trial, *, optional: bool = False) -> TrialOutcome:
         """The trial's outcome. Raises `Unchecked` if there can be none.
 
         An `optional` trial is skipped once the search is out of time, and later starts skip it too.
@@ -103,13 +103,13 @@ class Judge:
         if stored and not self._should_retry(trial, stored, optional):
             return stored
         if optional and not stored and time.monotonic() >= self._outcomes.deadline:
-            outcome = Outcome(skipped=True)
+            outcome = TrialOutcome(skipped=True)
         else:
             outcome = self._run(trial, stored.time_out if stored else None)
         self._store.write(trial.key, outcome)
         return outcome
 
-    def _should_retry(self, trial: Trial, stored: Outcome, optional: bool) -> bool:
+    def _should_retry(self, trial: Trial, stored: TrialOutcome, optional: bool) -> bool:
         if stored.skipped:
             return not optional
         last = stored.time_out
@@ -122,7 +122,7 @@ class Judge:
         rested_seconds = abs(time.time() - last.at)  # the clock may have been set back
         return rested_seconds >= backoff_hours * 3600
 
-    def _run(self, trial: Trial, earlier: TimeOut | None) -> Outcome:
+    def _run(self, trial: Trial, earlier: TimeOut | None) -> TrialOutcome:
         self._prepare(trial)
         try:
             timing = self._child.call(trial.run)
@@ -131,11 +131,11 @@ class Judge:
             if may_be_crowding or _OUT_OF_MEMORY.search(str(error)):
                 raise self._give_up(str(error)) from None
             if not error.hung:
-                return Outcome(failure=str(error))
+                return TrialOutcome(failure=str(error))
             in_a_row = earlier.in_a_row + 1 if earlier else 1
             time_out = TimeOut(in_a_row, time.time(), self._child.seconds)
-            return Outcome(failure=str(error), time_out=time_out)
-        return Outcome(timing.seconds, timing.temp_bytes)
+            return TrialOutcome(failure=str(error), time_out=time_out)
+        return TrialOutcome(timing.seconds, timing.temp_bytes)
 
     def _prepare(self, trial: Trial) -> None:
         if self.obstacle:

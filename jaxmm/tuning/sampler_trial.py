@@ -20,7 +20,7 @@ from jaxmm.ops.sampling_rows import SAMPLED, SAMPLING
 from jaxmm.params import MAX_BIASES, MAX_TOP_LOGPROBS
 from jaxmm.runtime.compiler_options import compiler_options
 from jaxmm.tuning.judge import Trial
-from jaxmm.tuning.trial import TOLERANCE, Timing, WrongResult, on_gpu
+from jaxmm.tuning.trial import TOLERANCE, TrialTiming, WrongResult, on_gpu
 
 _ROWS = 8
 _ROUNDS = 3  # XLA builds the graph only on a later run, and updates it on those after
@@ -36,7 +36,7 @@ def sampler_trial(vocab: int) -> Trial:
     return Trial("the sampler's graph", f"{vocab} tokens", on_gpu, partial(check_sampler, vocab))
 
 
-def check_sampler(vocab: int) -> Timing:
+def check_sampler(vocab: int) -> TrialTiming:
     """Raises `WrongResult` if any step is wrong. The time that it returns decides nothing."""
     started = time.perf_counter()
     by_rank = -0.5 * np.log1p(np.arange(vocab))  # so flat that an unfiltered draw lands far down
@@ -51,7 +51,7 @@ def check_sampler(vocab: int) -> Timing:
             compiled = lowered.compile(compiler_options(graph_loops=True) if on_gpu() else None)
         _, sampled = compiled(jax.device_put(history), *inputs)
         _verify(step, np.array(sampled).view(SAMPLED)[:, 0], ranked_ids, logprobs)
-    return Timing(time.perf_counter() - started)
+    return TrialTiming(time.perf_counter() - started)
 
 
 def _steps(logprobs: np.ndarray) -> list[_Step]:

@@ -23,7 +23,7 @@ class TimeOut(NamedTuple):
     limit_seconds: float
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     """What became of one trial."""
 
     seconds: float = 0.0
@@ -37,10 +37,10 @@ class Store:
     def __init__(self, card: str) -> None:
         self._cache = DiskCache("kernels")
         self._key_prefix = f"{card} {software(*_SOURCES)}"
-        self._written: dict[str, Outcome] = {}  # which stand even if the cache is read-only
+        self._written: dict[str, TrialOutcome] = {}  # which stand even if the cache is read-only
         self.folder = self._cache.folder
 
-    def read(self, key: str) -> Outcome | None:
+    def read(self, key: str) -> TrialOutcome | None:
         if key in self._written:
             return self._written[key]
         content = self._cache.read(f"{self._key_prefix} {key}")
@@ -49,12 +49,12 @@ class Store:
         fields = json.loads(content)
         if fields["time_out"]:
             fields["time_out"] = TimeOut(*fields["time_out"])
-        return Outcome(**fields)
+        return TrialOutcome(**fields)
 
     def is_fresh(self, key: str) -> bool:
         """Whether its outcome is from this start."""
         return key in self._written
 
-    def write(self, key: str, outcome: Outcome) -> None:
+    def write(self, key: str, outcome: TrialOutcome) -> None:
         self._written[key] = outcome
         self._cache.write(f"{self._key_prefix} {key}", json.dumps(outcome._asdict()).encode())

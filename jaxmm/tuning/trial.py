@@ -37,7 +37,7 @@ class WrongResult(Exception):
     """A candidate's result differs from what is expected."""
 
 
-class Timing(NamedTuple):
+class TrialTiming(NamedTuple):
     seconds: float  # for one call
     error: float = 0.0
     temp_bytes: int = 0
@@ -58,12 +58,12 @@ def prepare(case: Case) -> None:
     reference_for(case).require_sound()
 
 
-def run_trial(case: Case, choice: Choice, chip: Chip) -> Timing:
+def run_trial(case: Case, choice: Choice, chip: Chip) -> TrialTiming:
     function = backends.bind(case.site.op, choice, chip, interpret=not on_gpu())
     return check_and_time(case, function)
 
 
-def check_and_time(case: Case, function: Callable[..., Any]) -> Timing:
+def check_and_time(case: Case, function: Callable[..., Any]) -> TrialTiming:
     launch = _Launch(reference_for(case), function, _weight_bytes_read(case))
     tolerance = TOLERANCE[case.site.dtype]
     if case.site.fp8_result or (case.site.op == "rotary_kv_write" and case.site.fp8_kv):
@@ -73,7 +73,7 @@ def check_and_time(case: Case, function: Callable[..., Any]) -> Timing:
         seconds = seconds_for(launch) / launch.count
     if on_gpu():  # by now it runs as a CUDA graph, as it will in a server
         error = max(error, launch.check(tolerance))
-    return Timing(seconds, error, launch.temp_bytes)
+    return TrialTiming(seconds, error, launch.temp_bytes)
 
 
 def seconds_for(

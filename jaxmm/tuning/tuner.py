@@ -17,7 +17,7 @@ from jaxmm.tuning.child import Child
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.judge import Judge, Outcomes, Trial, Unchecked
 from jaxmm.tuning.side_by_side import run_side_by_side
-from jaxmm.tuning.store import Outcome, Store
+from jaxmm.tuning.store import Store, TrialOutcome
 from jaxmm.tuning.trial import prepare, run_trial
 
 logger = logging.getLogger("jaxmm")
@@ -190,7 +190,7 @@ class _Tuner:
 
     def _results(
         self, site: Site, choice: Choice, *, timed_only: bool, optional: bool = False
-    ) -> list[Outcome]:
+    ) -> list[TrialOutcome]:
         """A candidate's outcome in each case, or an empty list unless it passed them all."""
         results = []
         for case in cases_for(site, tiny=not self._selection.gpu):
@@ -220,12 +220,12 @@ class _Tuner:
             with suppress(Unchecked):  # suspicion alone is no reason to drop it
                 outcome = self._judge.outcome(trial_of(case, choice, self._selection))
                 if outcome.failure:
-                    self._store.write(key, Outcome(failure=outcome.failure))
+                    self._store.write(key, TrialOutcome(failure=outcome.failure))
         if failed := self._store.read(key):
             self._dropped.append(f"{describe(site, choice)} was dropped: {self._failure(failed)}")
         return not failed
 
-    def _failure(self, outcome: Outcome) -> str:
+    def _failure(self, outcome: TrialOutcome) -> str:
         if outcome.time_out is None:
             return f"{outcome.failure}. Delete {self._store.folder} to try it again."
         if outcome.time_out.in_a_row == 1:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from jaxmm.batch.files import Files
+from jaxmm.batch.files import Documents
 
 
 def seconds_for(folder, count):
@@ -17,7 +17,7 @@ def seconds_for(folder, count):
     ImageDraw.Draw(page).multiline_text((40, 40), ("A line of a scanned letter. " * 6 + "\n") * 70)
     path = folder / f"{count}.tif"
     page.save(path, compression="group4", save_all=True, append_images=[page] * (count - 1))
-    files = Files(path, "Read it.", {})
+    files = Documents(path, "Read it.", {})
     began = time.perf_counter()
     problems = [files.call(item).problem for item in files.items()]
     assert problems == [None] * count

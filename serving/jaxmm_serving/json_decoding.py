@@ -15,18 +15,18 @@ TOO_DEEP = f"JSON may nest {MAX_DEPTH} deep at most."
 _COMPRESSED_STARTS = {b"\x1f\x8b": "gzip", b"\x78\x9c": "deflate", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
-class Decoded(NamedTuple):
+class DecodedBody(NamedTuple):
     value: Any = None
     fault: str | None = None
 
 
-def decode(body: bytes | bytearray, content_encoding: str) -> Decoded:
+def decode(body: bytes | bytearray, content_encoding: str) -> DecodedBody:
     try:
-        return Decoded(json.loads(body))
+        return DecodedBody(json.loads(body))
     except RecursionError:
-        return Decoded(fault=TOO_DEEP)
+        return DecodedBody(fault=TOO_DEEP)
     except ValueError as error:
-        return Decoded(fault=_cause(error, body, content_encoding))
+        return DecodedBody(fault=_cause(error, body, content_encoding))
 
 
 def _cause(error: ValueError, body: bytes | bytearray, content_encoding: str) -> str:

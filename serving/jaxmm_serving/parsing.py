@@ -24,7 +24,7 @@ from jaxmm.common.units import MIB
 from jaxmm.errors import JaxmmError, OverloadedError, RequestError
 from jaxmm_serving import json_decoding
 from jaxmm_serving.admission import Upload
-from jaxmm_serving.json_decoding import Decoded, decode
+from jaxmm_serving.json_decoding import DecodedBody, decode
 
 _HUGE_BYTES = 16 * MIB
 _HUGE_VALUES = 200_000
@@ -33,10 +33,10 @@ _LARGE_BODIES = ThreadPoolExecutor(1, "jaxmm-large-bodies")
 _HUGE_BODIES = ThreadPoolExecutor(1, "jaxmm-huge-bodies")
 
 # Takes a body, which it may empty, and its Content-Encoding.
-type Decoder = Callable[[bytearray, str], Decoded]
+type BodyDecoder = Callable[[bytearray, str], DecodedBody]
 
 
-async def parse_by_size[T](upload: Upload, parse: Callable[[Decoder], T]) -> T:
+async def parse_by_size[T](upload: Upload, parse: Callable[[BodyDecoder], T]) -> T:
     """Calls `parse` on the thread, and with the decoder, that suit the body's size."""
     if upload.is_small:
         return parse(decode)
@@ -77,7 +77,7 @@ class _JsonRequest(Request):
         except (JaxmmError, RequestValidationError) as error:
             raise HTTPException(400) from error  # FastAPI would replace any other kind
 
-    def _parse(self, decoder: Decoder) -> BaseModel | None:
+    def _parse(self, decoder: BodyDecoder) -> BaseModel | None:
         upload = self._upload
         content_encoding = ascii(self.headers.get("content-encoding", "")[:40].lower())[1:-1]
         value, fault = decoder(upload.data, content_encoding)
@@ -95,7 +95,7 @@ class _JsonRequest(Request):
         raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
 
 
-def _decode_in_child(body: bytearray, content_encoding: str) -> Decoded:
+def _decode_in_child(body: bytearray, content_encoding: str) -> DecodedBody:
     """Unpickling from a pipe lets go of the GIL at each read."""
     command = [sys.executable, "-I", "-S", json_decoding.__file__, content_encoding]
     try:
@@ -107,7 +107,7 @@ def _decode_in_child(body: bytearray, content_encoding: str) -> Decoded:
             with contextlib.closing(child.stdin):
                 child.stdin.write(body)
             body.clear()
-            return Decoded(*pickle.load(child.stdout))
+            return DecodedBody(*pickle.load(child.stdout))
     except (OSError, EOFError, pickle.UnpicklingError):
         raise OverloadedError(
             "The server is short of the memory, files or processes to parse so large a body. "

@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from jaxmm import AsyncLLM, SamplingParams, SettingsError
-from jaxmm.batch.files import Files, Pages
+from jaxmm.batch.files import Documents, Pages
 from jaxmm.batch.inputs import Call, Item, Skipped
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
@@ -104,7 +104,7 @@ def test_every_page_and_file_is_listed_or_named_as_skipped(tmp_path):
     (folder / "linked").symlink_to(tmp_path / "elsewhere")
     (folder / "loop").symlink_to(folder)
     os.mkfifo(folder / "pipe.png")
-    inputs = Files(folder, "Read.", {}, "Be exact.", dpi=100)
+    inputs = Documents(folder, "Read.", {}, "Be exact.", dpi=100)
     skipped = {each.name for each in inputs.items() if isinstance(each, Skipped)}
     assert skipped == {"notes.txt", ".hidden.png", "loop", "pipe.png"}
     assert echo(inputs, tmp_path / "out").skipped == 4
@@ -128,7 +128,7 @@ def test_clips_are_told_by_what_they_hold(tmp_path):
         "program.ts": b"G" * 1000,
     }
     folder = fill(tmp_path / "in", files)
-    assert echo(Files(folder, "?", {}, is_local=True), tmp_path / "out").skipped == 1
+    assert echo(Documents(folder, "?", {}, is_local=True), tmp_path / "out").skipped == 1
     kinds = {}
     for record in records(tmp_path / "out"):
         [part] = parse_prompt(json.loads(text_of(record))["messages"]).media
@@ -151,7 +151,7 @@ def sound_in(format, codec):
 def test_a_file_that_is_named_like_a_page_is_refused(tmp_path):
     files = {"doc.pdf": pdf_of("1"), "doc.pdf#page=1": encoded(noise(9, 9))}
     with pytest.raises(SettingsError, match=r"doc\.pdf#page=1 names both a file and a page"):
-        echo(Files(fill(tmp_path / "in", files), "?", {}), tmp_path / "out")
+        echo(Documents(fill(tmp_path / "in", files), "?", {}), tmp_path / "out")
 
 
 def test_the_time_counts_from_before_the_first_answer(tmp_path, monkeypatch, capsys):
@@ -164,9 +164,9 @@ def test_the_time_counts_from_before_the_first_answer(tmp_path, monkeypatch, cap
 
 def test_pages_are_selected(tmp_path):
     path = fill(tmp_path, {"a.pdf": pdf_of(list("abcdefg"))}) / "a.pdf"
-    items = Files(path, "", {}, pages=Pages.parse("2-3, 6-,1")).items()
+    items = Documents(path, "", {}, pages=Pages.parse("2-3, 6-,1")).items()
     assert [item.page for item in items] == [1, 2, 3, 6, 7]
-    [none] = Files(path, "", {}, pages=Pages.parse("9")).items()
+    [none] = Documents(path, "", {}, pages=Pages.parse("9")).items()
     assert none == ("a.pdf", "--pages selects none of its 7")
     for wrong in ("0", "3-1", "a", "", "1,,2"):
         with pytest.raises(SettingsError, match="--pages is like"):
@@ -175,7 +175,7 @@ def test_pages_are_selected(tmp_path):
 
 @needs_shared
 def test_each_shared_pdf_gives_its_pages_or_the_cause(tmp_path):
-    echo(Files(SHARED / "media/pdf", "", {}, dpi=20), tmp_path / "out")
+    echo(Documents(SHARED / "media/pdf", "", {}, dpi=20), tmp_path / "out")
     found = records(tmp_path / "out")
     assert len(found) == 4 + 1 + 4 + 1 + 1 + 1
     [failure] = [record["error"]["message"] for record in found if record["error"]]
@@ -184,7 +184,7 @@ def test_each_shared_pdf_gives_its_pages_or_the_cause(tmp_path):
 
 def test_an_old_result_for_a_tiff_is_its_first_page(tmp_path):
     folder = fill(tmp_path / "in", {"a.tif": tiff_of([noise(9, 9)] * 2)})
-    inputs = Files(folder, "What?", {})
+    inputs = Documents(folder, "What?", {})
     old = answered(Item("a.tif", next(inputs.items()).file.id), "Old.")
     (tmp_path / "out").write_text(json.dumps(old) + "\n")
     echo(inputs, tmp_path / "out", {"MODEL": "any"})
@@ -193,7 +193,7 @@ def test_an_old_result_for_a_tiff_is_its_first_page(tmp_path):
 
 def test_a_replaced_file_is_refused_unless_it_had_failed(tmp_path):
     folder = fill(tmp_path / "in", {"a.pdf": b"x", "b.pdf": pdf_of("123")})
-    inputs = Files(folder, "", {}, dpi=10)
+    inputs = Documents(folder, "", {}, dpi=10)
     out = tmp_path / "out"
     echo(inputs, out)
     failure = out.read_bytes().splitlines()[0]
@@ -239,7 +239,7 @@ def test_a_file_that_changes_while_it_is_answered_is_answered_again(tmp_path):
     folder = fill(tmp_path / "in", {"a.png": encoded(noise(9, 9))})
     changes = [encoded(noise(7, 7))]
     echo(
-        Files(folder, "", {}),
+        Documents(folder, "", {}),
         tmp_path / "out",
         meanwhile=lambda: changes and fill(folder, {"a.png": changes.pop()}),
     )
@@ -273,20 +273,20 @@ def test_zeros_from_a_power_cut_are_removed(tmp_path, where):
 
 def test_a_link_that_cannot_be_followed_is_skipped(tmp_path):
     (tmp_path / "long").symlink_to("x" * 300)
-    assert list(Files(tmp_path, "", {}).items()) == [Skipped("long", "File name too long")]
+    assert list(Documents(tmp_path, "", {}).items()) == [Skipped("long", "File name too long")]
 
 
 @pytest.mark.parametrize("job", ["read_page_headers", "render_page"])
 def test_a_killed_decoder_fails_that_document_alone(tmp_path, monkeypatch, job):
     folder = fill(tmp_path / "in", {"a.pdf": pdf_of("a")})
     monkeypatch.setattr(document_decoder, job, faults.be_killed)
-    echo(Files(folder, "", {}), tmp_path / "out")
+    echo(Documents(folder, "", {}), tmp_path / "out")
     [record] = records(tmp_path / "out")
     assert "decoder was killed" in record["error"]["message"]
 
 
 def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeypatch):
-    inputs = Files(fill(tmp_path, {"a.png": encoded(noise(9, 9))}), "?", {})
+    inputs = Documents(fill(tmp_path, {"a.png": encoded(noise(9, 9))}), "?", {})
     monkeypatch.setattr(decoder, "decode", faults.be_killed)
     found = []
     with AsyncLLM(TINY, **SMALL) as llm:

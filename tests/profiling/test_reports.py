@@ -16,7 +16,7 @@ from jaxmm.profiling import terminal
 from jaxmm.profiling.page import render_page
 from jaxmm.profiling.ranking import rankings
 from jaxmm.profiling.speed import Speed
-from jaxmm.profiling.study import Outcome, Study
+from jaxmm.profiling.study import CardOutcome, Study
 from tests.memory.test_report import PLAN, REFUSED
 from tests.serving.test_page import browser  # noqa: F401
 from tests.support import TINY
@@ -28,7 +28,7 @@ COMMAND = "jaxmm serve " + "a-long-name/" * 9 + " --data-parallel-size 2"
 def served(device, cards, rate, cost=None, **marks):
     speed = Speed(50, rate, 0.65, 9.0, 0.057, "encoding images", 0.4)
     curve = [speed._replace(at_once=2, requests_per_second=rate / 4), speed]
-    outcome = Outcome(SHAPE, occupancy(PLAN, SHAPE, {"image": 1000}, {}), **marks)
+    outcome = CardOutcome(SHAPE, occupancy(PLAN, SHAPE, {"image": 1000}, {}), **marks)
     outcome = outcome._replace(tensor_parallel_size=1, replicas=cards, command=COMMAND)
     outcome = outcome._replace(speed=speed, cost_per_1000_requests=cost, curve=curve)
     kv_tokens = {2**power: 1_470_000 - 2**power for power in range(8, 15)}
@@ -37,7 +37,7 @@ def served(device, cards, rate, cost=None, **marks):
 
 UNSERVED = Study(
     REFUSED,
-    [Outcome(SHAPE, occupancy(REFUSED, SHAPE, {"image": 1000}, {}))],
+    [CardOutcome(SHAPE, occupancy(REFUSED, SHAPE, {"image": 1000}, {}))],
     kv_by_image_cap={256: 0},
 )
 STUDIES = [

@@ -20,7 +20,7 @@ from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.buckets import choose_buckets
 from jaxmm.scheduler.drafter import Drafting, Verdict
 from jaxmm.scheduler.packing import TextPacker, pack_vision, placed_crops
-from jaxmm.scheduler.prompt import Prompt, PromptImage
+from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
 
@@ -42,7 +42,7 @@ def make_request(parts, new_tokens):
             pixels = np.array([(identity, crop, patch) for patch in range(CROP)], np.uint8)
             crops.append(Crop(pixels, np.zeros((CROP, 4), np.int32), np.array([CROP])))
         order = np.arange(len(indices))[::-1]
-        images.append(PromptImage(repr(part).encode(), crops, np.array(indices), order, len(order)))
+        images.append(MediaUnit(repr(part).encode(), crops, np.array(indices), order, len(order)))
     positions = np.tile(np.arange(len(ids)) + 5, (3, 1))
     return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling())
 

@@ -8,7 +8,7 @@ import pytest
 
 from jaxmm.errors import EngineError
 from jaxmm_serving.replicas import supervisor
-from jaxmm_serving.replicas.supervisor import Launch, Replica, failure, running, watch
+from jaxmm_serving.replicas.supervisor import Replica, ReplicaCommand, failure, running, watch
 
 
 @pytest.fixture
@@ -23,7 +23,9 @@ def test_the_front_outlives_it_and_tries_again_after_a_wait(
     popen, monkeypatch, tmp_path, retry_seconds, attempts
 ):
     monkeypatch.setattr(supervisor, "_RETRY_SECONDS", retry_seconds)
-    lost, other = (Replica(number, tmp_path / "socket", Launch([], {})) for number in range(2))
+    lost, other = (
+        Replica(number, tmp_path / "socket", ReplicaCommand([], {})) for number in range(2)
+    )
     for _ in range(3):
         watch([lost])
     assert popen.call_count == attempts
@@ -31,5 +33,8 @@ def test_the_front_outlives_it_and_tries_again_after_a_wait(
 
 
 def test_at_the_first_start_it_ends_the_command(popen):
-    with pytest.raises(EngineError, match="Replica 0 did not start"), running([Launch([], {})]):
+    with (
+        pytest.raises(EngineError, match="Replica 0 did not start"),
+        running([ReplicaCommand([], {})]),
+    ):
         pass

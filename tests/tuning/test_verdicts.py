@@ -20,7 +20,7 @@ from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.marks import Mark, Marks
 from jaxmm.tuning.sampler_trial import check_sampler, sampler_trial
 from jaxmm.tuning.store import Store
-from jaxmm.tuning.trial import Timing, on_gpu
+from jaxmm.tuning.trial import TrialTiming, on_gpu
 from tests.support import TINY
 
 CHIP = CARDS["h100"].chip
@@ -52,10 +52,10 @@ class Script:
     def call(self, function):
         if function.func is check_sampler:
             self.tried.append("sampler")
-            return self._answer(self.sampler(), Timing(1.0))
+            return self._answer(self.sampler(), TrialTiming(1.0))
         case, choice, _ = function.args
         self.tried.append((case, choice))
-        return self._answer(self.candidate(case, choice), Timing(choice.tiles.rows or 3.0))
+        return self._answer(self.candidate(case, choice), TrialTiming(choice.tiles.rows or 3.0))
 
     def choices_tried(self):
         """Since it was last asked."""

@@ -13,9 +13,9 @@ from jaxmm.common.units import PAGE, cdiv
 from jaxmm.media.processor import VISION, Crop, text_positions
 from jaxmm.runtime.runner import Runner, all_but
 from jaxmm.scheduler.buckets import Buckets, TextBucket
-from jaxmm.scheduler.prompt import Prompt, PromptImage
+from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
-from jaxmm.scheduler.scheduler import Chunk, PlacedImage, Step
+from jaxmm.scheduler.scheduler import Chunk, PlacedUnit, Step
 
 TEXT = (
     "Look at the picture, and say what it shows. It shows a dark shape with many small bumps on "
@@ -136,7 +136,7 @@ class Probe:
             encoders=encoders,
         )
 
-    def _image(self, encoder: str, patches: int) -> PlacedImage:
+    def _image(self, encoder: str, patches: int) -> PlacedUnit:
         """The prompt's embeddings are taken from copies all along the bucket."""
         crop = self._crops[encoder]
         pool_rows = self._runner.limits.image_rows
@@ -148,10 +148,10 @@ class Probe:
         order = from_copy * rows_each + from_row
         indices = _FIRST_EMBEDDING + np.arange(embeddings)
         rows = copies * rows_each
-        image = PromptImage(b"", [crop] * copies, indices, order, rows, encoder=encoder)
-        return PlacedImage(image, np.arange(pool_rows - rows, pool_rows))
+        image = MediaUnit(b"", [crop] * copies, indices, order, rows, encoder=encoder)
+        return PlacedUnit(image, np.arange(pool_rows - rows, pool_rows))
 
-    def _request(self, slot: int, images: list[PlacedImage]) -> Request:
+    def _request(self, slot: int, images: list[PlacedUnit]) -> Request:
         positions = text_positions(self._length)
         prompt = Prompt(self._prompt_ids, positions, [placed.image for placed in images])
         request = Request(prompt, self._length + _REPLY_TOKENS, Sampling(top_logprobs=_LIKELIEST))

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import ImageLayout, ImageSizing
-from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
+from jaxmm.media.video import FrameSampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import VideoSettings
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
@@ -27,7 +27,7 @@ class SmolVLMVideo(VideoProcessor):
         stated = folder.video_settings or folder.image_settings
         older = stated.get("video_sampling", {})
         most = older.get("max_frames") or stated.get("num_frames") or 64
-        self.sampling = Sampling(older.get("fps") or stated.get("fps") or 1, 1, most)
+        self.sampling = FrameSampling(older.get("fps") or stated.get("fps") or 1, 1, most)
         # The reference takes an image's `size` here, although the file has one for video.
         self._first_size = {"longest_edge": stated["size"]["longest_edge"]} if stated else {}
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import ImageLayout, ImageSizing
-from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
+from jaxmm.media.video import FrameSampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import MAX_FRAMES, VideoSettings
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.internvl.processor import InternVLProcessor
@@ -19,7 +19,7 @@ class InternVLVideo(VideoProcessor):
         super().__init__(images)
         self.inline = f"{self.placeholder}\n"
         frames = folder.video_settings.get("num_frames") or _FRAMES
-        self.sampling = Sampling(fps=1, min_frames=1, max_frames=MAX_FRAMES, num_frames=frames)
+        self.sampling = FrameSampling(fps=1, min_frames=1, max_frames=MAX_FRAMES, num_frames=frames)
 
     def choose(self, total: int, count: int, fps: float, settings: VideoSettings) -> np.ndarray:
         return (2 * np.arange(count) + 1) * total // (2 * count)

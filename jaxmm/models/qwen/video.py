@@ -9,7 +9,7 @@ import numpy as np
 from jaxmm.common.units import cdiv
 from jaxmm.media.clip import Footage
 from jaxmm.media.processor import Crop, ImageLayout, ImageSizing
-from jaxmm.media.video import Sampling, VideoLayout, VideoProcessor
+from jaxmm.media.video import FrameSampling, VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import VideoSettings
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.qwen.audio_processor import AUDIO_END, AUDIO_START, OmniAudioProcessor
@@ -37,7 +37,7 @@ class Qwen2Video(VideoProcessor):
         super().__init__(images)
         self.token = _PAD
         stated = folder.video_settings
-        self.sampling = Sampling(
+        self.sampling = FrameSampling(
             stated.get("fps") or 2, stated.get("min_frames") or 4, stated.get("max_frames") or 768
         )
         least, most = self._published_size()

@@ -35,12 +35,12 @@ class Encoding(NamedTuple):
 
 
 # The spellings of one module's name -> its encoding, or None if the config leaves it alone.
-type Matcher = Callable[[list[str]], Encoding | None]
+type EncodingOf = Callable[[list[str]], Encoding | None]
 
 
 class Scheme(NamedTuple):
     method: str  # as config.json's quant_method spells it
-    match: Matcher
+    match: EncodingOf
     static_inputs: bool = False  # it has calibrated scales for activations
     fp8_kv: bool = False  # it was calibrated for an FP8 KV cache
 

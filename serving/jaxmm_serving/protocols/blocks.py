@@ -9,7 +9,7 @@ from jaxmm.reply import Reply, ToolCall
 
 
 @dataclass
-class Block:
+class ContentBlock:
     kind: Literal["reasoning", "text", "call"]
     index: int
     call: ToolCall | None = None
@@ -24,13 +24,13 @@ class Block:
 
 class Change(NamedTuple):
     what: Literal["open", "add", "close"]
-    block: Block
+    block: ContentBlock
     text: str = ""
 
 
 class Blocks:
     def __init__(self, *, with_reasoning: bool = True) -> None:
-        self.all: list[Block] = []
+        self.all: list[ContentBlock] = []
         self.last_piece: Reply | None = None
         self._with_reasoning = with_reasoning
 
@@ -52,7 +52,7 @@ class Blocks:
         if call or not self.all or self.all[-1].kind != kind:
             if self.all:
                 yield Change("close", self.all[-1])
-            self.all.append(Block(kind, len(self.all), call))
+            self.all.append(ContentBlock(kind, len(self.all), call))
             yield Change("open", self.all[-1])
         self.all[-1].pieces.append(text)
         yield Change("add", self.all[-1], text)

@@ -22,7 +22,7 @@ class ReplicaLostError(Exception):
     """The replica could not be reached, or closed the connection before its response ended."""
 
 
-class Call(NamedTuple):
+class Forwarded(NamedTuple):
     target: bytes  # the path and the query
     method: str = "GET"
     headers: RawHeaders = ()  # without those that give the body's length
@@ -38,7 +38,7 @@ class Exchange:
         self._writer = writer
         self._http = h11.Connection(h11.CLIENT)
 
-    async def begin(self, call: Call) -> None:
+    async def begin(self, call: Forwarded) -> None:
         """Sends the request, and waits for the response's status and headers."""
         headers = [*call.headers, (b"content-length", b"%d" % len(call.body))]
         if all(name != b"host" for name, _ in headers):
@@ -78,7 +78,7 @@ class Exchange:
 
 
 @asynccontextmanager
-async def exchange(socket: Path, call: Call) -> AsyncIterator[Exchange]:
+async def exchange(socket: Path, call: Forwarded) -> AsyncIterator[Exchange]:
     """Leaving the block closes the connection, so the replica ends any work that is left."""
     try:
         reader, writer = await asyncio.open_unix_connection(str(socket))
@@ -95,7 +95,7 @@ async def exchange(socket: Path, call: Call) -> AsyncIterator[Exchange]:
 async def get(socket: Path, path: bytes, seconds: float) -> bytes | None:
     """The body, if the replica answers with a 200 in time."""
     try:
-        async with asyncio.timeout(seconds), exchange(socket, Call(path)) as response:
+        async with asyncio.timeout(seconds), exchange(socket, Forwarded(path)) as response:
             body = b""
             while not response.has_ended:
                 body += await response.read()

@@ -21,20 +21,20 @@ from jaxmm_serving.delivery import while_connected
 from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS, KEY_NUMBER_HEADER
 from jaxmm_serving.guards import guarded
-from jaxmm_serving.parsing import Decoder, parse_by_size
+from jaxmm_serving.parsing import BodyDecoder, parse_by_size
 from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.exchange import ReplicaLostError, get
 from jaxmm_serving.replicas.joined_metrics import join_metrics
 from jaxmm_serving.replicas.prefixes import NO_PREFIXES, Prefixes, prefixes_of
 from jaxmm_serving.replicas.relay import relay
-from jaxmm_serving.replicas.supervisor import Launch, Replica, failure, running, watch
+from jaxmm_serving.replicas.supervisor import Replica, ReplicaCommand, failure, running, watch
 from jaxmm_serving.server import Health, run
 
 _METRICS_SECONDS = 5
 
 
 def run_front(
-    launches: Sequence[Launch],
+    launches: Sequence[ReplicaCommand],
     listener: socket.socket,
     connections: int,
     api_keys: Sequence[str],
@@ -104,7 +104,7 @@ class Front:
 
 
 async def _prefixes_in(upload: Upload, key_number: str) -> Prefixes:
-    def parse(decoder: Decoder) -> Prefixes:
+    def parse(decoder: BodyDecoder) -> Prefixes:
         return prefixes_of(decoder(upload.data.copy(), "").value, key_number)
 
     return await parse_by_size(upload, parse)

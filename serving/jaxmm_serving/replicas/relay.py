@@ -9,7 +9,13 @@ from starlette.types import Scope, Send
 
 from jaxmm_serving.connections import ChunkWriter
 from jaxmm_serving.delivery import LAG_SECONDS, LEAST_RATE
-from jaxmm_serving.replicas.exchange import Call, Exchange, RawHeaders, ReplicaLostError, exchange
+from jaxmm_serving.replicas.exchange import (
+    Exchange,
+    Forwarded,
+    RawHeaders,
+    ReplicaLostError,
+    exchange,
+)
 
 # These describe one connection, and the front has two.
 _HOP_HEADERS = (b"connection", b"keep-alive", b"te", b"transfer-encoding", b"upgrade")
@@ -35,13 +41,13 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
             raise
 
 
-def _call(scope: Scope, body: bytes | bytearray) -> Call:
+def _call(scope: Scope, body: bytes | bytearray) -> Forwarded:
     headers = _without(scope["headers"], _NOT_SENT_ON)
     if scope.get("client"):  # for the log
         headers.append((b"x-forwarded-for", scope["client"][0].encode("latin-1")))
     query = scope["query_string"]
     target = scope["raw_path"] + (b"?" + query if query else b"")
-    return Call(target, scope["method"], headers, body)
+    return Forwarded(target, scope["method"], headers, body)
 
 
 async def _relay_response(response: Exchange, send: Send, shortcut: ChunkWriter | None) -> None:

@@ -24,7 +24,7 @@ _RETRY_SECONDS = 10  # between a restart that failed and the next
 _STOP_SECONDS = 60
 
 
-class Launch(NamedTuple):
+class ReplicaCommand(NamedTuple):
     """What one replica runs."""
 
     arguments: Sequence[str]  # of `jaxmm serve`
@@ -32,7 +32,7 @@ class Launch(NamedTuple):
 
 
 class Replica:
-    def __init__(self, number: int, socket: Path, launch: Launch) -> None:
+    def __init__(self, number: int, socket: Path, launch: ReplicaCommand) -> None:
         self.number = number
         self.socket = socket
         self.is_up = False
@@ -110,7 +110,7 @@ class Replica:
 
 
 @contextlib.contextmanager
-def running(launches: Sequence[Launch]) -> Iterator[list[Replica]]:
+def running(launches: Sequence[ReplicaCommand]) -> Iterator[list[Replica]]:
     """Yields the replicas once all are ready. Only this user can open their sockets' folder."""
     with tempfile.TemporaryDirectory(prefix="jaxmm-") as folder:
         replicas = [

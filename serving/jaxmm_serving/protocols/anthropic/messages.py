@@ -11,7 +11,7 @@ from jaxmm_serving.delivery import Json, named_event, send_result, send_stream, 
 from jaxmm_serving.options import NOT_OF_THE_PROMPT
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.anthropic.request import CountRequest, MessagesRequest
-from jaxmm_serving.protocols.blocks import Block, Blocks, Change
+from jaxmm_serving.protocols.blocks import Blocks, Change, ContentBlock
 from jaxmm_serving.service import Service, ServiceParameter
 
 router = APIRouter(route_class=JsonRoute)
@@ -107,7 +107,7 @@ class _Message:
         }
 
 
-def _block(block: Block) -> Json:
+def _block(block: ContentBlock) -> Json:
     if block.call:
         arguments = json.loads(block.text or "{}")
         return {

@@ -7,7 +7,7 @@ from jaxmm.errors import RequestError
 from jaxmm.params import SamplingParams
 from jaxmm_serving.body import Body, ModelBody, Unsupported
 from jaxmm_serving.delivery import Json
-from jaxmm_serving.protocols.anthropic.tools import Tools
+from jaxmm_serving.protocols.anthropic.tools import MessagesTools
 from jaxmm_serving.protocols.openai.fields import OneReplyRequest, PromptFields
 
 
@@ -60,7 +60,7 @@ class CountRequest(ModelBody, PromptFields):
 
     def chat(self) -> tuple[list[Json], Json]:
         """The library's messages, and its keywords."""
-        tools = Tools(self.tools or [])
+        tools = MessagesTools(self.tools or [])
         turns = []
         for where, message in self._shown_messages():
             turns += _turns(message, where, tools)
@@ -123,7 +123,7 @@ class MessagesRequest(CountRequest, OneReplyRequest):
         )
 
 
-def _turns(message: Json, where: str, tools: Tools) -> list[Json]:
+def _turns(message: Json, where: str, tools: MessagesTools) -> list[Json]:
     """Each tool result is a turn of its own, before whatever else its message holds."""
     content = message.get("content")
     if not isinstance(content, list):
@@ -147,7 +147,7 @@ def _turns(message: Json, where: str, tools: Tools) -> list[Json]:
     return [*results, {"role": message.get("role"), "content": parts, "tool_calls": calls}]
 
 
-def _result(block: Json, where: str, tools: Tools) -> list[Json]:
+def _result(block: Json, where: str, tools: MessagesTools) -> list[Json]:
     content = block.get("content") or ""
     blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
     has_failed = block.get("is_error") or block.get("status") == "failed"
@@ -155,7 +155,7 @@ def _result(block: Json, where: str, tools: Tools) -> list[Json]:
     return error + [part for each in blocks for part in _parts(each, where, tools)]
 
 
-def _parts(block: Any, where: str, tools: Tools) -> list[Json]:
+def _parts(block: Any, where: str, tools: MessagesTools) -> list[Json]:
     """A document's title and context go before it, as text."""
     match block:
         case {"type": "tool_reference" | "tool_addition" | "tool_removal"}:

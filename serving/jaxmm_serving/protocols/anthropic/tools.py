@@ -14,7 +14,7 @@ from jaxmm_serving.options import log_left_out
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class Tools:
+class MessagesTools:
     def __init__(self, given: list[Json]) -> None:
         self._functions: dict[str, Json] = {}  # by name
         self._hosted: dict[str, str] = {}  # their types, by name

@@ -11,9 +11,9 @@ from fastapi import APIRouter, Response
 from jaxmm.reply import Reply
 from jaxmm_serving.delivery import Json, named_event, send_stream, send_whole
 from jaxmm_serving.parsing import JsonRoute
-from jaxmm_serving.protocols.blocks import Block, Blocks, Change
+from jaxmm_serving.protocols.blocks import Blocks, Change, ContentBlock
 from jaxmm_serving.protocols.openai.responses_request import ResponsesRequest
-from jaxmm_serving.protocols.openai.responses_tools import Tools
+from jaxmm_serving.protocols.openai.responses_tools import ResponsesTools
 from jaxmm_serving.service import Service, ServiceParameter
 
 router = APIRouter(route_class=JsonRoute)
@@ -45,7 +45,7 @@ async def responses(body: ResponsesRequest, service: ServiceParameter) -> Respon
 
 
 class _Writer:
-    def __init__(self, service: Service, body: ResponsesRequest, tools: Tools) -> None:
+    def __init__(self, service: Service, body: ResponsesRequest, tools: ResponsesTools) -> None:
         self._usage = service.usage
         self._blocks = Blocks(with_reasoning=body.include_reasoning is not False)
         self._tools = tools
@@ -125,7 +125,7 @@ class _Writer:
             response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
         return response
 
-    def _item(self, block: Block) -> Json:
+    def _item(self, block: ContentBlock) -> Json:
         status = "completed" if block.pieces else "in_progress"
         if self._is_cut_off and block.pieces and block is self._blocks.all[-1] and not block.call:
             status = "incomplete"
@@ -177,11 +177,11 @@ class _Writer:
         )
 
 
-def _id_of(block: Block) -> str:
+def _id_of(block: ContentBlock) -> str:
     return f"{_ID_PREFIXES[block.kind]}_{block.id}"
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

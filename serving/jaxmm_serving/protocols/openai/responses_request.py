@@ -7,7 +7,7 @@ from jaxmm.params import SamplingParams
 from jaxmm_serving.body import Body, Unsupported
 from jaxmm_serving.delivery import Json
 from jaxmm_serving.protocols.openai.fields import OneReplyRequest, PromptFields
-from jaxmm_serving.protocols.openai.responses_tools import Tools, earlier_call
+from jaxmm_serving.protocols.openai.responses_tools import ResponsesTools, earlier_call
 
 _STORED = ("previous_response_id", "conversation", "prompt", "store", "background")
 _LOGPROBS = "message.output_text.logprobs"
@@ -68,7 +68,7 @@ class ResponsesRequest(OneReplyRequest, PromptFields):
         if _LOGPROBS in (self.include or ()):
             raise RequestError("A response cannot include logprobs. Use /v1/chat/completions.")
 
-    def all_tools(self) -> Tools:
+    def all_tools(self) -> ResponsesTools:
         added = []
         for item in self.input if isinstance(self.input, list) else ():
             match item:
@@ -76,7 +76,7 @@ class ResponsesRequest(OneReplyRequest, PromptFields):
                     added += tools
                 case {"type": "additional_tools"}:
                     raise RequestError("An additional_tools item must have a list of tools.")
-        return Tools(self.tools or [], added)
+        return ResponsesTools(self.tools or [], added)
 
     def turns(self) -> list[Json]:
         """The thought, the text and the calls of one reply are items apart, and become one turn."""
@@ -96,7 +96,7 @@ class ResponsesRequest(OneReplyRequest, PromptFields):
                 turns.append(turn)
         return turns
 
-    def options(self, tools: Tools) -> Json:
+    def options(self, tools: ResponsesTools) -> Json:
         options = self.given("parallel_tool_calls", "cache_salt", *PromptFields.model_fields)
         if self.reasoning and self.reasoning.effort:
             options["reasoning_effort"] = self.reasoning.effort

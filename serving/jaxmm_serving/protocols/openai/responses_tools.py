@@ -26,7 +26,7 @@ class _Tool(NamedTuple):
     function: Json
 
 
-class Tools:
+class ResponsesTools:
     def __init__(self, given: list[Any], added: list[Any]) -> None:
         """`added` are those of `additional_tools` items, which may define a tool anew."""
         listed = list(_each_tool(given, "tools"))

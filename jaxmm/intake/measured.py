@@ -9,7 +9,7 @@ import numpy as np
 from jaxmm.media.parts import MediaPart
 from jaxmm.media.processor import Crop, text_positions
 from jaxmm.media.processors import Processor
-from jaxmm.scheduler.prompt import PromptImage
+from jaxmm.scheduler.prompt import MediaUnit
 
 _PLACE_BYTES = 16  # for each patch
 
@@ -22,11 +22,11 @@ class Run(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    images: list[PromptImage]  # in the order of their tokens
+    images: list[MediaUnit]  # in the order of their tokens
     runs: list[Run]
 
 
-class MediaDraft(ABC):
+class MeasuredMedia(ABC):
     part: MediaPart
 
     @property
