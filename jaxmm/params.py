@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from jaxmm.errors import RequestError
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 1024

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from jaxmm import compat
-from jaxmm.common import cache
-from jaxmm.common.cache import find_ptxas, software
+from jaxmm.common import compilers
+from jaxmm.common.compilers import find_ptxas, software
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.plan import Limits
 from jaxmm.options.settings import Settings
@@ -102,7 +102,9 @@ def test_with_no_wheel_outcomes_are_stored_under_the_ptxas_that_runs(
     old_toolkit, found_anew, monkeypatch
 ):
     with_the_wheel = found_anew()
-    monkeypatch.setattr(cache, "_WHEEL_ROOTS", dict.fromkeys(cache._WHEEL_ROOTS, "nvidia/absent"))
+    monkeypatch.setattr(
+        compilers, "_WHEEL_ROOTS", dict.fromkeys(compilers._WHEEL_ROOTS, "nvidia/absent")
+    )
     old = found_anew()
     assert find_ptxas() == (old_toolkit / "bin/ptxas", (12, 4, 131), False)
     fake_tool(old_toolkit / "bin/ptxas", "13.1.80")

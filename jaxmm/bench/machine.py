@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxmm import compat
-from jaxmm.common.cache import versions
+from jaxmm.common.compilers import versions
 from jaxmm.memory.cards import CARDS, card_titled
 from jaxmm.memory.target import attached_gpu
 from jaxmm.ops import backends

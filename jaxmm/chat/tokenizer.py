@@ -19,7 +19,7 @@ from jaxmm.errors import ModelError, RequestError, first_line
 from jaxmm.media.parts import IMAGE
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder, quiet_transformers, read_template
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 
 _COUNTED_AT_ONCE = 2**16  # characters
 _MAX_TOKENS_PER_CHARACTER = 4

@@ -13,7 +13,8 @@ import typer
 from jaxmm.cli.options import ModelArgument, with_engine_flags
 from jaxmm.errors import SettingsError
 from jaxmm.memory.workload import EXAMPLE, RequestShape
-from jaxmm.options.settings import DEFAULT_MODEL, Settings, split_list
+from jaxmm.options.parsers import split_list
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 
 if TYPE_CHECKING:
     from jaxmm.profiling.study import Study

@@ -13,7 +13,8 @@ from jaxmm.common.progress import console, warn
 from jaxmm.common.units import parse_bytes
 from jaxmm.errors import SettingsError
 from jaxmm.memory.host import host_bytes
-from jaxmm.options.settings import DEFAULT_MODEL, Settings, as_flags, split_list
+from jaxmm.options.parsers import split_list
+from jaxmm.options.settings import DEFAULT_MODEL, Settings, as_flags
 from jaxmm_serving.replicas.lifeline import end_with_the_front
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""Small things that every package uses: units, progress bars and the cache on disk."""
+"""What every package uses: units, progress bars, the cache on disk and the compilers' versions."""

@@ -13,7 +13,8 @@ import os
 import stat
 from pathlib import Path
 
-from jaxmm.common.cache import DiskCache, exposure, find_ptxas, make_folder
+from jaxmm.common.cache import DiskCache, exposure, make_folder
+from jaxmm.common.compilers import find_ptxas
 
 
 def use_the_wheels_tools() -> None:

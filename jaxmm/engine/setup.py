@@ -11,7 +11,8 @@ from jaxmm.memory.target import Target, attached_gpu, check_gpu_setup, find_targ
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.options.settings import Settings, is_switched_on
+from jaxmm.options.environment import is_switched_on
+from jaxmm.options.settings import Settings
 from jaxmm.tuning.model_trials import ModelTrials
 from jaxmm.tuning.side_by_side import most_children
 from jaxmm.tuning.tuner import Tuned

@@ -23,7 +23,8 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.target import find_target
 from jaxmm.models.families import Blueprint
-from jaxmm.options.settings import Settings, seconds_from
+from jaxmm.options.environment import seconds_from
+from jaxmm.options.settings import Settings
 from jaxmm.runtime.runner import Runner
 from jaxmm.tuning.model_trials import ModelTrials
 

@@ -12,7 +12,7 @@ from jaxmm.media.document import Page
 from jaxmm.media.parts import ImagePart
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 from jaxmm.scheduler.prompt import MediaUnit
 
 

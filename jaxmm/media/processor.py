@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 
 VISION = "vision"  # the name of the encoder of images
 _MAX_PART_EMBEDDINGS = 16_384  # qwen-vl-utils' default

@@ -9,7 +9,7 @@ from jaxmm.errors import RequestError
 from jaxmm.media.clip_decoder import MAX_FRAME_PIXELS
 from jaxmm.media.picture import MAX_ASPECT_RATIO
 from jaxmm.media.processor import size_edges
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 
 MAX_FRAMES = 4096  # that are taken from one video
 _ALIASES = {"nframes": "num_frames", "load_audio_from_video": "use_audio_in_video"}

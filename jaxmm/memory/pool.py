@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxmm import compat
-from jaxmm.common.cache import find_ptxas
+from jaxmm.common.compilers import find_ptxas
 from jaxmm.common.units import MIB, format_bytes
 from jaxmm.compat import POOL_VARIABLES
 from jaxmm.errors import PlanError, PoolTooLargeError, SettingsError, first_line

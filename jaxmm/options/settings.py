@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from decimal import Decimal
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
 from jaxmm.common.units import parse_bytes
-from jaxmm.errors import JaxmmError, RequestError, SettingsError
+from jaxmm.errors import SettingsError
 from jaxmm.options import vllm_options
+from jaxmm.options.parsers import check_number, split_list
 from jaxmm.options.speculation import Speculation, notice_idle_keys
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -75,44 +75,6 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
         elif value is not None:
             words += [flag(name), str(value)]
     return words
-
-
-def split_list(given: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The items of a repeated flag, each of which may hold several, with commas or as JSON."""
-    texts = [given] if isinstance(given, str) else given or ()
-    items = []
-    for text in texts:
-        items += re.findall(r"[^\s,\"']+", text.strip("[]"))
-    return tuple(items)
-
-
-def seconds_from(variable: str, default: float) -> float:
-    """The seconds that an environment variable gives."""
-    try:
-        return float(os.environ.get(variable, default))
-    except ValueError:
-        raise SettingsError(f"{variable} must be a number of seconds.") from None
-
-
-def check_number(
-    name: str,
-    value: Any,
-    low: float,
-    high: float = math.inf,
-    *,
-    whole: bool = True,
-    required: bool = False,
-    error: type[JaxmmError] = RequestError,
-) -> None:
-    """Refuse anything but a finite number from `low` to `high`, or None unless it is required."""
-    if value is None and not required:
-        return
-    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if is_number and low <= value <= high and value != math.inf:
-        return
-    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-    kind = "a whole number" if whole else "a number"
-    raise error(f"{name} must be {kind} {bounds}, not {value!r:.40}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -263,11 +225,3 @@ def media_limits(given: Any) -> dict[str, int]:
         counts[kind] = limit.get("count") if isinstance(limit, Mapping) else limit
         check_number(f"--limit-mm-per-prompt's {kind}", counts[kind], 0, error=SettingsError)
     return counts
-
-
-def is_switched_on(variable: str) -> bool:
-    """An environment variable that is on unless it says off."""
-    value = os.environ.get(variable) or "on"
-    if value not in ("on", "off"):
-        raise SettingsError(f"{variable} is on or off, not {value!r:.40}.")
-    return value == "on"

@@ -19,7 +19,8 @@ from jax.experimental import serialize_executable
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from jaxmm.common.cache import DiskCache, software, versions
+from jaxmm.common.cache import DiskCache
+from jaxmm.common.compilers import software, versions
 from jaxmm.model_files.folder import MODELOPT_CONFIG
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection

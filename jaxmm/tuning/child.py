@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from jaxmm.compat import POOL_VARIABLES
 from jaxmm.errors import first_line
-from jaxmm.options.settings import seconds_from
+from jaxmm.options.environment import seconds_from
 
 _SET_UP_SECONDS = 180
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from jaxmm.common.progress import progress
-from jaxmm.options.settings import seconds_from
+from jaxmm.options.environment import seconds_from
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.store import Store, TimeOut, TrialOutcome

@@ -3,7 +3,8 @@
 import json
 from typing import NamedTuple
 
-from jaxmm.common.cache import DiskCache, software
+from jaxmm.common.cache import DiskCache
+from jaxmm.common.compilers import software
 
 _SOURCES = (
     "pallas/**/*.py",

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import triton
 
-from jaxmm.common.cache import find_ptxas
+from jaxmm.common.compilers import find_ptxas
 from jaxmm.pallas.triton import scaled_tile
 from tests.pallas.test_quantised_compile import FORMATS, site_of
 from tests.pallas.test_triton_compile import build, choices

@@ -17,7 +17,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxmm import compat
-from jaxmm.common.cache import find_ptxas
+from jaxmm.common.compilers import find_ptxas
 from jaxmm.common.units import GIB, MIB, PAGE, cdiv
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxmm import LLM, SamplingParams, plan
-from jaxmm.common import cache
+from jaxmm.common import cache, compilers
 from jaxmm.engine.setup import open_model
 from jaxmm.options.settings import Settings
 from jaxmm.runtime import sites
@@ -102,12 +102,12 @@ def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch, used, kept
 
 def test_only_a_change_to_traced_code_makes_a_start_cold(tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "jaxmm", tmp_path / "jaxmm")
-    monkeypatch.setattr(cache, "__file__", str(package / "common/cache.py"))
+    monkeypatch.setattr(compilers, "__file__", str(package / "common/compilers.py"))
 
     def changes_the_key(file):
-        before = cache.software.__wrapped__(*TRACED_SOURCES)
+        before = compilers.software.__wrapped__(*TRACED_SOURCES)
         (package / file).write_text((package / file).read_text() + "# changed")
-        return cache.software.__wrapped__(*TRACED_SOURCES) != before
+        return compilers.software.__wrapped__(*TRACED_SOURCES) != before
 
     assert not any(map(changes_the_key, ["cli/serve.py", "media/video.py", "engine/step.py"]))
     assert all(map(changes_the_key, ["ops/rowwise.py", "pallas/mosaic/lists/parts.py"]))

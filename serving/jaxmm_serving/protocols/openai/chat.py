@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Response
 
 from jaxmm.errors import RequestError
-from jaxmm.options.settings import check_number
+from jaxmm.options.parsers import check_number
 from jaxmm.params import MAX_TOP_LOGPROBS
 from jaxmm.reply import Reply, TokenLogprob, ToolCall
 from jaxmm_serving.body import ModelBody, Unsupported
