@@ -188,8 +188,6 @@ class Planner:
             )
         if scheme and scheme.fp8_kv and not precision.fp8_kv:
             yield "The checkpoint was made for an FP8 KV cache. --kv-cache-dtype fp8 turns that on."
-        if precision.fp8_kv and self.settings.kernels == "pallas":
-            yield "Pallas has no attention over an FP8 KV cache, so Triton's is used."
 
     def _suggest_other_models(self) -> list[str]:
         """Flags that change the model's arrays, with which it has been forecast to fit."""

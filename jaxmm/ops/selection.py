@@ -57,8 +57,7 @@ class Selection:
     def _backends(self, site: Site) -> list[str]:
         if not backends.has_kernels(site):
             return ["xla"]
-        # Pallas has none over FP8 pages, or for drafts.
-        attention = site.op.endswith("attention") and not site.fp8_kv and not site.drafts
+        attention = site.op.endswith("attention") and not site.drafts  # Pallas has none for drafts
         if self.setting == "pallas":
             return ["pallas" if attention else "triton"]
         if self.setting != "auto":

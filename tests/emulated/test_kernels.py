@@ -147,8 +147,11 @@ def test_a_mixed_step_on_all_of_a_cards_sms(backend, card):
         Site("vit_attention", "bfloat16", 80),
         Site("prefill_attention", "bfloat16", 128, 1, 4),
         Site("decode_attention", "bfloat16", 128, 1, 4),
+        Site("prefill_attention", "bfloat16", 64, 1, 4, fp8_kv=True),
+        Site("prefill_attention", "bfloat16", 128, 1, 4, fp8_kv=True),
+        Site("decode_attention", "bfloat16", 128, 1, 4, fp8_kv=True),
     ],
-    ids=lambda site: f"{site.op}-{site.width}",
+    ids=lambda site: f"{site.op}-{site.width}" + "-fp8" * site.fp8_kv,
 )
 def test_attentions_other_tilings(backend, site):
     """The trials may choose them, and a race can pass a trial."""
@@ -162,12 +165,16 @@ def test_attentions_other_tilings(backend, site):
         check(backend, "h100", site, sample, sms=2, tiling=tiling)
 
 
-@every_card
+@attention_backends
 @pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
-@pytest.mark.parametrize(("width", "group"), [(96, 1), (128, 7)])
-def test_attention_over_fp8_pages(card, op, width, group):
-    site = Site(op, "bfloat16", width, 2, group, fp8_kv=True)
-    check("triton", card, site, samples.paged(site, [1, 64, 700], [(37, 190)], 5, tokens=64))
+@pytest.mark.parametrize(
+    ("dtype", "width", "group"),
+    [("float16", 64, 3), ("bfloat16", 96, 1), ("bfloat16", 128, 7), ("bfloat16", 256, 8)],
+)
+def test_attention_over_fp8_pages(backend, card, op, dtype, width, group):
+    site = Site(op, dtype, width, 2, group, fp8_kv=True)
+    sample = samples.paged(site, [1, 64, 1100], [(37, 190), (9, 600)], 6, tokens=64)
+    check(backend, card, site, sample, sms=4)
 
 
 @every_card

@@ -27,13 +27,10 @@ FORMATS = {
     "nvfp4": WeightFormat("nvfp4", 16),
 }
 # The interpreter is slowest over float32's small tiles.
-rowwise_backends = pytest.mark.parametrize(
-    ("backend", "dtype"),
-    [
-        pytest.param(*pair, marks=MATRIX if pair == ("triton", "float32") else ())
-        for pair in ROWWISE
-    ],
-)
+BACKENDS = [
+    pytest.param(*pair, marks=MATRIX if pair == ("triton", "float32") else ()) for pair in ROWWISE
+]
+rowwise_backends = pytest.mark.parametrize(("backend", "dtype"), BACKENDS)
 every_format = pytest.mark.parametrize("weights", FORMATS.values(), ids=FORMATS)
 
 
@@ -104,7 +101,9 @@ def test_the_reference_never_widens_a_whole_matrix(weights):
     assert 0 < memory.temp_size_in_bytes < 65_536 * 1024 // 4
 
 
-@rowwise_backends
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [*BACKENDS, pytest.param("pallas", "bfloat16", marks=MATRIX)]
+)
 @pytest.mark.parametrize(("width", "group"), [(96, 1), (128, 7)])
 def test_attention_over_fp8_pages(backend, dtype, width, group):
     site = partial(Site, dtype=dtype, width=width, heads=2, group=group, fp8_kv=True)

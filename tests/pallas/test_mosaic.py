@@ -16,7 +16,7 @@ from jaxmm.ops import samples
 from jaxmm.ops.kernel import Launch, Site
 from jaxmm.pallas.mosaic import KERNELS
 from tests.ops import float64
-from tests.ops.test_backends import TOLERANCE
+from tests.ops.test_backends import TOLERANCE, exactly
 
 H100 = CARDS["h100"].chip
 # The detector takes the registers of two blocks for one buffer, and reports their writes.
@@ -47,7 +47,7 @@ def check(monkeypatch, caplog):
         # Past the kernel's own jit, whose cache must not keep a trace made under these patches.
         kernel = partial(KERNELS[site.op].run.__wrapped__, launch=launch, **sample.options)
         result = jax.jit(kernel)(*sample.args)
-        exact = jax.tree.map(lambda x: x if x.dtype == np.int32 else np.float64(x), sample.args)
+        exact = map(exactly, sample.args)
         expected = getattr(float64, site.op)(*exact, **sample.options)
         (got,), (wanted,) = sample.defined(result), sample.defined(expected)
         error = np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
@@ -102,6 +102,16 @@ def test_prefill_wraps_both_rings_without_a_race(check, width, group, choice):
 def test_decode_lanes_cut_across_requests_without_a_race(check, site, tiles):
     sample = samples.paged(site, [1, 700, 128, 65, 256, 300], [(2, 9)], requests=8, tokens=8)
     check(site, sample, tiles, sms=4)
+
+
+@pytest.mark.parametrize(
+    "op", ["prefill_attention", pytest.param("decode_attention", marks=pytest.mark.matrix)]
+)
+@pytest.mark.slow
+def test_fp8_pages_wrap_the_ring_of_codes_without_a_race(check, op):
+    site = Site(op, "float16", 128, 1, 3, fp8_kv=True)
+    sample = samples.paged(site, [1, 400], [(3, 3), (50, 270)], requests=5, tokens=56)
+    check(site, sample, tilings(site)[0], sms=1)
 
 
 def test_a_prefill_of_one_slab_is_padded_and_right(check):

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxmm.common.units import GIB, MIB, PAGE
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops.kernel import Launch, Site
-from jaxmm.ops.layout import PagedBatch, Segments
+from jaxmm.ops.layout import Fp8Pages, PagedBatch, Segments
 from jaxmm.pallas.mosaic import KERNELS
 from tests.support import needs_gpu_compiler
 
@@ -51,6 +51,11 @@ SITES = {
     for kind, models in (("vit", TOWERS), ("prefill", DECODERS), ("decode", DECODERS))
     for model, sizes in models.items()
 }
+SITES |= {
+    f"{name}-fp8": site._replace(fp8_kv=True)
+    for name, site in SITES.items()
+    if site.op != "vit_attention"
+}
 ROWS = {"vit_attention": 65536, "prefill_attention": 8192, "decode_attention": 256}
 REPRESENTATIVE = {
     "vit-qwen2-vl",
@@ -58,6 +63,7 @@ REPRESENTATIVE = {
     "prefill-qwen3.5-122b",
     "decode-qwen2.5-vl-7b",
     "decode-phi-3-vision",
+    "prefill-qwen3-vl-8b-fp8",
 }
 
 
@@ -96,9 +102,10 @@ def arguments(site, rows, mesh, pool_bytes=6 * GIB):
         qkv = array(rows, 3, site.heads, site.width, heads_axis=2)
         return qkv, Segments(ints(rows), ints(rows))
     requests, pages = min(rows, 256), pool_bytes // (4 * site.heads * PAGE * site.width)
+    pool = partial(array, pages, 2, site.heads, PAGE, site.width, heads_axis=2)
     return (
         array(rows, site.heads, site.group, site.width, heads_axis=1),
-        array(pages, 2, site.heads, PAGE, site.width, heads_axis=2),
+        Fp8Pages(pool(dtype=jnp.uint8), array(2, dtype=jnp.float32)) if site.fp8_kv else pool(),
         PagedBatch(ints(requests + 1), ints(requests), ints(requests, 512), ints(1)),
     )
 
@@ -152,7 +159,8 @@ def check(tmp_path, monkeypatch):
         # A consumer that asks for more registers than the producer gave up would wait for ever.
         if moved := dict(re.findall(r"setmaxnreg\.(inc|dec)\S* (\d+)", ptx)):
             groups = int(re.search(r"\.maxntid (\d+)", ptx)[1]) // 128
-            asked = int(moved["dec"]) + (groups - 1) * int(moved["inc"])
+            helpers = 2 if site.fp8_kv else 1
+            asked = helpers * int(moved["dec"]) + (groups - helpers) * int(moved["inc"])
             assert asked <= groups * binaries[0].registers
         return binaries
 

@@ -28,6 +28,10 @@ class Keys(Protocol):
     def copies(self) -> int:
         """How many copies `load` issues."""
 
+    @property
+    def scales(self) -> Buffer | None:
+        """If it holds FP8 codes, float32[2]: the factor of keys, and that of values."""
+
     def last_start(self) -> Array | None:
         """A tile that would start later slides back to here. None if no tile has to."""
 
@@ -68,8 +72,9 @@ class Block(NamedTuple):
     out: Any
     q_ring: Ring  # [slots, consumers, 64, head_dim]
     kv_ring: Ring  # [stages, columns, head_dim]
-    landed: Ref  # a barrier; pipeline.py describes it and the next
-    turn: Ref
+    turn: Ref  # a barrier; pipeline.py describes it and the next
+    landed: Ref = None  # only over 16-bit keys
+    code_ring: Ring | None = None  # only over FP8 keys: [code_stages, columns, head_dim]
 
     @property
     def consumers(self) -> int:
@@ -78,6 +83,11 @@ class Block(NamedTuple):
     @property
     def columns(self) -> int:
         return self.kv_ring.slots.shape[1]
+
+    @property
+    def loaded_ring(self) -> Ring:
+        """Where the producer copies keys and values."""
+        return self.code_ring or self.kv_ring
 
     def each_task(self, run: Callable[[Task, Array, Array], None]) -> None:
         """Call `run` with each task, its item in the query ring, and its first in the KV ring."""

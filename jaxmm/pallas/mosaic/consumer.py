@@ -13,21 +13,20 @@ from jax import Array, lax
 from jaxmm.pallas.mosaic.block import Block
 from jaxmm.pallas.mosaic.softmax import MATRIX, Softmax, mask, per_row
 from jaxmm.pallas.mosaic.tasks import Ref, Task
-from jaxmm.pallas.mosaic.tiling import REGISTERS, WGMMA_ROWS
+from jaxmm.pallas.mosaic.tiling import WGMMA_ROWS
 
 type _Folded = tuple[Softmax, Array, Array]  # as from `Softmax.fold`
 type _Carry = tuple[Array, Array, Softmax]  # the results so far, and weights not yet applied
 
 
 def consume(block: Block, consumer: Array, scale: float) -> None:
-    if block.consumers > 1:
-        plgpu.set_max_registers(REGISTERS[block.consumers].consumer, action="increase")
-    block.each_task(partial(_attend_task, block, consumer, scale))
+    key_scale = 1 if block.keys.scales is None else block.keys.scales[0]
+    block.each_task(partial(_attend_task, block, consumer, scale * key_scale))
     plgpu.wait_smem_to_gmem(0)
 
 
 def _attend_task(
-    block: Block, consumer: Array, scale: float, task: Task, q_item: Array, item: Array
+    block: Block, consumer: Array, scale: Array | float, task: Task, q_item: Array, item: Array
 ) -> None:
     ring = block.kv_ring
     starts, ends = block.queries.bounds(task, consumer)
@@ -60,8 +59,9 @@ def _attend_task(
     out = _add_product(out, weights, ring.at(last))
     ring.release(last)
 
+    value_scale = 1 if block.keys.scales is None else block.keys.scales[1]
     # Every product that read these queries has finished, and no other consumer reads them.
-    q[...] = softmax.normalise(out).astype(q.dtype)
+    q[...] = softmax.normalise(out, value_scale).astype(q.dtype)
     plgpu.commit_smem()
     block.queries.store(task, consumer, q, softmax, block.out)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)

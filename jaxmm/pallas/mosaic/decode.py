@@ -5,7 +5,7 @@ into equal shares, one per lane, so every block reads the same number of bytes w
 A task is the part of one request that lies in one lane, `columns` keys at a time. All the query
 heads of a KV head are rows of one 64-row tile, so each page is read once.
 
-There is one producer and one consumer, with the barriers of pipeline.py. Each task writes a partial
+There is one consumer, with the helpers and the barriers of pipeline.py. Each task writes a partial
 result, and merge.py combines each request's.
 """
 
@@ -20,7 +20,7 @@ from jax import Array, lax
 
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
-from jaxmm.ops.layout import PagedBatch
+from jaxmm.ops.layout import Fp8Pages, PagedBatch
 from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.lists.lanes import most_parts, split
 from jaxmm.pallas.mosaic.merge import Partials, merge
@@ -73,7 +73,7 @@ class _GroupPlaces(NamedTuple):
 @partial(jax.jit, static_argnames=("scale", "launch"))
 def decode_attention(
     q: Array,
-    pages: Array,
+    pages: Array | Fp8Pages,
     batch: PagedBatch,
     into: Array | None = None,
     *,
@@ -120,4 +120,5 @@ def extra_bytes(site: Site, tiles: Tiles, chip: Chip, rows: float, load: Load) -
     unused_keys = sum(-length % PAGE for length in load.decodes)
     parts = chip.sms // site.heads + len(load.decodes)
     part_rows = cdiv(site.group, ROW_ALIGNMENT) * ROW_ALIGNMENT
-    return 2 * (unused_keys + parts * part_rows) * site.heads * site.width * 2
+    key_bytes = 1 if site.fp8_kv else 2
+    return 2 * (unused_keys * key_bytes + parts * part_rows * 2) * site.heads * site.width

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxmm.common.units import PAGE
-from jaxmm.ops.layout import PagedBatch
+from jaxmm.ops.layout import Fp8Pages, PagedBatch
 from jaxmm.pallas.mosaic.block import KeyTile
 from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 
@@ -23,6 +23,7 @@ from jaxmm.pallas.mosaic.tasks import Buffer, Ref, Task
 @dataclass(frozen=True)
 class PagedKeys:
     pages: Buffer
+    scales: Buffer | None  # of FP8 pages
     page_table: Buffer  # int32[requests * width]
     table_width: Buffer  # int32[1]: the plan sets it after the trials, so it is not compiled in
     starts: Buffer  # int32[requests]: on the long axis
@@ -31,10 +32,12 @@ class PagedKeys:
 
     @staticmethod
     def of(
-        pages: Array, batch: PagedBatch, starts: Array, ends: Array, columns: int
+        pages: Array | Fp8Pages, batch: PagedBatch, starts: Array, ends: Array, columns: int
     ) -> "PagedKeys":
+        stored, scales = pages if isinstance(pages, Fp8Pages) else (pages, None)
         return PagedKeys(
-            pages=pages,
+            pages=stored,
+            scales=scales,
             page_table=batch.page_table.ravel(),
             table_width=np.array(batch.page_table.shape[1:], np.int32),
             starts=starts,

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
-from jaxmm.ops.layout import PagedBatch
+from jaxmm.ops.layout import Fp8Pages, PagedBatch
 from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.lists.dealing import deal
 from jaxmm.pallas.mosaic.lists.parts import cut
@@ -89,7 +89,7 @@ class _TilePlaces(NamedTuple):
 
 @partial(jax.jit, static_argnames=("scale", "launch"))
 def prefill_attention(
-    q: Array, pages: Array, batch: PagedBatch, *, scale: float, launch: Launch
+    q: Array, pages: Array | Fp8Pages, batch: PagedBatch, *, scale: float, launch: Launch
 ) -> Array:
     tokens, kv_heads, group, width = q.shape
     rows = launch.tiles.rows

@@ -10,19 +10,18 @@ from jax import Array, lax
 from jaxmm.pallas.mosaic.block import KEYS, VALUES, Block, KeyTile
 from jaxmm.pallas.mosaic.softmax import MATRIX
 from jaxmm.pallas.mosaic.tasks import Ref, Task
-from jaxmm.pallas.mosaic.tiling import REGISTERS, WGMMA_ROWS, swizzle_columns
+from jaxmm.pallas.mosaic.tiling import WGMMA_ROWS, swizzle_columns
 
 
 def produce(block: Block) -> None:
     if block.consumers > 1:
-        plgpu.set_max_registers(REGISTERS[block.consumers].producer, action="decrease")
         plgpu.barrier_arrive(block.turn.at[0])
     block.each_task(partial(_load_task, block))
 
 
 def _load_task(block: Block, task: Task, q_item: Array, item: Array) -> None:
     keys = block.keys
-    ring = block.kv_ring
+    ring = block.loaded_ring
     # The first keys go ahead of the queries, whose slot is not free until an earlier task's results
     # have left. All that task's loads have been issued, so it will finish.
     first = keys.locate(task, task.first_key)
@@ -42,7 +41,7 @@ def _load_task(block: Block, task: Task, q_item: Array, item: Array) -> None:
 
 
 def _load_values(block: Block, task: Task, tile: KeyTile, item: Array) -> None:
-    slot, full = block.kv_ring.claim(item)
+    slot, full = block.loaded_ring.claim(item)
     load = partial(block.keys.load, task, tile, VALUES, slot)
 
     def load_and_zero_stale_rows() -> None:
@@ -50,17 +49,20 @@ def _load_values(block: Block, task: Task, tile: KeyTile, item: Array) -> None:
         # the slot yet. Only this warpgroup uses that barrier, and it waits out each phase at once.
         load(block.landed)
         plgpu.barrier_wait(block.landed)
-        _zero_rows_from(slot, tile.live)
+        zero_rows_from(slot, tile.live)
         # The fence puts these stores before wgmma's reads, and before TMA's next refill.
         plgpu.commit_smem()
         for _ in range(block.keys.copies):
             plgpu.barrier_arrive(full)
 
-    lax.cond(tile.live < block.columns, load_and_zero_stale_rows, lambda: load(full))
+    if block.code_ring:  # the widener zeroes them
+        load(full)
+    else:
+        lax.cond(tile.live < block.columns, load_and_zero_stale_rows, lambda: load(full))
 
 
-def _zero_rows_from(slot: Ref, live: Array) -> None:
-    """Zero the slot's rows from `live` on, in pieces, since the producer has few registers."""
+def zero_rows_from(slot: Ref, live: Array) -> None:
+    """Zero the slot's rows from `live` on, in pieces, since only consumers have many registers."""
     rows, width = slot.shape
     shape = WGMMA_ROWS, swizzle_columns(width)
 

@@ -46,7 +46,7 @@ class Softmax(NamedTuple):
     def empty() -> "Softmax":
         return Softmax(rows_of(LOWEST, jnp.float32), rows_of(0, jnp.float32))
 
-    def fold(self, scores: Array, scale: float) -> tuple["Softmax", Array, Array]:
+    def fold(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array, Array]:
         """The new state, the weights of these scores, and the factor for all earlier weights.
 
         `scale` is positive and includes log2(e), so a weight costs one multiply-add and one exp2.
@@ -61,5 +61,5 @@ class Softmax(NamedTuple):
         """In base 2. It is minus infinity for a row that has seen no key."""
         return self.row_max + jnp.log2(self.total)
 
-    def normalise(self, out: Array) -> Array:
-        return out * per_row(1 / self.total, out)
+    def normalise(self, out: Array, value_scale: Array | float) -> Array:
+        return out * per_row(value_scale / self.total, out)

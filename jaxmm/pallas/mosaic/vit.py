@@ -37,6 +37,10 @@ class _PackedKeys(NamedTuple):
     def copies(self) -> int:
         return 1
 
+    @property
+    def scales(self) -> None:
+        return None
+
     def last_start(self) -> Array:
         return self.last_tile[0]
 
