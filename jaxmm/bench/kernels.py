@@ -253,7 +253,7 @@ def _contenders(
 ) -> Iterator[tuple[dict[str, Any], Callable[[], TrialTiming]]]:
     """Each contender's names, and the call that times it in the child."""
     for choice in machine.choices(benchmark.case.site, all_tiles=all_tiles):
-        names = {"backend": choice.backend, "tiles": [size for size in choice.tiles if size]}
+        names = {"backend": choice.backend, "tiles": list(choice.tiles.sizes.values())}
         yield names, partial(_time_ours, child, benchmark, choice, machine.chip)
     if benchmark.dense:
         library = "cudnn" if machine.gpu else "jax.nn"

@@ -80,7 +80,15 @@ class Tiles(NamedTuple):
     warps: int = 0
     stages: int = 0
     padded_head: int = 0  # the size to which a head is padded for this kernel alone; 0 if it is not
-    depth: int = 0  # the inputs that a product takes in each turn of its loop
+    depth: int = 0  # the inputs that a product takes in each step
+    unroll: int = 1  # the steps in one turn of its loop
+    parts: int = 1  # in which it takes a tile's outputs, one after another
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The fields that are set, for showing."""
+        defaults = self._field_defaults
+        return {name: size for name, size in self._asdict().items() if size != defaults[name]}
 
 
 class Launch(NamedTuple):

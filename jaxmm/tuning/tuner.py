@@ -103,7 +103,7 @@ def _timed_at(site: Site, sites: list[Site]) -> Site:
 
 
 def describe(site: Site, choice: Choice) -> str:
-    tiles = ", ".join(f"{size} {name}" for name, size in choice.tiles._asdict().items() if size)
+    tiles = ", ".join(f"{size} {name}" for name, size in choice.tiles.sizes.items())
     return f"{choice.backend} {_name(site)}" + (f" ({tiles})" if tiles else "")
 
 

@@ -55,7 +55,7 @@ def measure(format, card, rows):
     """The loop's instructions, and the bytes of codes that a turn reads."""
     site = site_of("dense", format, rows)
     tiles = choices(site, card)[0].tiles
-    codes = tiles.columns * scaled_tile.depth(site.weights, tiles)
+    codes = tiles.columns * scaled_tile.depth(site.weights, tiles) * tiles.unroll
     code_bytes = codes if site.weights.kind == "fp8" else codes // 2
     return main_loop(build(site, card, rows=rows)[-1].ptx), code_bytes
 

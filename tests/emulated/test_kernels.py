@@ -194,6 +194,20 @@ def test_scaled_product(card, weights, width, outputs, rows, live):
     check("triton", card, site, samples.scaled(site, rows, live))
 
 
+@pytest.mark.parametrize("name", ["fp8-block", "fp8-channel"])
+def test_scaled_product_in_two_parts(name):
+    site = Site("scaled_product", "bfloat16", 640, outputs=256, weights=FORMATS[name])
+    assert backends.choices("triton", site, CARDS["h100"].chip)[0].tiles.parts == 2
+    check("triton", "h100", site, samples.scaled(site, 300, 140))
+
+
+@pytest.mark.parametrize("width", [32, 224])
+def test_an_unrolled_product_takes_an_odd_count_of_steps(width):
+    site = Site("scaled_product", "bfloat16", width, outputs=136, weights=FORMATS["int4-32"])
+    assert backends.choices("triton", site, CARDS["l4"].chip)[0].tiles.unroll == 2
+    check("triton", "l4", site, samples.scaled(site, 300, 140))
+
+
 @every_card
 @pytest.mark.parametrize("name", ["plain", "fp8-block", "int4-128", "nvfp4"])
 @pytest.mark.parametrize(("group", "rows", "live"), [(2, 9, 7), (1, 300, 290)])

@@ -32,13 +32,13 @@ decoder_shapes = pytest.mark.parametrize(
 )
 
 
-def run(backend, site, sample):
+def run(backend, site, sample, chip=CHIP):
     if backend == "triton":
         pytest.importorskip("triton")
     if backend == "pallas" and jax.__version_info__ < (0, 12):
         pytest.skip("the Mosaic GPU interpreter needs JAX 0.12")
-    choice = backends.choices(backend, site, CHIP)[0]
-    return backends.bind(site.op, choice, CHIP, interpret=True)(*sample.args, **sample.options)
+    choice = backends.choices(backend, site, chip)[0]
+    return backends.bind(site.op, choice, chip, interpret=True)(*sample.args, **sample.options)
 
 
 def exactly(argument):
@@ -57,8 +57,8 @@ def exactly(argument):
     return jax.tree.map(lambda x: x if x.dtype == np.int32 else x.astype(np.float64), argument)
 
 
-def check(backend, site, sample):
-    result = run(backend, site, sample)
+def check(backend, site, sample, chip=CHIP):
+    result = run(backend, site, sample, chip)
     exact = map(exactly, sample.args)
     expected = getattr(float64, site.op)(*exact, **sample.options)
     types = {site.result_dtype or site.dtype}

@@ -50,6 +50,17 @@ def test_scaled_product(backend, dtype, weights, width, outputs, rows, live):
     check(backend, site, samples.scaled(site, rows, live))
 
 
+@pytest.mark.parametrize(
+    ("card", "name", "field"), [("h100", "fp8-block", "parts"), ("l4", "int4-128", "unroll")]
+)
+def test_a_prefills_tile_in_two_parts_or_two_steps(card, name, field):
+    pytest.importorskip("triton")
+    site = Site("scaled_product", "float16", 256, outputs=256, weights=FORMATS[name])
+    chip = CARDS[card].chip
+    assert getattr(backends.choices("triton", site, chip)[0].tiles, field) == 2
+    check("triton", site, samples.scaled(site, 300, 100), chip)
+
+
 def test_tiles_cover_more_rows_than_one_band():
     site = Site("scaled_product", "float32", 32, outputs=72, weights=FORMATS["nvfp4"])
     check("triton", site, samples.scaled(site, 300, 299))

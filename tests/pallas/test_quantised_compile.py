@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxmm.common.units import MIB
+from jaxmm.common.units import MIB, cdiv
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.scaled import FEW_ROWS, has_fp8_inputs
@@ -51,12 +51,15 @@ def check_default(site, card, rows):
         assert "fma.rn.f32" in product.ptx
     if chip.capability == 90:
         assert "wgmma.mma_async" in product.ptx
+    return product
 
 
 @pytest.mark.parametrize(
     ("card", "product", "format", "rows"),
     [
-        *(("h100", "dense", format, rows) for format in list(FORMATS)[:3] for rows in (1, 4096)),
+        *(("h100", "dense", format, 1) for format in list(FORMATS)[:3]),
+        ("h100", "dense", "int4-128", 4096),
+        ("h100", "dense", "nvfp4", 4096),
         ("h100", "grouped", "fp8-block", 4096),
         ("l4", "dense", "fp8-channel", 1),
         ("a100-80gb", "dense", "fp8-block", 4096),
@@ -65,6 +68,57 @@ def check_default(site, card, rows):
 )
 def test_default_tiles(card, product, format, rows):
     check_default(site_of(product, format, rows), card, rows)
+
+
+def resident_blocks(kernel, tiles, chip):
+    """By CUDA's rules: registers go in eights, and the system takes 1 KiB for each block."""
+    registers = cdiv(kernel.registers, 8) * 8 * 32 * tiles.warps
+    by_memory = (chip.shared_memory_bytes + 1024) // (kernel.shared_bytes + 1024)
+    return min(65_536 // registers, by_memory)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "width", "outputs"),
+    [
+        ("fp8-block", "bfloat16", 4096, 6144),
+        *(
+            pytest.param(format, *shape, marks=pytest.mark.matrix)
+            for format in ("fp8-block", "fp8-channel")
+            for shape in (
+                ("bfloat16", 12_288, 4096),
+                ("bfloat16", 3584, 37_888),
+                ("bfloat16", 29_568, 8192),
+                ("float16", 2048, 5120),
+            )
+        ),
+    ],
+)
+def test_an_fp8_prefill_on_hopper_runs_two_blocks_an_sm(format, dtype, width, outputs):
+    """One block's scaling then overlaps the other's wgmma."""
+    site = site_of("dense", format, 4096, dtype)._replace(width=width, outputs=outputs)
+    tiles = choices(site, "h100")[0].tiles
+    assert (tiles.rows, tiles.columns) == (128, 128)  # a smaller tile would read more from L2
+    assert resident_blocks(check_default(site, "h100", 4096), tiles, CARDS["h100"].chip) == 2
+
+
+@pytest.mark.parametrize(
+    ("card", "product", "format"),
+    [
+        ("l4", "dense", "int4-128"),
+        *(
+            pytest.param(card, product, "int4-32", marks=pytest.mark.matrix)
+            for card in ("a100-80gb", "a6000", "l4", "h100")
+            for product in PRODUCTS
+            if (card, product) != ("a100-80gb", "grouped")  # where only a trial would choose so
+        ),
+    ],
+)
+def test_an_int4_prefill_widens_each_weight_of_a_tile_once(card, product, format):
+    site = site_of(product, format, 4096)
+    tiles = choices(site, card)[0].tiles
+    pairs = check_default(site, card, 4096).ptx.count("lop3.b32 both")  # of a thread, in a turn
+    assert tiles.rows == 128  # a tile of fewer rows would share each widening among fewer
+    assert 2 * pairs * 32 * tiles.warps == tiles.columns * tiles.depth * tiles.unroll
 
 
 @pytest.mark.parametrize("format", list(FORMATS)[:3])

@@ -153,6 +153,7 @@ def _scaled_grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
     count, pairs, first_column, weight_rows = _own_tile(
@@ -160,10 +161,10 @@ def _scaled_grouped_product(
     )
     if count <= 0:
         return
-    total = scaled_tile.multiply(
+    (total,) = scaled_tile.multiply(
         x_ptr, x_scales_ptr, (codes_ptr, scales_ptr, gains_ptr),
-        pairs // PAIRS_PER_ROW, weight_rows, 0, (INPUTS + DEPTH - 1) // DEPTH,
-        KIND, GROUP, SHARED_BY, INPUTS, EXPERTS * OUTPUTS, DEPTH,
+        pairs // PAIRS_PER_ROW, (weight_rows,), 0, (INPUTS + DEPTH - 1) // DEPTH,
+        KIND, GROUP, SHARED_BY, INPUTS, EXPERTS * OUTPUTS, DEPTH, UNROLL,
     )  # fmt: skip
     _store(out_ptr, tl.trans(total), pairs, count, first_column, OUTPUTS, GATED)
 

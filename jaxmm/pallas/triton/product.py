@@ -8,6 +8,10 @@ With few rows there are too few tiles to keep the card's memory busy. The inputs
 runs, each of which gives a partial sum in float32, and those are added in a fixed order: by
 the next norm, or else by XLA.
 
+A block takes its outputs in `tiles.parts` parts. FP8 tensor cores need a second set of sums, for
+one step's product, and with two parts that set is half as large. One warpgroup then holds a whole
+tile, and Hopper runs two blocks on an SM: one scales its sums while the other multiplies.
+
 Barriers: none. Each result and each partial sum has one writer.
 """
 
@@ -51,7 +55,9 @@ def _scaled_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    UNROLL: tl.constexpr,
     RUNS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     ACROSS: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
     band_start = tl.program_id(0) // (_BAND_TILES * ACROSS) * _BAND_TILES
@@ -62,19 +68,27 @@ def _scaled_product(
     if first >= live:
         return
     rows = first + tl.arange(0, ROWS)
-    columns = in_band // band_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    WIDTH: tl.constexpr = COLUMNS // PARTS
+    parts: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        parts += (in_band // band_tiles * COLUMNS + part * WIDTH + tl.arange(0, WIDTH),)
     STEPS: tl.constexpr = (INPUTS + DEPTH - 1) // DEPTH // RUNS
 
     # Rows and columns past the edge repeat the last, which spares the loop its masks.
-    total = scaled_tile.multiply(
+    weight_rows = parts
+    if PARTS == 1 or OUTPUTS % COLUMNS != 0:  # two parts would spill with this
+        weight_rows = [tl.minimum(columns, OUTPUTS - 1) for columns in parts]
+    totals = scaled_tile.multiply(
         x_ptr, x_scales_ptr, (codes_ptr, scales_ptr, gains_ptr),
-        tl.minimum(rows, live - 1).to(tl.int64), tl.minimum(columns, OUTPUTS - 1),
+        tl.minimum(rows, live - 1).to(tl.int64), weight_rows,
         tl.program_id(1) * STEPS, STEPS,
-        KIND, GROUP, SHARED_BY, INPUTS, OUTPUTS, DEPTH,
+        KIND, GROUP, SHARED_BY, INPUTS, OUTPUTS, DEPTH, UNROLL,
     )  # fmt: skip
     starts = (rows.to(tl.int64) * RUNS + tl.program_id(1)) * OUTPUTS
-    inside = (columns < OUTPUTS)[:, None] & (rows < live)[None, :]
-    tl.store(out_ptr + starts[None, :] + columns[:, None], total, inside)
+    for part in tl.static_range(PARTS):
+        columns = parts[part][:, None]
+        inside = (columns < OUTPUTS) & (rows < live)[None, :]
+        tl.store(out_ptr + starts[None, :] + columns, totals[part], inside)
 
 
 def _grid(
@@ -114,6 +128,7 @@ def scaled_product(
         ROWS=height,
         COLUMNS=launch.tiles.columns,
         RUNS=runs,
+        PARTS=launch.tiles.parts,
         **scaled_tile.constants(weight, launch.tiles),
     )
     if as_terms:

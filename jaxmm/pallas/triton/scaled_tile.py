@@ -1,8 +1,9 @@
 """One tile of a product with a quantised weight, which the dense and the grouped kernels share.
 
-A tile is `COLUMNS` outputs by `ROWS` rows of the input. The weight is the product's first operand:
-Hopper reads that one from the registers in which it was widened, and needs 64 of its rows but only
-8 of the other's. So one token wastes little, and no widened value is ever written to memory.
+A tile is one or more parts, each of `COLUMNS` outputs, by `ROWS` rows of the input. The weight is
+the product's first operand: Hopper reads that one from the registers in which it was widened, and
+needs 64 of its rows but only 8 of the other's. So one token wastes little, and no widened value is
+ever written to memory.
 """
 
 from typing import Any
@@ -25,7 +26,7 @@ def multiply(
     x_scales_ptr: tl.tensor,  # None unless x holds FP8 codes
     weight: tl.tuple,  # pointers to the codes, the scales, and the gains or None
     x_rows: tl.tensor,  # int64[ROWS]
-    weight_rows: tl.tensor,  # int32[COLUMNS]
+    weight_rows: tl.tuple,  # int32[COLUMNS] for each part
     first_step: tl.tensor,  # each takes DEPTH inputs
     STEPS: tl.constexpr,  # a constant, or ptxas would make each product wait for the last
     KIND: tl.constexpr,
@@ -34,8 +35,9 @@ def multiply(
     INPUTS: tl.constexpr,
     WEIGHT_ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """`float32[COLUMNS, ROWS]`."""
+    UNROLL: tl.constexpr,
+) -> tl.tuple:
+    """`float32[COLUMNS, ROWS]` for each part."""
     codes_ptr, scales_ptr, gains_ptr = weight
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16  # holds any code
@@ -47,49 +49,70 @@ def multiply(
         codes_ptr = codes_ptr.to(tl.pointer_type(tl.int32))
     ROW_ITEMS: tl.constexpr = INPUTS if KIND == "fp8" else INPUTS // 8
     TILE_ITEMS: tl.constexpr = DEPTH if KIND == "fp8" else DEPTH // 8
-    depths = tl.arange(0, DEPTH)[None, :]
-    items = tl.arange(0, TILE_ITEMS)[None, :]
-    xs = x_ptr + x_rows[:, None] * INPUTS + depths
-    codes = codes_ptr + weight_rows.to(tl.int64)[:, None] * ROW_ITEMS + items
-    scales = scales_ptr + weight_rows[:, None] // SHARED_BY
     SCALES_STRIDE: tl.constexpr = WEIGHT_ROWS // SHARED_BY
+    xs = x_ptr + x_rows[:, None] * INPUTS
+    codes = [codes_ptr + rows.to(tl.int64)[:, None] * ROW_ITEMS for rows in weight_rows]
+    scales = [scales_ptr + rows[:, None] // SHARED_BY for rows in weight_rows]
 
     if KIND == "nvfp4":  # Triton pipelines no single bytes, so each turn loads those of the next
         next_scale = _load_groups(scales, first_step * DEPTH, SCALES_STRIDE, GROUP, INPUTS, DEPTH)
 
-    total = tl.zeros([weight_rows.shape[0], x_rows.shape[0]], tl.float32)
-    for turn in range(STEPS):
+    totals = [tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32) for rows in weight_rows]
+    for turn in tl.range(STEPS, loop_unroll_factor=UNROLL):
         step = first_step + turn
         at = step * DEPTH
-        if INPUTS % DEPTH == 0:
-            x = tl.load(xs + at)
-            code = tl.load(codes + step * TILE_ITEMS)
-        else:
-            x = tl.load(xs + at, at + depths < INPUTS, other=0.0)
-            is_stored = step * TILE_ITEMS + items < ROW_ITEMS
-            code = tl.load(codes + step * TILE_ITEMS, is_stored, other=0.0)
+        x = _load_step(xs, step, DEPTH, INPUTS)
+        code = [_load_step(starts, step, TILE_ITEMS, ROW_ITEMS) for starts in codes]
         if KIND == "nvfp4":
             scale = next_scale
             next_scale = _load_groups(scales, at + DEPTH, SCALES_STRIDE, GROUP, INPUTS, DEPTH)
         else:
             scale = _load_groups(scales, at, SCALES_STRIDE, GROUP, INPUTS, DEPTH)
 
-        if KIND == "fp8":
-            total = _add_fp8(total, code, scale, x, GROUP)
-        elif KIND == "nvfp4":
-            values = narrow.from_fp4(code, HALF).to(DTYPE)
-            values *= _spread(narrow.from_fp8(scale, DTYPE), DEPTH)  # which is exact in 16 bits
-            total = tl.dot(values, tl.trans(x), total, input_precision="ieee")
-        else:
-            total = _add_int4(total, code, scale, x, HALF)
+        added: tl.tuple = ()
+        for part in tl.static_range(len(weight_rows)):
+            if KIND == "fp8":
+                added += (_add_fp8(totals[part], code[part], scale[part], x, GROUP),)
+            elif KIND == "nvfp4":
+                added += (_add_nvfp4(totals[part], code[part], scale[part], x, HALF),)
+            else:
+                added += (_add_int4(totals[part], code[part], scale[part], x, HALF),)
+        totals = added
 
-    if KIND == "fp8" and GROUP == 0 and x_scales_ptr is None:
-        total *= tl.load(scales)
-    if gains_ptr is not None:
-        total *= tl.load(gains_ptr + weight_rows)[:, None]
-    if x_scales_ptr is not None:
-        total *= tl.load(x_scales_ptr + x_rows)[None, :]
-    return total
+    results: tl.tuple = ()
+    for part in tl.static_range(len(weight_rows)):
+        total = totals[part]
+        if KIND == "fp8" and GROUP == 0 and x_scales_ptr is None:
+            total *= tl.load(scales[part])
+        if gains_ptr is not None:
+            total *= tl.load(gains_ptr + weight_rows[part])[:, None]
+        if x_scales_ptr is not None:
+            total *= tl.load(x_scales_ptr + x_rows)[None, :]
+        results += (total,)
+    return results
+
+
+@triton.jit
+def _load_step(
+    starts: tl.tensor, step: tl.tensor, ITEMS: tl.constexpr, ROW_ITEMS: tl.constexpr
+) -> tl.tensor:
+    """One step's `ITEMS` of each row. Past a row's end, zeros."""
+    items = tl.arange(0, ITEMS)[None, :]
+    pointers = starts + items + step * ITEMS
+    if ROW_ITEMS % ITEMS == 0:
+        loaded = tl.load(pointers)
+    else:
+        loaded = tl.load(pointers, step * ITEMS + items < ROW_ITEMS, other=0.0)
+    return loaded
+
+
+@triton.jit
+def _add_nvfp4(
+    total: tl.tensor, code: tl.tensor, scale: tl.tensor, x: tl.tensor, HALF: tl.constexpr
+) -> tl.tensor:
+    values = narrow.from_fp4(code, HALF).to(x.dtype)
+    values *= _spread(narrow.from_fp8(scale, x.dtype), x.shape[1])  # which is exact in 16 bits
+    return tl.dot(values, tl.trans(x), total, input_precision="ieee")
 
 
 @triton.jit
@@ -127,20 +150,20 @@ def _add_int4(
 
 @triton.jit
 def _load_groups(
-    firsts: tl.tensor,
+    firsts: tl.tuple,
     at: tl.tensor,
     STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     INPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
-) -> tl.tensor:
-    """`[COLUMNS, groups]`, for the tile that starts at input `at`. Past the end, the last group."""
+) -> tl.tuple:
+    """Each part's `[COLUMNS, groups]`, from input `at` on. Past the end, the last group."""
     if GROUP == 0:
-        pointers = firsts
+        offsets = 0
     else:
         groups = at // GROUP + tl.arange(0, (DEPTH + GROUP - 1) // GROUP)[None, :]
-        pointers = firsts + tl.minimum(groups, (INPUTS - 1) // GROUP) * STRIDE
-    return tl.load(pointers)
+        offsets = tl.minimum(groups, (INPUTS - 1) // GROUP) * STRIDE
+    return [tl.load(pointers + offsets) for pointers in firsts]
 
 
 @triton.jit
@@ -157,7 +180,7 @@ def _spread(by_group: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 
 def depth(format: WeightFormat, tiles: Tiles) -> int:
-    """The inputs of one iteration."""
+    """The inputs of one step."""
     if format.kind == "fp8" and format.group:
         return min(tiles.depth, format.group)
     return tiles.depth
@@ -176,31 +199,54 @@ def constants(weight: ScaledWeight, tiles: Tiles) -> dict[str, Any]:
         "SHARED_BY": format.shared_by,
         "INPUTS": weight.shape[-1],
         "DEPTH": depth(format, tiles),
+        "UNROLL": tiles.unroll,
     }
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
-    """Rows, columns, warps, stages and depth. Each default compiles without spilling registers."""
+    """The default comes first, and compiles without spilling registers."""
     assert site.weights
-    is_dense_int4 = site.op == "scaled_product" and site.weights.kind == "int4"
+    is_dense = site.op == "scaled_product"
+    is_int4 = site.weights.kind == "int4"
     if site.dtype == "float32":  # no tensor cores, so registers hold the operands
-        options = [(16, 64, 4, 2, 32)]
+        options = [_tiles(16, 64, 4, 2, 32)]
     elif site.few_rows:
-        options = [(64, 64, 4, 4, 128), (64, 128, 8, 3, 128), (64, 64, 4, 4, 64)]
-        if is_dense_int4:  # a turn's own instructions are spread over more codes
-            options.insert(0, (64, 128, 4, 4, 128))
+        options = [_tiles(64, 64, 4, 4, 128), _tiles(64, 128, 8, 3, 128), _tiles(64, 64, 4, 4, 64)]
+        if is_dense and is_int4:  # a turn's own instructions are spread over more codes
+            options.insert(0, _tiles(64, 128, 4, 4, 128))
     elif has_fp8_inputs(site.weights, site.dtype, chip):
-        options = [(128, 128, 8, 3, 128), (128, 64, 4, 3, 128), (64, 128, 4, 4, 128)]
+        options = [
+            _tiles(128, 128, 8, 3, 128),
+            _tiles(128, 64, 4, 3, 128),
+            _tiles(64, 128, 4, 4, 128),
+        ]
         if chip.capability in (100, 103) and site.weights.group:  # the first would spill
             del options[0]
+        # Two blocks an SM. They have no registers to spare for a tile that overhangs the matrix.
+        if chip.capability == 90 and is_dense and site.outputs % 128 == site.width % 128 == 0:
+            options.insert(0, _tiles(128, 128, 4, 3, 128, parts=2))
     elif chip.capability in (90, 100, 103):
-        options = [(128, 128, 8, 3, 64), (256, 128, 8, 3, 64), (128, 64, 4, 3, 64)]
-    else:  # with four warps, half as many widen each weight, but some formats spill
-        options = [(128, 128, 8, 3, 64), (128, 128, 4, 3, 64), (128, 256, 8, 3, 64)]
-        if is_dense_int4 and site.weights.group >= 64:
-            options[:2] = options[1], options[0]
-    tilings = [Tiles(*option[:4], depth=option[4]) for option in options]
-    return [t for t in tilings if shared_bytes(site, t, chip) <= chip.shared_memory_bytes]
+        options = [
+            _tiles(128, 128, 8, 3, 64),
+            _tiles(256, 128, 8, 3, 64),
+            _tiles(128, 64, 4, 3, 64),
+        ]
+    else:
+        options = [
+            _tiles(128, 128, 8, 3, 64),
+            _tiles(128, 128, 4, 3, 64),
+            _tiles(128, 256, 8, 3, 64),
+        ]
+        # For a lone product Triton lays warps along the rows too, and each of those widens the same
+        # weights. For a chain of products, as in an unrolled loop, it lays all along the outputs.
+        if is_int4:
+            spills = not is_dense and chip.capability == 80  # with Triton 3.6
+            options.insert(1 if spills else 0, _tiles(128, 128, 4, 3, 32, unroll=2))
+    return [t for t in options if shared_bytes(site, t, chip) <= chip.shared_memory_bytes]
+
+
+def _tiles(rows: int, columns: int, warps: int, stages: int, depth: int, **others: int) -> Tiles:
+    return Tiles(rows, columns, warps, stages, depth=depth, **others)
 
 
 def shared_bytes(site: Site, tiles: Tiles, chip: Chip) -> int:
@@ -211,7 +257,7 @@ def shared_bytes(site: Site, tiles: Tiles, chip: Chip) -> int:
         item_bytes = 1
     code_bytes = 1 if site.weights.kind == "fp8" else 0.5
     stage = tiles.rows * item_bytes + tiles.columns * code_bytes
-    stages = int(stage * depth(site.weights, tiles) * tiles.stages)
+    stages = int(stage * depth(site.weights, tiles) * tiles.unroll * tiles.stages)
     if site.dtype == "float32":  # with no tensor cores, the widened tile passes through it too
         stages += tiles.columns * depth(site.weights, tiles) * item_bytes
     return stages + _OTHER_SHARED_BYTES
