@@ -220,7 +220,7 @@ def tilings(site: Site, chip: Chip) -> list[Tiles]:
             _tiles(128, 64, 4, 3, 128),
             _tiles(64, 128, 4, 4, 128),
         ]
-        if chip.capability in (100, 103) and site.weights.group:  # the first would spill
+        if chip.capability in (100, 103):  # the first would spill
             del options[0]
         # Two blocks an SM. They have no registers to spare for a tile that overhangs the matrix.
         if chip.capability == 90 and is_dense and site.outputs % 128 == site.width % 128 == 0:
