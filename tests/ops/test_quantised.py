@@ -11,6 +11,7 @@ from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.scaled import ScaledWeight, part_types, scaled_product
+from jaxmm.ops.selection import Selection
 from tests.ops import float64
 from tests.ops.test_backends import ROWWISE, TOLERANCE, check, exactly, run
 
@@ -121,6 +122,14 @@ def test_attention_over_fp8_pages(backend, dtype, width, group):
     prefill, decode = site("prefill_attention"), site("decode_attention")
     check(backend, prefill, samples.paged(prefill, [70], [(2, 2), (37, 190)], 4, tokens=64))
     check(backend, decode, samples.paged(decode, [1, 64, 1100], [(3, 9)], 5, tokens=8))
+
+
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+def test_hopper_presumes_pallas_over_fp8_pages_and_tries_triton_too(op):
+    pytest.importorskip("triton")
+    site = Site(op, "bfloat16", 128, heads=8, group=4, fp8_kv=True)
+    candidates = Selection("auto", CARDS["h100"].chip, gpu=True).candidates(site)
+    assert list(dict.fromkeys(each.backend for each in candidates)) == ["pallas", "triton", "xla"]
 
 
 @rowwise_backends

@@ -201,7 +201,16 @@ def test_float16_does_not_spill(check, name):
     assert not any(x.spilled_bytes for x in check(SITES[name]._replace(dtype="float16"), 16))
 
 
-@pytest.mark.parametrize("name", ["vit-qwen2-vl", "prefill-qwen2.5-vl-7b", "decode-qwen2.5-vl-7b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vit-qwen2-vl",
+        "prefill-qwen2.5-vl-7b",
+        "decode-qwen2.5-vl-7b",
+        pytest.param("prefill-qwen2.5-vl-7b-fp8", marks=pytest.mark.matrix),
+        pytest.param("decode-qwen2.5-vl-7b-fp8", marks=pytest.mark.matrix),
+    ],
+)
 def test_all_buckets_and_pools_share_their_binaries(name):
     site, mesh = SITES[name], compile_only_mesh(H100)
 
