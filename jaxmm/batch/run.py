@@ -12,8 +12,10 @@ from jaxmm.batch.inputs import BatchInput, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
 from jaxmm.batch.weights import weights_of
 from jaxmm.common.progress import progress, warn
+from jaxmm.options.declaration import declared
+from jaxmm.options.settings import Settings
 
-_PATH_SETTINGS = ("adapter", "chat_template")
+_PATH_SETTINGS = [name for name, setting in declared(Settings).items() if setting.is_path]
 _MOST_PASSES = 3  # over input that keeps changing
 
 type Answer = Callable[[list[Item], OnResult], None]

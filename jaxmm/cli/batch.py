@@ -9,27 +9,13 @@ import typer
 
 from jaxmm.cli.options import with_engine_flags
 from jaxmm.errors import SettingsError
+from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
 from jaxmm.params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxmm.batch.results import Results
     from jaxmm.batch.run import Outcome
-
-# With another value of one of these, new answers would not belong beside the old.
-_SHAPING_ANSWERS = (
-    "adapter",
-    "chat_template",
-    "dtype",
-    "hf_overrides",
-    "jpeg_draft",
-    "kv_cache_dtype",
-    "max_image_tokens",
-    "max_video_tokens",
-    "mm_processor_kwargs",
-    "quantization",
-    "revision",
-)
 
 
 @with_engine_flags
@@ -87,7 +73,6 @@ def batch(
     _check_kind(source, prompt, has_page_flags=pages is not None or dpi is not None)
     fields = _read_schema(schema) if schema else None
     defaults = _defaults(max_tokens, temperature, fields)
-    Settings.parse(settings)  # only to check them, before any file is touched
 
     inputs: BatchInput
     if prompt is None:
@@ -181,15 +166,19 @@ def _defaults(
 
 
 def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """What each result says of its engine. Stored results resume only while this stays the same."""
     from jaxmm.batch.run import located
 
-    unset = (None, "auto", False)
-    given = {name: settings[name] for name in _SHAPING_ANSWERS if settings[name] not in unset}
-    if settings["load_format"] == "dummy":
-        given["load_format"] = "dummy"
-    if "adapter" in given:
-        given["adapter"] = located(given["adapter"])
-    return {"MODEL": located(model), **{flag(name): value for name, value in given.items()}}
+    parsed = Settings(**settings)
+    record = {"MODEL": located(model)}
+    for name, setting in declared(Settings).items():
+        value = getattr(parsed, name)
+        if setting.shapes_answers and value != setting.default:
+            # A word stays as it was written, even if it is an alias such as `half`.
+            record[flag(name)] = settings[name] if isinstance(value, str) else value
+    if "adapter" in settings:
+        record["--adapter"] = located(settings["adapter"])
+    return record
 
 
 def _summarise(out: Path, results: "Results", outcome: "Outcome") -> None:

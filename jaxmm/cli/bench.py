@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 
 from jaxmm.cli import bench_load, bench_step
+from jaxmm.cli.options import AsJson
 from jaxmm.errors import KernelError
 
 bench = typer.Typer(
@@ -21,7 +22,7 @@ bench.command()(bench_step.step)
 def kernels(
     only: Annotated[str, typer.Option(help="Only operations and shapes with this text.")] = "",
     all_tiles: Annotated[bool, typer.Option("--all-tiles", help="Not only the defaults.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time each kernel at real shapes, beside XLA, cuDNN, PyTorch, vLLM and the card's limits."""
     from jaxmm.bench.kernels import time_kernels

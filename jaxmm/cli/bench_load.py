@@ -11,7 +11,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.cli.options import AsJson, ModelArgument, with_engine_flags
 from jaxmm.options.settings import DEFAULT_MODEL
 
 # The table's rows: each title with its key in a result.
@@ -49,7 +49,6 @@ Seed = Annotated[int, typer.Option(help="Change it to miss a running server's ca
 Temperature = Annotated[
     float | None, typer.Option(min=0, help="0 is greedy. Default: the model's own sampling.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @with_engine_flags
@@ -61,7 +60,7 @@ def throughput(
     output_tokens: OutputTokens = None,
     seed: Seed = 0,
     temperature: Temperature = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -93,7 +92,7 @@ def serve(
     output_tokens: OutputTokens = None,
     seed: Seed = 0,
     temperature: Temperature = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Time a running server, of any make, on the same workloads."""
     from jaxmm.bench.load import run_server

@@ -8,7 +8,7 @@ import typer
 from rich import box
 from rich.table import Table
 
-from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.cli.options import AsJson, ModelArgument, with_engine_flags
 from jaxmm.errors import SettingsError
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 
@@ -36,7 +36,7 @@ def step(
     prefill: Annotated[list[int] | None, _counts("A step of one prompt this long.")] = None,
     cached: Annotated[int, typer.Option(min=0, help="Tokens cached before each prefill.")] = 0,
     patches: Annotated[list[int] | None, _counts("The tower over one crop this large.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     *,
     settings: dict[str, Any],
 ) -> None:

@@ -1,23 +1,21 @@
 """`jaxmm convert`: a checkpoint in jaxmm's own layout."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from jaxmm.cli.options import ModelArgument, from_json, help_for
+from jaxmm.cli.options import ModelArgument, with_engine_flags
 from jaxmm.options.settings import Settings
 
 
+@partial(with_engine_flags, only=("quantization", "adapter", "revision", "hf_overrides"))
 def convert(
     model: ModelArgument,
     out: Annotated[Path, typer.Argument(help="A new or an empty folder.")],
-    quantization: Annotated[
-        str | None, typer.Option("--quantization", "-q", help="fp8 or int4: quantise the decoder.")
-    ] = None,
-    adapter: Annotated[str | None, typer.Option(help=help_for("adapter"))] = None,
-    revision: Annotated[str | None, typer.Option(help=help_for("revision"))] = None,
-    hf_overrides: Annotated[str | None, typer.Option(help=help_for("hf_overrides"))] = None,
+    *,
+    settings: dict[str, Any],
 ) -> None:
     """Write an Orbax checkpoint that every command takes as MODEL, on any number of devices."""
     from jaxmm.common.progress import console
@@ -28,11 +26,7 @@ def convert(
 
     keep_to_the_cpu()
     check_destination(out)
-    overrides = from_json("hf_overrides", hf_overrides)
-    settings = Settings(
-        quantization=quantization, adapter=adapter, revision=revision, hf_overrides=overrides
-    )
-    blueprint = open_model(model, settings)
+    blueprint = open_model(model, Settings(**settings))
     blueprint.folder.fetch_tokenizer()
     try:
         weights = open_weights(blueprint)

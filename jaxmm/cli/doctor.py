@@ -1,15 +1,14 @@
 """`jaxmm doctor`: what is installed, and whether each kernel works here."""
 
 import json
-from typing import Annotated
 
 import typer
 from rich.console import Console
 
+from jaxmm.cli.options import AsJson
 
-def doctor(
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-) -> None:
+
+def doctor(as_json: AsJson = False) -> None:
     """Report versions and the device, and check every kernel. Exits with 1 on any failure."""
     from jaxmm.bench.checks import check_kernels
     from jaxmm.bench.machine import Machine

@@ -53,7 +53,6 @@ def serve(
             "--data-parallel-size", "-dp", min=1, help="Run this many replicas on the one port."
         ),
     ] = 1,
-    seed: Annotated[int | None, typer.Option(help="For requests that have none.")] = None,
     # `vllm_line.py` puts a flag's values after the first here.
     other_model_name: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     other_api_key: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
@@ -65,7 +64,6 @@ def serve(
     from jaxmm_serving.admission import QueueLimits
     from jaxmm_serving.open_files import capacity, raise_soft_limit
 
-    settings["seed"] = seed
     keys = [_usable_key(key) for key in (api_key, *(other_api_key or ())) if key is not None]
     if require_api_key and not keys:
         raise SettingsError(
@@ -73,9 +71,8 @@ def serve(
             "let in everyone who can reach the port."
         )
     origins = split_list(allowed_origins)
-    queued_bytes = settings["max_queued_bytes"] or host_bytes() // 4 // data_parallel_size
-    total_bytes = parse_bytes(queued_bytes, "--max-queued-bytes")
-    request_bytes = parse_bytes(max_request_bytes, "--max-request-bytes")
+    total_bytes = Settings(**settings).max_queued_bytes or host_bytes() // 4 // data_parallel_size
+    request_bytes = parse_bytes("--max-request-bytes", max_request_bytes)
     # Each kind has a share of its own, so that a flood of bodies cannot end a reply in progress.
     settings["max_queued_bytes"] = max(1, total_bytes // 2)
     body_bytes = max(1, total_bytes * 3 // 8)
@@ -121,7 +118,7 @@ def _launches(
     launches = []
     for number, gpus in enumerate(_devices_of_replicas(count, Settings.parse(settings))):
         flags = settings | own_flags
-        if settings["seed"] is not None:  # or all would draw the same samples
+        if "seed" in settings:  # or all would draw the same samples
             flags["seed"] = settings["seed"] ^ number
         variables = {name: value for name, value in os.environ.items() if name not in _KEY_NAMES}
         if gpus is not None:

@@ -1,4 +1,8 @@
-"""Rewrites a `vllm serve` command line as one for `jaxmm serve`."""
+"""Rewrites a `vllm serve` command line as one for `jaxmm serve`.
+
+Typer parses the result. Neither it nor argparse can split the line itself: both need every flag to
+be declared, but dotted keys and the patterns of `vllm_options.py` are open-ended.
+"""
 
 import json
 import re
@@ -8,41 +12,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from jaxmm.errors import SettingsError
 from jaxmm.options import vllm_options
-from jaxmm.options.settings import Settings, media_limits
+from jaxmm.options.declaration import declared
+from jaxmm.options.parsers import merged, read_media_limits
+from jaxmm.options.settings import Settings, flag
 
-_SHORT = {
-    "-ac": "attention-config",
-    "-cc": "compilation-config",
-    "-dcp": "decode-context-parallel-size",
-    "-dp": "data-parallel-size",
-    "-ep": "enable-expert-parallel",
-    "-n": "nnodes",
-    "-O": "optimization-level",
-    "-pp": "pipeline-parallel-size",
-    "-q": "quantization",
-    "-r": "node-rank",
-    "-sc": "speculative-config",
-    "-tp": "tensor-parallel-size",
-}
-# Each takes several values, and this is the flag for those after the first.
-_SEVERAL = {
-    "allowed-media-domains": "allowed-media-domains",
-    "allowed-origins": "allowed-origins",
-    "api-key": "other-api-key",
-    "served-model-name": "other-model-name",
-}
-_SEVERAL_OF_VLLMS = ("cudagraph-capture-sizes", "cuda-graph-sizes", "lora-modules", "middleware")
+# Of these two, the last flag wins but may have several values. Those after its first go here.
+_OTHER_VALUES = {"api-key": "other-api-key", "served-model-name": "other-model-name"}
 _TRANSLATED = ("model", "config", "media-io-kwargs")
-_CHECKED_BY_VALUE = ("dtype", "kv-cache-dtype", "load-format", "quantization")
 _FLAG = re.compile(r"--?[a-zA-Z].*", re.DOTALL)  # and so no negative number
 
 
+type OwnFlags = Mapping[str, TyperOption]  # by each spelling, like `tensor-parallel-size` or `-tp`
+
+
 @dataclass
-class _Option:
+class _Given:
+    """A flag, as a line or a config file gives it."""
+
     name: str  # with hyphens, and none before it
     values: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # of a dotted flag
@@ -51,16 +41,15 @@ class _Option:
 class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         own = {
-            spelling.removeprefix("--"): parameter.is_flag
+            spelling.removeprefix("--"): parameter
             for parameter in self.get_params(ctx)
             for spelling in (*parameter.opts, *parameter.secondary_opts)
-            if spelling.startswith("--") and hasattr(parameter, "is_flag")
+            if isinstance(parameter, TyperOption)
         }
-        return super().parse_args(ctx, args if "--help" in args else translate(args, own))
+        return super().parse_args(ctx, args if "--help" in args else _translate(args, own))
 
 
-def translate(words: list[str], own: Mapping[str, bool]) -> list[str]:
-    """`own` says of each of our flags whether it is a switch. All refusals come at once."""
+def _translate(words: list[str], own: OwnFlags) -> list[str]:
     options, positionals = _split(words, own)
     given = {option.name for option in options if not option.keys}
     from_files = [
@@ -85,8 +74,8 @@ def translate(words: list[str], own: Mapping[str, bool]) -> list[str]:
     return [*(word for option in ours for word in _spelled(option, own)), "--", *positionals]
 
 
-def _split(words: list[str], own: Mapping[str, bool]) -> tuple[list[_Option], list[str]]:
-    options: list[_Option] = []
+def _split(words: list[str], own: OwnFlags) -> tuple[list[_Given], list[str]]:
+    options: list[_Given] = []
     positionals: list[str] = []
     rest = list(words)
     while rest:
@@ -97,19 +86,28 @@ def _split(words: list[str], own: Mapping[str, bool]) -> tuple[list[_Option], li
         if not _FLAG.fullmatch(word):
             positionals.append(word)
             continue
-        option = _option(word, own)
+        option = _given(word, own)
         options.append(option)
-        name = option.name
-        if option.values or (own[name] if name in own else vllm_options.is_switch(name)):
+        if option.values or _is_switch(option.name, own):
             continue
-        if rest and (name in own or not _FLAG.fullmatch(rest[0])):
+        if rest and (option.name in own or not _FLAG.fullmatch(rest[0])):
             option.values.append(rest.pop(0))
-        while name in (*_SEVERAL, *_SEVERAL_OF_VLLMS) and rest and not rest[0].startswith("-"):
+        while _takes_several(option.name, own) and rest and not rest[0].startswith("-"):
             option.values.append(rest.pop(0))
     return options, positionals
 
 
-def _model_among_values(options: list[_Option]) -> list[str]:
+def _is_switch(name: str, own: OwnFlags) -> bool:
+    return own[name].is_flag if name in own else vllm_options.is_switch(name)
+
+
+def _takes_several(name: str, own: OwnFlags) -> bool:
+    if name in own:
+        return own[name].multiple or name in _OTHER_VALUES
+    return name in vllm_options.SEVERAL_VALUES
+
+
+def _model_among_values(options: list[_Given]) -> list[str]:
     """On a line with no other MODEL, it is the last of a flag's several values."""
     lists = [option for option in options if len(option.values) > 1]
     if len(lists) > 1:
@@ -118,31 +116,29 @@ def _model_among_values(options: list[_Option]) -> list[str]:
     return [option.values.pop() for option in lists]
 
 
-def _option(word: str, own: Mapping[str, bool]) -> _Option:
+def _given(word: str, own: OwnFlags) -> _Given:
     if joined := re.fullmatch(r"(-O)(\d)|(-q)([a-z]\S+)", word):
         word = "=".join(filter(None, joined.groups()))
     spelling, has_value, value = word.partition("=")
     head, *keys = spelling.split(".")
-    name = _SHORT.get(head) or head.lstrip("-").replace("_", "-")
-    if (
-        name not in own
-        and vllm_options.is_known(name.removeprefix("no-"))
-        and name.startswith("no-")
-    ):
-        return _Option(name.removeprefix("no-"), ["false"])
+    head = own[head].opts[0] if head in own else vllm_options.SHORT_FLAGS.get(head, head)
+    name = head.lstrip("-").replace("_", "-")
+    negated = name.removeprefix("no-")
+    if negated != name and name not in own and vllm_options.is_known(negated):
+        return _Given(negated, ["false"])
     starting = [each for each in own if each.startswith(name)]  # vLLM takes a flag's beginning
     if len(starting) == 1 and name not in _TRANSLATED and not vllm_options.is_known(name):
         name = starting[0]
-    return _Option(name, [value] if has_value else [], keys)
+    return _Given(name, [value] if has_value else [], keys)
 
 
-def _value(option: _Option) -> str:
+def _value(option: _Given) -> str:
     if not option.values:
         raise SettingsError(f"--{option.name} needs a value.")
     return option.values[0]
 
 
-def _read_config(path: str, own: Mapping[str, bool]) -> Iterator[_Option]:
+def _read_config(path: str, own: OwnFlags) -> Iterator[_Given]:
     try:
         content = yaml.safe_load(Path(path).expanduser().read_bytes())
     except (OSError, yaml.YAMLError) as error:
@@ -150,20 +146,21 @@ def _read_config(path: str, own: Mapping[str, bool]) -> Iterator[_Option]:
     if not isinstance(content, dict):
         raise SettingsError(f"--config {path} must hold lines like `max-model-len: 8192`.")
     for key, value in content.items():
-        option = _option(f"--{key}", own)
-        if own.get(option.name) and value is False:
-            yield _Option(f"no-{option.name}".removeprefix("no-no-"))
-        elif value is True and (own.get(option.name) or option.values):
+        option = _given(f"--{key}", own)
+        is_own_switch = option.name in own and own[option.name].is_flag
+        if is_own_switch and value is False:
+            yield _Given(f"no-{option.name}".removeprefix("no-no-"))
+        elif value is True and (is_own_switch or option.values):
             yield option
         elif value is not None:
             values = value if isinstance(value, list) else [value]
             texts = [
                 each if isinstance(each, str) else json.dumps(each, default=str) for each in values
             ]
-            yield _Option(option.name, texts, option.keys)
+            yield _Given(option.name, texts, option.keys)
 
 
-def _with_objects(options: list[_Option]) -> list[_Option]:
+def _with_objects(options: list[_Given]) -> list[_Given]:
     """Joins dotted flags into their JSON objects, and video's loading options into our one."""
     names = {option.name for option in options if option.keys}
     if any(option.name == "media-io-kwargs" for option in options):
@@ -171,7 +168,7 @@ def _with_objects(options: list[_Option]) -> list[_Option]:
     objects: dict[str, Any] = {name: {} for name in names}
     for option in options:
         if option.name in names:
-            _merge(objects[option.name], option)
+            objects[option.name] = merged(objects[option.name], _as_object(option))
     if "media-io-kwargs" in objects:
         by_kind = objects.pop("media-io-kwargs")
         video = by_kind.pop("video", {})
@@ -181,60 +178,53 @@ def _with_objects(options: list[_Option]) -> list[_Option]:
             )
         objects["mm-processor-kwargs"] = video | objects["mm-processor-kwargs"]
     plain = [option for option in options if option.name not in names]
-    return plain + [_Option(name, [json.dumps(value)]) for name, value in objects.items()]
+    return plain + [_Given(name, [json.dumps(value)]) for name, value in objects.items()]
 
 
-def _merge(whole: dict[str, Any], option: _Option) -> None:
+def _as_object(option: _Given) -> dict[str, Any]:
     value: Any = _value(option)
     try:
         value = json.loads(value)
     except ValueError:
         if option.name == "limit-mm-per-prompt" and not option.keys:
-            value = media_limits(value)
-    for key in reversed(option.keys[1:]):
+            value = read_media_limits("--limit-mm-per-prompt", value)
+    for key in reversed(option.keys):
         value = {key: value}
-    addition = {option.keys[0]: value} if option.keys else value
-    if not isinstance(addition, dict):
+    if not isinstance(value, dict):
         raise SettingsError(f"--{option.name} must be a JSON object.")
-    _update(whole, addition)
-
-
-def _update(whole: dict[str, Any], addition: dict[str, Any]) -> None:
-    for key, value in addition.items():
-        if isinstance(value, dict) and isinstance(whole.get(key), dict):
-            _update(whole[key], value)
-        else:
-            whole[key] = value
+    return value
 
 
 def _judge(others: Mapping[str, str], ours: Mapping[str, list[str]]) -> None:
-    known = {name: value for name, value in others.items() if vllm_options.is_known(name)}
-    reasons = vllm_options.refusals(known)
+    """Gives all the refusals at once."""
+    reasons = vllm_options.refusals(others)
     reasons += [
         f"--{name}: there is no such option. See jaxmm serve --help."
         for name in others
-        if name not in known
+        if not vllm_options.is_known(name)
     ]
     is_spread = ours.get("data-parallel-size", ["1"]) != ["1"]
-    if is_spread and known.get("enable-expert-parallel", "false") != "false":
+    if is_spread and others.get("enable-expert-parallel", "false") != "false":
         reasons.append(
             "--enable-expert-parallel: each replica would hold all the experts. Use "
             "--tensor-parallel-size in place of --data-parallel-size."
         )
-    for name in _CHECKED_BY_VALUE:
+    for name, setting in declared(Settings).items():
+        values = ours.get(name.replace("_", "-"))
         try:
-            Settings.parse({name.replace("-", "_"): next(iter(ours.get(name, ())), None)})
-        except SettingsError as error:
+            if values and setting.parser.written_as is str:  # Typer has yet to read the numbers
+                setting.parser.read(flag(name), values[0])
+        except ValueError as error:
             reasons.append(str(error))
     if reasons:
         raise SettingsError(reasons[0] if len(reasons) == 1 else vllm_options.refusal_text(reasons))
-    vllm_options.give_notice(list(known))
+    vllm_options.give_notice(list(others))
 
 
-def _spelled(option: _Option, own: Mapping[str, bool]) -> list[str]:
-    if own[option.name] and not option.values:
+def _spelled(option: _Given, own: OwnFlags) -> list[str]:
+    if own[option.name].is_flag and not option.values:
         return [f"--{option.name}"]
-    first = f"--{option.name}={_value(option)}"
-    if len(option.values) > 1 and option.name not in _SEVERAL:
+    if len(option.values) > 1 and not _takes_several(option.name, own):
         raise SettingsError(f"--{option.name} takes one value.")
-    return [first, *(f"--{_SEVERAL[option.name]}={value}" for value in option.values[1:])]
+    later = _OTHER_VALUES.get(option.name, option.name)
+    return [f"--{option.name}={_value(option)}", *(f"--{later}={v}" for v in option.values[1:])]

@@ -16,7 +16,7 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def parse_bytes(value: int | str, flag: str) -> int:
+def parse_bytes(flag: str, value: int | str) -> int:
     """Read `24GiB` (binary), `24GB` (decimal) or a plain count."""
     match = _SIZE.fullmatch(str(value).strip())
     if not match or not float(match[1]):

@@ -70,7 +70,7 @@ def find_card(text: str) -> Card:
     for change in changes:
         key, _, value = change.partition("=")
         if key == "memory":
-            card = card._replace(memory_bytes=parse_bytes(value, "--gpu's memory"))
+            card = card._replace(memory_bytes=parse_bytes("--gpu's memory", value))
         elif key == "bandwidth" and (number := re.fullmatch(r"([1-9]\d*\.?\d*)(gb/s)?", value)):
             card = card._replace(bandwidth_gb_s=float(number[1]))
         elif key == "name" and re.fullmatch(r"[\w.-]+", value) and value not in CARDS:

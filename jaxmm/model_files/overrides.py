@@ -5,6 +5,8 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from jaxmm.options.parsers import merged
+
 logger = logging.getLogger("jaxmm")
 
 _DECODER_SECTIONS = ("thinker_config", "text_config", "llm_config")  # from the outermost
@@ -50,7 +52,7 @@ def _apply(levels: list[dict[str, Any]], overrides: Mapping[str, Any]) -> None:
         else:
             # These two name each level in its own way. Any other key means the same at all.
             for level in holders[:1] if key in ("model_type", "architectures") else holders:
-                level[key] = _merged(level[key], value)
+                level[key] = merged(level[key], value)
 
 
 def _merge_rope(decoder: dict[str, Any], given: Mapping[str, Any]) -> None:
@@ -59,9 +61,3 @@ def _merge_rope(decoder: dict[str, Any], given: Mapping[str, Any]) -> None:
     if any(name in given for name in _ROPE_TYPE):
         rope = {name: value for name, value in rope.items() if name not in _ROPE_TYPE}
     decoder[key] = {**rope, **given}
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
-        return new
-    return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxmm.errors import SettingsError
 from jaxmm.options import vllm_options
+from jaxmm.options.parsers import check_number
 
 MOST_DRAFTS = 7  # with the token before them, they share a tile of the decode kernel
 _METHODS = {
@@ -59,10 +60,4 @@ def notice_idle_keys(config: Mapping[str, Any]) -> None:
 
 def _count(given: Mapping[str, Any], key: str, low: int, high: int) -> int:
     """The key's value, or 0 if it is left out."""
-    value = given.get(key, 0)
-    if key in given and not (type(value) is int and low <= value <= high):
-        raise SettingsError(
-            f"--speculative-config's {key} is a whole number from {low} to {high}, not "
-            f"{value!r:.40}."
-        )
-    return value
+    return check_number(f"--speculative-config's {key}", given.get(key), low, high) or 0

@@ -106,8 +106,20 @@ _SWITCHES = """
     enable-* disable-* skip-* trust-* use-* exclude-* return-* allow-credentials enforce-eager
     fully-sharded-loras headless interleave-mm-strings tokens-only data-parallel-*-lb
 """
-# Other ways for vLLM to read the same safetensors files.
-PLAIN_LOAD_FORMATS = ("hf", "fastsafetensors", "runai_streamer", "instanttensor")
+SHORT_FLAGS = {
+    "-ac": "attention-config",
+    "-cc": "compilation-config",
+    "-dcp": "decode-context-parallel-size",
+    "-ep": "enable-expert-parallel",
+    "-n": "nnodes",
+    "-O": "optimization-level",
+    "-pp": "pipeline-parallel-size",
+    "-r": "node-rank",
+}
+SEVERAL_VALUES = ("cudagraph-capture-sizes", "cuda-graph-sizes", "lora-modules", "middleware")
+DTYPES = {"half": "float16", "float": "float32"}
+# The ways for vLLM to read the same safetensors files.
+PLAIN_LOAD_FORMATS = ("safetensors", "hf", "fastsafetensors", "runai_streamer", "instanttensor")
 
 
 def is_known(name: str) -> bool:
@@ -120,7 +132,7 @@ def is_switch(name: str) -> bool:
 
 
 def refusals(given: Mapping[str, Any]) -> list[str]:
-    """Of known options, by name. No value is shown, since one may be a secret."""
+    """By the names of options. No value is shown, since one may be a secret."""
     found = []
     for name, value in given.items():
         for patterns, advice, harmless in _LACKING:

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Collection, Iterable
-from dataclasses import fields
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
+from pydantic import Field, create_model
+
 from jaxmm.errors import RequestError
+from jaxmm.options.declaration import declared
 from jaxmm.params import PromptOptions, SamplingParams
 from jaxmm_serving.body import Body, Unsupported
 
@@ -58,18 +60,27 @@ _LACKING: Unsupported = {
 _GUIDED = ("guided_choice", "guided_json", "guided_regex")  # older names of structured_outputs
 # jaxmm's options, with their defaults. A route that does not read one refuses it.
 _OWN = {
-    **{field.name: field.default for field in (*fields(SamplingParams), *fields(PromptOptions))},
+    **{name: each.default for name, each in declared(SamplingParams).items()},
+    **{name: each.default for name, each in declared(PromptOptions).items()},
     **dict.fromkeys(_GUIDED),
 }
 # Those that a route which only counts a prompt's tokens may pass over.
-NOT_OF_THE_PROMPT = frozenset(
-    {"cache_salt", *_GUIDED, *(field.name for field in fields(SamplingParams))}
-)
+NOT_OF_THE_PROMPT = frozenset({"cache_salt", *_GUIDED, *declared(SamplingParams)})
 # Those that have nothing to act on in a prompt of plain text.
 OF_TEMPLATE_AND_MEDIA = frozenset(
     {"chat_template", "chat_template_kwargs", "documents"}
     | {"max_image_tokens", "media_io_kwargs", "mm_processor_kwargs"}
 )
+
+
+def body_fields(options: type) -> Any:
+    """A base for bodies, with those of the library's options that every protocol spells alike."""
+    fields: dict[str, Any] = {
+        name: (each.parser.written_as | None, Field(None, description=each.help))
+        for name, each in declared(options).items()
+        if each.in_bodies
+    }
+    return create_model(options.__name__, **fields)
 
 
 def check_options(body: Body, path: str, needless: Collection[str] = ()) -> None:

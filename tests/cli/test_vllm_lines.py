@@ -7,7 +7,7 @@ import typer
 
 from jaxmm import SettingsError
 from jaxmm.cli import app
-from jaxmm.options.settings import Settings, parse_count
+from jaxmm.options.settings import Settings
 
 
 def parsed(line):
@@ -101,10 +101,10 @@ def test_model_is_never_taken_for_a_key(tmp_path):
 
 def test_counts():
     texts = "32k", "32K", "25.6k", "1M", "8192", "-1", "auto"
-    counts = [parse_count(text, "max_model_len") for text in texts]
+    counts = [Settings(max_model_len=text).max_model_len for text in texts]
     assert counts == [32_000, 32_768, 25_600, 2**20, 8192, None, None]
     with pytest.raises(SettingsError, match="like 8192 or 32k"):
-        parse_count("1.5", "max_model_len")
+        Settings(max_model_len="1.5")
 
 
 def test_the_library_takes_the_same_table():

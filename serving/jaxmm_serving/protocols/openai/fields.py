@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from pydantic import BaseModel
-
 from jaxmm.errors import RequestError
-from jaxmm.params import SamplingParams
+from jaxmm.params import PromptOptions, SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving.body import Body, ModelBody
+from jaxmm_serving.options import body_fields
+
+PromptFields: Any = body_fields(PromptOptions)
+SamplingFields: Any = body_fields(SamplingParams)
 
 
 def prompt_scores(reply: Reply) -> list[dict[str, Any] | None] | None:
@@ -32,46 +34,6 @@ def _by_token_id(entry: TokenLogprob) -> dict[str, Any]:
 class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class PromptFields(BaseModel):
-    """The keywords of `chat` that every protocol with messages takes under the same name."""
-
-    chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: str | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    max_image_tokens: int | None = None
-    mm_processor_kwargs: dict[str, Any] | None = None
-    media_io_kwargs: dict[str, Any] | None = None
-
-
-class SamplingFields(BaseModel):
-    """The fields that `SamplingParams` takes under the same name."""
-
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    thinking_token_budget: int | None = None
-    n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    seed: int | None = None
-    prompt_logprobs: int | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] | None = None
 
 
 class GenerationRequest(ModelBody, SamplingFields):
