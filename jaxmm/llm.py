@@ -23,9 +23,9 @@ from jaxmm.engine.stats import Stats
 from jaxmm.errors import RequestError
 from jaxmm.intake.collector import Collector
 from jaxmm.intake.feed import CallOptions, Event, Feed
-from jaxmm.intake.images import ImageSizer
 from jaxmm.intake.mailbox import Inbox, mailbox
 from jaxmm.intake.vllm_prompts import raw_prompts
+from jaxmm.media.kinds.image import ImageSizer
 from jaxmm.memory.plan import Plan
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams

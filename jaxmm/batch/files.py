@@ -26,10 +26,10 @@ from jaxmm.batch.inputs import (
 from jaxmm.batch.listing import files_under, kind_of
 from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import OverloadedError, RequestError, SettingsError
-from jaxmm.intake.images import ImageSizer
 from jaxmm.media.clip import has_video
 from jaxmm.media.document import Pdf, Tiff
 from jaxmm.media.fetch import IMAGE_BYTES
+from jaxmm.media.kinds.image import ImageSizer
 
 _SENT_CLIP_BYTES = 128 * MIB  # to a worker on another machine
 _OPEN_DOCUMENTS = 8

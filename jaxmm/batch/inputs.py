@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from jaxmm.intake.images import ImageSizer
+    from jaxmm.media.kinds.image import ImageSizer
 
 CHAT_ROUTE = "/v1/chat/completions"
 

@@ -8,9 +8,9 @@ import httpx
 from jaxmm.batch.inputs import Call, Item
 from jaxmm.batch.results import OnResult, Record, result
 from jaxmm.errors import EngineError
-from jaxmm.intake.images import ImageSizer
 from jaxmm.llm import AsyncLLM, image_sizer
 from jaxmm.media.decoders import KILLED
+from jaxmm.media.kinds.image import ImageSizer
 from jaxmm_serving.app import create_app
 
 _EXTRA_CLIENTS = 16  # their requests are prepared while others run, so the device never waits

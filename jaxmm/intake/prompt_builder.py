@@ -17,11 +17,11 @@ from jaxmm.chat.placeholders import Markup
 from jaxmm.chat.tokenizer import Tokenizer, check_token_ids
 from jaxmm.chat.tools import parse_tools
 from jaxmm.errors import RequestError
-from jaxmm.intake.clips import MeasuredAudio, MeasuredVideo, VideoSizer, requested_settings
-from jaxmm.intake.images import ImageSizer, MeasuredImage
-from jaxmm.intake.measured import MeasuredMedia, positions_of
 from jaxmm.intake.opening import with_pages
 from jaxmm.isolation.turns import pause
+from jaxmm.media.kinds.image import ImageSizer, MeasuredImage
+from jaxmm.media.kinds.video import MeasuredAudio, MeasuredVideo, VideoSizer, requested_settings
+from jaxmm.media.measured import MeasuredMedia, positions_of
 from jaxmm.media.parts import AUDIO, FILE, IMAGE, NOUNS, VIDEO, ImagePart, MediaPart, naming
 from jaxmm.media.processors import Processors
 from jaxmm.params import PromptOptions

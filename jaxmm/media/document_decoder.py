@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.media.decoder import MAX_PIXELS
+from jaxmm.media.image_decoder import MAX_PIXELS
 from jaxmm.media.page_contents import has_damaged_contents
 from jaxmm.media.page_faults import check_page
 from jaxmm.media.shared_file import ParentsFile

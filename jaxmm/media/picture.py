@@ -10,9 +10,9 @@ from PIL import Image
 from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import Child, shortage_as_overload
-from jaxmm.media import decoder
-from jaxmm.media.decoder import MAX_PIXELS, SIDEWAYS, File, Header, decoding, square_size
+from jaxmm.media import image_decoder
 from jaxmm.media.decoders import ABANDONED, Decoders
+from jaxmm.media.image_decoder import MAX_PIXELS, SIDEWAYS, File, Header, decoding, square_size
 from jaxmm.media.lazy import LazyImage, file_bytes, is_lazy
 from jaxmm.media.rgb import to_rgb
 from jaxmm.media.sources import bytes_or_path, unreadable
@@ -33,7 +33,7 @@ _UPRIGHT = {
 }
 # A caller may share one lazily loaded PIL image among requests, and loading is not thread-safe.
 _shared_image_lock = threading.Lock()
-_decoders = Decoders(decoder.set_up)
+_decoders = Decoders(image_decoder.set_up)
 
 
 class SizeOnly(NamedTuple):
@@ -86,7 +86,7 @@ class Picture:
                 least = None
             elif least and self._orientation in SIDEWAYS:
                 least = least[::-1]
-            image = self._decode_file(decoder.decode, File.of(source), least)
+            image = self._decode_file(image_decoder.decode, File.of(source), least)
             assert image is not None
             return self._upright(image)
 
@@ -106,19 +106,23 @@ class Picture:
     def _read_header(self) -> Header:
         source = self._held_source()
         if isinstance(source, bytes):
-            return _ask(decoder.read_header, source)
+            return _ask(image_decoder.read_header, source)
         with decoding(), _shared_image_lock:
             if not is_lazy(source):
                 source.load()
-                return Header(source.size, decoder.orientation_of(source), square_size(source))
+                return Header(
+                    source.size, image_decoder.orientation_of(source), square_size(source)
+                )
             if source.format != "PNG" or getattr(source, "_exif", None) is not None:
-                return Header(source.size, decoder.orientation_of(source), square_size(source))
+                return Header(
+                    source.size, image_decoder.orientation_of(source), square_size(source)
+                )
             data = file_bytes(source)
         # A PNG's orientation may follow its pixels.
         metadata = Image.Image()
-        metadata.info = {**source.info, **_ask(decoder.read_late_metadata, data)}
+        metadata.info = {**source.info, **_ask(image_decoder.read_late_metadata, data)}
         with decoding():
-            return Header(source.size, decoder.orientation_of(metadata), square_size(source))
+            return Header(source.size, image_decoder.orientation_of(metadata), square_size(source))
 
     def _decode_image(self, source: Image.Image) -> Image.Image:
         """A lazy image is decoded from its file, so that the caller's object stays small."""
@@ -129,17 +133,17 @@ class Picture:
                 lazy = LazyImage.of(source)
                 file = File.of(file_bytes(source))
         if lazy:
-            image = self._decode_file(decoder.decode_lazy, file, lazy)
+            image = self._decode_file(image_decoder.decode_lazy, file, lazy)
         if image is None:
             with decoding():
                 with _shared_image_lock:
                     source.load()
                 image = to_rgb(source)
-        decoder.check_size(image, self._header.size)
+        image_decoder.check_size(image, self._header.size)
         return image
 
     def _decode_file(
-        self, function: Callable[..., decoder.Pixels], *arguments: Any
+        self, function: Callable[..., image_decoder.Pixels], *arguments: Any
     ) -> Image.Image | None:
         width, height = self._header.size
         pixels = width * height
@@ -175,7 +179,7 @@ def padded_size(width: int, height: int) -> tuple[int, int]:
     return max(width, thinnest), max(height, thinnest)
 
 
-def _ask[T](function: Callable[[decoder.Formats, File], T], data: bytes) -> T:
+def _ask[T](function: Callable[[image_decoder.Formats, File], T], data: bytes) -> T:
     """What a function of the decoder says of a file, without decoding its pixels."""
 
     def job(child: Child) -> T:

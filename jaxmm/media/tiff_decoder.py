@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from jaxmm.errors import RequestError
-from jaxmm.media.decoder import decoding, square_size
 from jaxmm.media.document_decoder import READ_BYTES, Pixels, check_count
+from jaxmm.media.image_decoder import decoding, square_size
 from jaxmm.media.rgb import to_rgb
 from jaxmm.media.shared_file import ParentsFile
 

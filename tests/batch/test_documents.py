@@ -26,7 +26,7 @@ from jaxmm.batch.worker import Worker
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.common import progress
 from jaxmm.intake.opening import open_media
-from jaxmm.media import decoder, document_decoder
+from jaxmm.media import document_decoder, image_decoder
 from jaxmm.media.document import Pdf
 from tests import clips
 from tests.batch.test_batch import FLAGS, line, records, text_of
@@ -287,7 +287,7 @@ def test_a_killed_decoder_fails_that_document_alone(tmp_path, monkeypatch, job):
 
 def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeypatch):
     inputs = Documents(fill(tmp_path, {"a.png": encoded(noise(9, 9))}), "?", {})
-    monkeypatch.setattr(decoder, "decode", faults.be_killed)
+    monkeypatch.setattr(image_decoder, "decode", faults.be_killed)
     found = []
     with AsyncLLM(TINY, **SMALL) as llm:
         Worker(llm, "tiny").run(inputs.items(), inputs.call, found.append)

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from jaxmm.media import decoder
+from jaxmm.media import image_decoder
 from jaxmm.outputs import grammar_child
 
 FATAL_SIZE = (13, 13)
@@ -45,8 +45,8 @@ def run_out_of_memory(state, *_):
     raise MemoryError
 
 
-def decode_or_crash(formats, file, least, real=decoder.decode):
-    if decoder.read_header(formats, file).size == FATAL_SIZE:
+def decode_or_crash(formats, file, least, real=image_decoder.decode):
+    if image_decoder.read_header(formats, file).size == FATAL_SIZE:
         crash(formats)
     return real(formats, file, least)
 

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image, ImageFile, ImageOps
 
 from jaxmm import OverloadedError, RequestError
-from jaxmm.media import decoder
+from jaxmm.media import image_decoder
 from jaxmm.media.decoders import close_decoders
 from jaxmm.media.picture import Picture
 from tests.isolation import faults
@@ -37,7 +37,7 @@ def started():
 
 
 def test_a_crash_fails_one_image_among_many(monkeypatch):
-    monkeypatch.setattr(decoder, "decode", faults.decode_or_crash)
+    monkeypatch.setattr(image_decoder, "decode", faults.decode_or_crash)
     images = [noise(size, size) for size in range(5, 25)]
     with ThreadPoolExecutor(4) as pool:
         futures = [pool.submit(Picture(encoded(image)).decode) for image in images]
@@ -62,7 +62,7 @@ def test_a_crash_fails_one_image_among_many(monkeypatch):
 )
 def test_a_decoders_fault_is_named(monkeypatch, stage, fault, error, message):
     with monkeypatch.context() as patch:
-        patch.setattr(decoder, stage, fault)
+        patch.setattr(image_decoder, stage, fault)
         if fault in (faults.spin, faults.hang):
             patch.setattr("jaxmm.media.picture._FILE_SECONDS", 0.2)
         with pytest.raises(error, match=message):
@@ -84,7 +84,7 @@ def test_decoders_that_die_while_idle_fail_nothing_and_the_rest_end_on_closing(s
 
 def test_discarding_a_picture_ends_its_decoding(started, monkeypatch):
     picture = Picture(encoded(GOOD))
-    monkeypatch.setattr(decoder, "decode", faults.hang)
+    monkeypatch.setattr(image_decoder, "decode", faults.hang)
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(picture.decode)
         with pytest.raises(TimeoutError):

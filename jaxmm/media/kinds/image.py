@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.intake.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.document import Page
+from jaxmm.media.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.parts import ImagePart
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
+from jaxmm.media.unit import MediaUnit
 from jaxmm.options.parsers import check_number
-from jaxmm.scheduler.prompt import MediaUnit
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmm.media.parts import MediaPart
 from jaxmm.media.processor import Crop, text_positions
 from jaxmm.media.processors import Processor
-from jaxmm.scheduler.prompt import MediaUnit
+from jaxmm.media.unit import MediaUnit
 
 _PLACE_BYTES = 16  # for each patch
 

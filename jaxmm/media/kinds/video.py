@@ -15,17 +15,17 @@ from typing import Self
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.intake.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.clip import NoSoundError, Sound
 from jaxmm.media.frame_shape import Resizing
+from jaxmm.media.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
 from jaxmm.media.parts import AUDIO, VIDEO, ClipPart
 from jaxmm.media.processor import Crop
 from jaxmm.media.processors import Processors
+from jaxmm.media.unit import MediaUnit
 from jaxmm.media.video import VideoLayout, VideoProcessor
 from jaxmm.media.video_settings import SHARED_KWARGS, VIDEO_KWARGS, VideoSettings
 from jaxmm.params import PromptOptions
-from jaxmm.scheduler.prompt import MediaUnit
 
 _STATED_SECONDS_SLACK = 2  # by which a sound may be shorter than its packets say
 
