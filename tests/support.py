@@ -20,6 +20,8 @@ from PIL import Image
 from jaxmm import LLM
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.engine.setup import open_model
+from jaxmm.intake.opening import open_part
+from jaxmm.media.decoders import Decoders
 from jaxmm.memory.cards import has_cuda_plugin
 from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
@@ -33,6 +35,7 @@ HOUSE = ROOT / "docs/house.png"
 SHARED = ROOT.parent / "shared"
 # Settings that give the tiny model few programs, so that it starts in seconds.
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
+DECODERS = Decoders()  # for the tests that have no engine
 
 needs_gpu_compiler = pytest.mark.skipif(
     not (find_spec("jax_triton") and has_cuda_plugin()), reason="needs the plan extra"
@@ -94,10 +97,19 @@ def wait_until(condition, seconds=60):
         time.sleep(0.01)
 
 
+def with_opened_media(builder, prompt):
+    """The conversation as the intake gives it to a builder."""
+    conversation = parse_prompt(prompt)
+    builder.check_count(conversation.media)
+    return conversation.with_media([open_part(part, DECODERS) for part in conversation.media])
+
+
+def measure(builder, prompt, max_tokens=None, **options):
+    return builder.measure(with_opened_media(builder, prompt), PromptOptions(**options), max_tokens)
+
+
 def build(builder, messages, max_tokens=1, **options):
-    return builder.finish(
-        builder.draft(parse_prompt(messages), PromptOptions(**options), max_tokens)
-    )
+    return builder.decode(measure(builder, messages, max_tokens, **options))
 
 
 def tight(folder, devices=1):

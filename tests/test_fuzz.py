@@ -13,7 +13,6 @@ from jaxmm import RequestError, SamplingParams
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
-from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.nesting import levels
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
@@ -25,7 +24,17 @@ from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.idefics3.processor import Idefics3Processor
 from jaxmm.outputs.parser import ReplyParser
 from jaxmm.params import PromptOptions
-from tests.support import TINY, TOOLS, WEATHER, data_url, encoded, noise, user
+from tests.support import (
+    DECODERS,
+    TINY,
+    TOOLS,
+    WEATHER,
+    data_url,
+    encoded,
+    noise,
+    user,
+    with_opened_media,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ODD = [
@@ -89,7 +98,7 @@ def test_images_and_data_urls(format, monkeypatch):
 
     def attempt(rng):
         url = "data:" + spliced(rng, data_url(data)[5:])
-        picture = Picture(spliced(rng, data) if rng.random() < 0.8 else url)
+        picture = Picture(spliced(rng, data) if rng.random() < 0.8 else url, DECODERS)
         assert picture.decode().size == picture.size
 
     assert outcomes(attempt, 400) == {"accepted", "refused"}
@@ -131,7 +140,7 @@ def test_messages_tools_and_options(form):
         part = rng.choice(list(valid))
         given = {**valid, part: mutated(rng, valid[part])}
         params, options = SamplingParams(**given["params"]), PromptOptions.parse(given["options"])
-        builder.build(parse_prompt(given["messages"]), params, options, 0)
+        builder.build(with_opened_media(prompts, given["messages"]), params, options, 0)
 
     assert outcomes(attempt, 1200) == {"accepted", "refused"}
 

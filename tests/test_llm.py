@@ -231,11 +231,11 @@ def test_an_abandoned_request_stops_being_decoded(tiny_llm, monkeypatch):
 def test_an_abandoned_request_stops_having_its_headers_read(tiny_llm, monkeypatch):
     real, opened, futures = Picture.__init__, [], queue.SimpleQueue()
 
-    def open_picture(picture, source):
+    def open_picture(picture, source, decoders):
         if not opened:
             futures.get(timeout=60).cancel()
         opened.append(picture)
-        real(picture, source)
+        real(picture, source, decoders)
 
     monkeypatch.setattr(Picture, "__init__", open_picture)
     feed = tiny_llm._feed(user(*[noise(9, 9)] * 3), SHORT, {}, return_exceptions=False)

@@ -6,8 +6,8 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +27,7 @@ from jaxmm.batch.listing import files_under, kind_of
 from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import OverloadedError, RequestError, SettingsError
 from jaxmm.media.clip import has_video
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.document import Pdf, Tiff
 from jaxmm.media.fetch import IMAGE_BYTES
 from jaxmm.media.kinds.image import ImageSizer
@@ -57,6 +58,17 @@ class Pages:
         return any(first <= page <= last for first, last in self.ranges)
 
 
+class _OpenFiles:
+    """A batch's own decoders, and its last few documents. A pickled copy starts with none."""
+
+    def __init__(self) -> None:
+        self.decoders = Decoders()
+        self.document = lru_cache(_OPEN_DOCUMENTS)(partial(_document, self.decoders))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _OpenFiles, ()
+
+
 @dataclass(frozen=True)
 class Documents:
     path: Path  # a folder or one file
@@ -67,6 +79,7 @@ class Documents:
     dpi: int | None = None
     outputs: tuple[Path, ...] = ()  # the batch's own, which may lie in the folder
     is_local: bool = False  # whether the engine can read these files itself
+    _open: _OpenFiles = field(default_factory=_OpenFiles, init=False, compare=False, repr=False)
 
     def items(self) -> Iterator[Item | Skipped]:
         for found in files_under(self.path) if self.path.is_dir() else [self.path]:
@@ -125,7 +138,7 @@ class Documents:
             with path.open("rb") as opened:
                 file = file._replace(digest=hashlib.file_digest(opened, "sha256").hexdigest()[:24])
             if kind in ("pdf", "tiff"):
-                count = len(_document(path, kind, stamp))
+                count = len(self._open.document(path, kind, stamp))
         except (RequestError, OverloadedError) as error:
             file = file._replace(problem=str(error).removesuffix("."))
         except OSError as error:
@@ -142,14 +155,14 @@ class Documents:
 
     def _part_kind(self, file: SeenFile) -> str:
         if file.kind == "video":  # such a container may hold only sound
-            return "video" if has_video(self._root / file.name) else "audio"
+            return "video" if has_video(self._root / file.name, self._open.decoders) else "audio"
         return "audio" if file.kind == "audio" else "image"
 
     def _url(self, file: SeenFile, page: int | None, sizer: ImageSizer | None) -> str:
         path = self._root / file.name
         if page is not None:
             drawn = io.BytesIO()
-            image = self._draw(_document(path, file.kind, file.stamp), page - 1, sizer)
+            image = self._draw(self._open.document(path, file.kind, file.stamp), page - 1, sizer)
             image.save(drawn, "PNG", compress_level=1)
             return _data_url(drawn.getvalue())
         is_clip = file.kind in ("video", "audio")
@@ -169,9 +182,8 @@ class Documents:
         return page.decode(sizer.usual_size(page) if sizer else None)
 
 
-@lru_cache(_OPEN_DOCUMENTS)
-def _document(path: Path, kind: str, _stamp: tuple[int, ...]) -> Pdf | Tiff:
-    return Pdf(path) if kind == "pdf" else Tiff(path)
+def _document(decoders: Decoders, path: Path, kind: str, _stamp: tuple[int, ...]) -> Pdf | Tiff:
+    return Pdf(path, decoders) if kind == "pdf" else Tiff(path, decoders)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

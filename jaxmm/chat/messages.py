@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxmm.chat.history import parse_calls
-from jaxmm.chat.media_parts import KINDS, image_part, media_part
 from jaxmm.chat.ordering import Message, Turn, with_results_in_order
 from jaxmm.errors import RequestError
-from jaxmm.media.parts import MediaPart
+from jaxmm.media.kinds import KINDS, KINDS_BY_PART_TYPE
+from jaxmm.media.parts import IMAGE, MediaPart
 from jaxmm.params import RawPrompt
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -24,14 +24,17 @@ _MAX_MESSAGES = 10_000
 _MAX_PARTS = 50_000  # and tool calls, in all the messages
 
 
-class Conversation(NamedTuple):
+class Conversation[Media](NamedTuple):
     turns: list[Turn]
-    media: list[MediaPart]
+    media: list[Media]  # each a `MediaPart`, or later an `OpenedPart`
     raw: RawPrompt | None = None  # in place of turns
     owner: object = None  # the call that it belongs to, which owns its claims on host memory
 
+    def with_media[Other](self, media: list[Other]) -> "Conversation[Other]":
+        return Conversation(self.turns, media, self.raw, self.owner)
 
-def parse_prompt(prompt: Any) -> Conversation:
+
+def parse_prompt(prompt: Any) -> Conversation[MediaPart]:
     if isinstance(prompt, RawPrompt):
         return _raw(prompt)
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -60,7 +63,7 @@ def _count_parts(message: Any) -> int:
     return sum(len(items) for items in lists if isinstance(items, list | tuple))
 
 
-def _raw(prompt: RawPrompt) -> Conversation:
+def _raw(prompt: RawPrompt) -> Conversation[MediaPart]:
     """Token ids are not looked at here, on the caller's thread, before their count is checked."""
     has_text = isinstance(prompt.text, str | list | tuple)
     if not has_text or not isinstance(prompt.images, list | tuple):
@@ -69,8 +72,9 @@ def _raw(prompt: RawPrompt) -> Conversation:
         raise RequestError("A prompt with images must be text, not token ids.")
     if len(prompt.images) > _MAX_PARTS:
         raise RequestError(f"There are {len(prompt.images):,} images; the limit is {_MAX_PARTS:,}.")
-    images: list[MediaPart] = [
-        image_part(image, {}, f"images[{index}]") for index, image in enumerate(prompt.images)
+    images = [
+        KINDS[IMAGE].read({"type": IMAGE, IMAGE: image}, f"images[{index}]")
+        for index, image in enumerate(prompt.images)
     ]
     return Conversation([], images, prompt)
 
@@ -96,17 +100,17 @@ def _message(message: Any, where: str) -> Message:
     thoughts = []
     for index, part in enumerate(_content(message, where)):
         place = f"{where}.content[{index}]"
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind == "text" or (kind == "refusal" and role == "assistant"):
-            parts.append(text_part(_text(part, kind, place)))
-        elif kind == "thinking" and role == "assistant":
-            thoughts.append(_text(part, kind, place))
-        elif isinstance(kind, str) and kind in KINDS:
-            media.append(media_part(part, place))
-            parts.append({"type": KINDS[kind]})
+        type_name = part.get("type") if isinstance(part, Mapping) else None
+        if type_name == "text" or (type_name == "refusal" and role == "assistant"):
+            parts.append(text_part(_text(part, type_name, place)))
+        elif type_name == "thinking" and role == "assistant":
+            thoughts.append(_text(part, type_name, place))
+        elif isinstance(type_name, str) and type_name in KINDS_BY_PART_TYPE:
+            media.append(KINDS_BY_PART_TYPE[type_name].read(part, place))
+            parts.append({"type": media[-1].kind})
         else:
             raise RequestError(
-                f"{place} has type {kind!r:.40}; jaxmm takes text, image_url, video_url, "
+                f"{place} has type {type_name!r:.40}; jaxmm takes text, image_url, video_url, "
                 "audio_url, input_audio and file parts, and from the assistant also thinking and "
                 "refusal parts."
             )

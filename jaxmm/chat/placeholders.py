@@ -23,7 +23,7 @@ class Placeholders:
 
     def __init__(self, processors: Processors) -> None:
         self._images = processors.image
-        by_kind = processors.by_kind()
+        by_kind = processors.by_kind
         self._kinds = {processor.placeholder: kind for kind, processor in by_kind.items()}
         self._pattern = re.compile(f"({'|'.join(map(re.escape, self._kinds)) or '(?!)'})")
         self.reserved = set()

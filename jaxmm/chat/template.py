@@ -16,7 +16,7 @@ from jaxmm.chat.messages import Part, text_part
 from jaxmm.chat.ordering import Turn, with_one_system_turn, with_user_turns_joined
 from jaxmm.chat.tools import ToolUse
 from jaxmm.errors import ModelError, RequestError
-from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
+from jaxmm.media.parts import IMAGE
 from jaxmm.media.processors import Processors
 from jaxmm.params import PromptOptions
 
@@ -120,7 +120,7 @@ class ChatTemplate:
                 f"The chat template of {model} cannot write a plain chat. {error} Give the base "
                 "model's template with --chat-template."
             ) from None
-        if images and self._takes_strings and images.inline_image is None:
+        if images and self._takes_strings and not images.is_always_inline:
             logger.warning(
                 f"The chat template of {model} knows no images, so each is written into its "
                 f"message as {self._inline[IMAGE]!r}. --chat-template gives another."
@@ -213,23 +213,20 @@ class ChatTemplate:
     def _takes_strings(self) -> bool:
         """Whether a message's content must be one string, as for any text-only model."""
         images = self._processors.image
-        if images is None or images.inline_image is not None:
+        if images is None or images.is_always_inline:
             return True
-        return not self._marks(IMAGE, images.placeholder)
+        return not self._places(IMAGE, images.placeholder)
 
     @cached_property
     def _inline(self) -> dict[str, str]:
-        """By kind, the text that stands for those media for which the template has no mark."""
-        images, videos, audio, _ = self._processors
-        inline = {}
-        if images and self._takes_strings:
-            inline[IMAGE] = images.inline_image or images.inline or images.placeholder
-        for kind, processor in ((VIDEO, videos), (AUDIO, audio)):
-            if processor and (self._takes_strings or not self._marks(kind, processor.placeholder)):
-                inline[kind] = processor.inline
-        return inline
+        """By kind, the text that stands for media for which the template has no placeholder."""
+        return {
+            kind: processor.inline or processor.placeholder
+            for kind, processor in self._processors.by_kind.items()
+            if self._takes_strings or not self._places(kind, processor.placeholder)
+        }
 
-    def _marks(self, kind: str, placeholder: str) -> bool:
+    def _places(self, kind: str, placeholder: str) -> bool:
         """Whether the template writes this placeholder for a part of this kind."""
         trial = [{"role": "user", "content": [{"type": kind}, text_part(_TRIAL)]}]
         try:

@@ -50,7 +50,7 @@ class Tokenizer:
 
         self.stop_ids = {pretrained.eos_token_id}
         self.slot_ids: dict[str, int] = {}  # by kind, the token whose place an embedding takes
-        for kind, processor in processors.by_kind().items():
+        for kind, processor in processors.by_kind.items():
             if (token_id := self.backend.token_to_id(processor.token)) is not None:
                 self.slot_ids[kind] = token_id
         self.tokenize_apart = False
@@ -109,7 +109,7 @@ class Tokenizer:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         backend.decoder = decoders.ByteLevel()
         template = _PLAIN_TEMPLATE
-        backend.add_special_tokens([each.token for each in processors.by_kind().values()])
+        backend.add_special_tokens([each.token for each in processors.by_kind.values()])
         if processors.image:
             template = template.replace("PLACEHOLDER", processors.image.placeholder)
         backend.add_special_tokens([_PLAIN_END])

@@ -1,5 +1,6 @@
 """`jaxmm generate`: one question, answered as it is written."""
 
+from contextlib import closing
 from typing import Annotated, Any
 
 import typer
@@ -38,7 +39,8 @@ def generate(
         max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k, seed=seed
     )
     media = {"image": image, "video": video, "audio": audio, "file": file}
-    parts = [_part(kind, source) for kind, sources in media.items() for source in sources or ()]
+    parts = [{"type": kind, kind: each} for kind, given in media.items() for each in given or ()]
+    _check_files(parts)
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
 
     from jaxmm.common.progress import console
@@ -56,14 +58,16 @@ def generate(
         print()
 
 
-def _part(kind: str, source: str) -> dict[str, Any]:
-    """Reads a file's header now, so that a wrong path does not cost a whole start-up."""
-    from jaxmm.chat.media_parts import media_part
-    from jaxmm.intake.opening import open_media
-    from jaxmm.media.fetch import has_urls
+def _check_files(parts: list[dict[str, str]]) -> None:
+    """Reads their headers now, so that a wrong path does not cost a whole start-up."""
+    from jaxmm.intake.opening import open_part
+    from jaxmm.media.decoders import Decoders
+    from jaxmm.media.fetch import is_url
+    from jaxmm.media.kinds import KINDS
 
-    part = {"type": kind, kind: source}
-    parsed = [media_part(part, f"--{kind} {source:.200}")]
-    if not has_urls(parsed):
-        open_media(parsed)
-    return part
+    with closing(Decoders()) as decoders:
+        for given in parts:
+            kind = given["type"]
+            part = KINDS[kind].read(given, f"--{kind} {given[kind]:.200}")
+            if not is_url(part.source):
+                open_part(part, decoders)

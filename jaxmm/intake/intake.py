@@ -80,7 +80,7 @@ class Intake:
 
     def tokenize(self, conversation: Conversation, options: PromptOptions) -> Future[list[int]]:
         def token_ids(opened: Conversation) -> list[int]:
-            return self._builder.prompts.draft(opened, options).token_ids
+            return self._builder.prompts.measure(opened, options).token_ids
 
         return self._workers.submit(conversation, token_ids, decodes=False)
 

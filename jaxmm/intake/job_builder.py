@@ -9,7 +9,6 @@ from jaxmm.errors import ModelError, RequestError
 from jaxmm.intake.backlog import Claim
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
 from jaxmm.isolation.channel import Cancelled, never
-from jaxmm.media.decoders import close_decoders
 from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.job import Job
 from jaxmm.outputs.token_rules import TokenRules
@@ -39,11 +38,11 @@ def default_params(generation_config: Mapping[str, Any]) -> SamplingParams:
         raise ModelError(f"generation_config.json is not valid: {error}") from None
 
 
-def _score_bytes(draft: MeasuredPrompt, params: SamplingParams) -> int:
+def _score_bytes(measured: MeasuredPrompt, params: SamplingParams) -> int:
     """The host memory of a prompt's log-probabilities."""
     if params.prompt_logprobs is None:
         return 0
-    entries = len(draft.token_ids) * (1 + params.prompt_logprobs) * (params.n or 1)
+    entries = len(measured.token_ids) * (1 + params.prompt_logprobs) * (params.n or 1)
     if entries > _MAX_SCORES:
         raise RequestError(
             f"prompt_logprobs would have {entries:,} entries, and the limit is {_MAX_SCORES:,}. "
@@ -76,8 +75,8 @@ class JobBuilder:
         cancelled: Cancelled = never,
     ) -> None:
         """Refuses what `build` would. It decodes no pixels, so it misses damage in those."""
-        draft = self._draft(conversation, params, options)
-        self._grammars.matcher(params, draft.expected, cancelled, options.cache_salt)
+        measured = self._measure(conversation, params, options)
+        self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
 
     def build(
         self,
@@ -90,11 +89,11 @@ class JobBuilder:
     ) -> list[Job]:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
         choices = params.n or 1
-        draft = self._draft(conversation, params, options)
-        matcher = self._grammars.matcher(params, draft.expected, cancelled, options.cache_salt)
+        measured = self._measure(conversation, params, options)
+        matcher = self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
         if claim:
-            claim.add(self.prompts.host_bytes(draft, choices) + _score_bytes(draft, params))
-        prompt = self.prompts.finish(draft)
+            claim.add(self.prompts.host_bytes(measured, choices) + _score_bytes(measured, params))
+        prompt = self.prompts.decode(measured)
         salt = (options.cache_salt or "").encode(errors="surrogatepass")
         if salt:
             prompt = prompt.salted(salt)
@@ -119,16 +118,15 @@ class JobBuilder:
                 self._end_tokens,
                 matcher.deep_copy() if matcher else None,
                 first_index + choice,
-                draft.expected,
+                measured.expected,
                 rules,
             )
             for choice in range(choices)
         ]
 
     def close(self) -> None:
-        """Ends the child processes that compile grammars and decode images."""
+        """Ends the child processes that compile grammars."""
         self._grammars.close()
-        close_decoders()
 
     def _find_end_tokens(self, from_config: Any) -> set[int]:
         listed = from_config if isinstance(from_config, list) else [from_config]
@@ -137,7 +135,7 @@ class JobBuilder:
             token for token in candidates if isinstance(token, int) and 0 <= token < self._vocab
         }
 
-    def _draft(
+    def _measure(
         self, conversation: Conversation, params: SamplingParams, options: PromptOptions
     ) -> MeasuredPrompt:
         self._check_ids("logit_bias", params.biases)
@@ -145,10 +143,10 @@ class JobBuilder:
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         if not isinstance(options.cache_salt, str | None):
             raise RequestError("cache_salt must be a string.")
-        draft = self.prompts.draft(conversation, options, params.reserved_tokens)
+        measured = self.prompts.measure(conversation, options, params.reserved_tokens)
         if conversation.raw and not isinstance(conversation.raw.text, str):
-            self._check_ids("The prompt", draft.token_ids)
-        return draft
+            self._check_ids("The prompt", measured.token_ids)
+        return measured
 
     def _check_ids(self, name: str, token_ids: Any) -> None:
         if max(token_ids, default=0) >= self._vocab:

@@ -1,10 +1,8 @@
 """Turns a conversation into a prompt, and refuses one that can never fit before decoding it."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,20 +17,18 @@ from jaxmm.chat.tools import parse_tools
 from jaxmm.errors import RequestError
 from jaxmm.intake.opening import with_pages
 from jaxmm.isolation.turns import pause
-from jaxmm.media.kinds.image import ImageSizer, MeasuredImage
-from jaxmm.media.kinds.video import MeasuredAudio, MeasuredVideo, VideoSizer, requested_settings
-from jaxmm.media.measured import MeasuredMedia, positions_of
-from jaxmm.media.parts import AUDIO, FILE, IMAGE, NOUNS, VIDEO, ImagePart, MediaPart, naming
+from jaxmm.media.kinds import KINDS
+from jaxmm.media.kinds.image import ImageSizer
+from jaxmm.media.measured import MeasuredMedia, MediaLimits, positions_of
+from jaxmm.media.parts import IMAGE, MediaPart, OpenedPart, naming
 from jaxmm.media.processors import Processors
 from jaxmm.params import PromptOptions
 from jaxmm.scheduler.prompt import Prompt
 
-# Unless --limit-mm-per-prompt says otherwise.
-_MAX_PARTS = {IMAGE: 4096, VIDEO: 64, AUDIO: 64, FILE: 64}
 _MAX_COUNTED = 2**19  # tokens of text, and of media, in a prompt that passes the context
 _CHARACTERS_PER_TOKEN = 8  # allowed for each token that may be counted
 _ANSWER_TOKENS = 1024  # that a thinned video leaves at least, or an eighth of a short context
-# Host memory that a finished prompt holds, beside its pixels.
+# Host memory that a decoded prompt holds, beside its pixels.
 _TOKEN_BYTES = 48  # for each token
 _CHOICE_TOKEN_BYTES = 8  # for each token, in each choice's own list
 
@@ -56,111 +52,99 @@ class PromptBuilder:
     jpeg_draft: bool = False
     max_video_tokens: int | None = None
 
-    @cached_property
+    @property
     def image_sizer(self) -> ImageSizer | None:
         if self.processors.image is None:
             return None
-        served, _ = self.processors.read_kwargs(None, self.processor_kwargs)
-        return ImageSizer(self.processors.image, self.max_image_tokens, served.kwargs)
+        return ImageSizer(self._limits(self.max_model_len), PromptOptions(), count=0)
 
     def check_count(self, parts: list[MediaPart]) -> None:
-        for kind, count in Counter(part.kind for part in parts).items():
-            limit = self.max_parts.get(kind, _MAX_PARTS[kind])
+        for name, count in Counter(part.kind for part in parts).items():
+            kind = KINDS[name]
+            limit = self.max_parts.get(name, kind.most_parts)
             if count > limit:
                 raise RequestError(
-                    f"At most {limit} {kind}(s) may be provided in one prompt, not {count} "
+                    f"At most {limit} {name}(s) may be provided in one prompt, not {count} "
                     "(--limit-mm-per-prompt)."
                 )
-            where = next(part.where for part in parts if part.kind == kind)
-            self._check_taken(IMAGE if kind == FILE else kind, f"{where} is {NOUNS[kind]}")
+            where = next(part.where for part in parts if part.kind == name)
+            taken_as = name if kind.sizer else IMAGE
+            self._limits(self.max_model_len).check_taken(taken_as, f"{where} is {kind.noun}")
 
-    def host_bytes(self, draft: MeasuredPrompt, choices: int) -> int:
-        """About how much host memory the draft will hold once it is finished."""
-        text_bytes = len(draft.token_ids) * (_TOKEN_BYTES + _CHOICE_TOKEN_BYTES * choices)
-        return text_bytes + sum(each.host_bytes for each in draft.media)
+    def host_bytes(self, measured: MeasuredPrompt, choices: int) -> int:
+        """About how much host memory the prompt will hold once it is decoded."""
+        text_bytes = len(measured.token_ids) * (_TOKEN_BYTES + _CHOICE_TOKEN_BYTES * choices)
+        return text_bytes + sum(each.host_bytes for each in measured.media)
 
-    def draft(
-        self, conversation: Conversation, options: PromptOptions, output_tokens: int | None = None
+    def measure(
+        self,
+        conversation: Conversation[OpenedPart],
+        options: PromptOptions,
+        output_tokens: int | None = None,
     ) -> MeasuredPrompt:
         """Given `output_tokens`, it refuses a prompt that leaves the context no room for them."""
         raw = conversation.raw
         if raw is not None and not isinstance(raw.text, str):
             self._check_id_count(raw.text, output_tokens)
-        self.check_count(conversation.media)
         conversation = with_pages(conversation)
-        self.check_count(conversation.media)  # in which each page now counts as an image
+        self.check_count([each.part for each in conversation.media])  # a page counts as an image
         context = self.max_model_len if output_tokens else _MAX_COUNTED
-        media = self._measure(conversation.media, options, context)
-        if any(isinstance(each, MeasuredVideo) and each.may_thin for each in media):
+        media = self._measure_media(conversation.media, options, context)
+        if any(each.flexible_embeddings for each in media):
             media = self._thinned(conversation, options, media, output_tokens or 0)
         if _embeddings(media) > context:
             # Spelling these out would take time and memory far beyond the request's own size.
             text_tokens = self._count_text(conversation, options, media)
             self._check_length(text_tokens + _embeddings(media), media, output_tokens or 1)
-        token_ids, expected = self._encode(conversation, options, _markups(media))
+        token_ids, expected = self._tokenize(conversation, options, _markups(media))
         if output_tokens:
             self._check_length(len(token_ids), media, output_tokens)
         return MeasuredPrompt(token_ids, expected, media)
 
-    def finish(self, draft: MeasuredPrompt) -> Prompt:
-        """Decodes the draft's media and cuts them into crops."""
-        images = []
+    def decode(self, measured: MeasuredPrompt) -> Prompt:
+        """Decodes its media and cuts them into crops."""
+        units = []
         runs = []
-        for each, indices in zip(draft.media, self._slots(draft), strict=True):
+        for each, indices in zip(measured.media, self._slots(measured), strict=True):
             pause()
             with naming(each.part):
                 decoded = each.decode(indices)
-            images += decoded.images
+            units += decoded.units
             runs += decoded.runs
-        return Prompt(draft.token_ids, positions_of(len(draft.token_ids), runs), images)
+        return Prompt(measured.token_ids, positions_of(len(measured.token_ids), runs), units)
 
-    def _check_taken(self, kind: str, fault: str) -> None:
-        processors = self.processors
-        taken = processors.by_kind()
-        if kind in processors.why_not:
-            raise RequestError(f"{fault}, but {processors.why_not[kind]}.")
-        if not taken:
-            raise _text_only(fault)
-        if kind not in taken:
-            raise RequestError(f"This model takes no {kind}, but {fault}.")
-        if kind not in self.tokenizer.slot_ids:
-            raise RequestError(f"{fault}, but the model's tokenizer has no token for that.")
+    def _limits(self, context: int) -> MediaLimits:
+        return MediaLimits(
+            self.processors,
+            self.tokenizer.slot_ids,
+            context,
+            self.max_image_tokens,
+            self.max_video_tokens,
+            self.processor_kwargs,
+            self.jpeg_draft,
+        )
 
-    def _measure(
-        self, parts: list[MediaPart], options: PromptOptions, context: int
+    def _measure_media(
+        self, opened: list[OpenedPart], options: PromptOptions, context: int
     ) -> list[MeasuredMedia]:
-        processors = self.processors
-        images = self.image_sizer
-        if images is None:
+        if self.processors.image is None:
             sizes = options.max_image_tokens is not None or options.mm_processor_kwargs
             if sizes or options.media_io_kwargs:
-                raise _text_only(
-                    "the request sets max_image_tokens, mm_processor_kwargs or media_io_kwargs"
+                raise RequestError(
+                    "This model takes only text, but the request sets max_image_tokens, "
+                    "mm_processor_kwargs or media_io_kwargs."
                 )
             return []
-        _, served_video = processors.read_kwargs(None, self.processor_kwargs)
-        asked, _ = processors.split_kwargs(options.max_image_tokens, options.mm_processor_kwargs)
-        video_count = sum(part.kind == VIDEO for part in parts)
-        asked_of_videos = iter(requested_settings(processors, options, video_count))
-        frame_tokens = min(self.max_image_tokens, asked.max_tokens or self.max_image_tokens)
-        videos = VideoSizer(processors, frame_tokens, self.max_video_tokens, served_video)
-
-        media: list[MeasuredMedia] = []
-        for part in parts:
-            with naming(part):
-                if isinstance(part, ImagePart):
-                    layout = images.layout(part, asked)
-                    media.append(MeasuredImage(part, layout, images.processor, self.jpeg_draft))
-                elif part.kind == VIDEO:
-                    video = videos.draft(part, next(asked_of_videos))
-                    if video.settings.use_audio_in_video:
-                        self._check_taken(AUDIO, "use_audio_in_video asks for its sound")
-                        assert processors.audio
-                        video = video.with_sound(processors.audio, context)
-                    media.append(video)
-                else:
-                    assert processors.audio
-                    media.append(MeasuredAudio.of(part, part.source, processors.audio, context))
+        counts = Counter(each.part.kind for each in opened)
+        sizers = {
+            name: kind.sizer(self._limits(context), options, counts[name])
+            for name, kind in KINDS.items()
+            if kind.sizer
+        }
+        media = []
+        for each in opened:
+            with naming(each.part):
+                media.append(sizers[each.part.kind].measure(each))
         return media
 
     def _thinned(
@@ -175,22 +159,16 @@ class PromptBuilder:
         room = self.max_model_len - answer_tokens
         text_tokens = self._count_text(conversation, options, media)
         while True:
-            videos = [each for each in media if isinstance(each, MeasuredVideo) and each.may_thin]
-            flexible = sum(video.layout.embeddings for video in videos)
+            flexible = sum(each.flexible_embeddings for each in media)
             tokens = text_tokens + _embeddings(media)
             labels = 0  # the tokens of times and fences, which shrink with their videos
             if tokens <= room:
-                labels = len(self._encode(conversation, options, _markups(media))[0]) - tokens
+                labels = len(self._tokenize(conversation, options, _markups(media))[0]) - tokens
             excess = tokens + labels - room
             if excess <= 0:
                 return media
             kept = max(0, 1 - excess / (flexible + labels))
-            thinner = [
-                each.thinned(math.ceil(kept * each.layout.embeddings) - 1)
-                if isinstance(each, MeasuredVideo) and each.may_thin
-                else each
-                for each in media
-            ]
+            thinner = [each.thinned(kept) for each in media]
             if _embeddings(thinner) >= _embeddings(media):
                 return media
             media = thinner
@@ -199,9 +177,9 @@ class PromptBuilder:
         self, conversation: Conversation, options: PromptOptions, media: list[MeasuredMedia]
     ) -> int:
         blanks = [Markup(each.part.kind, "") for each in media]
-        return len(self._encode(conversation, options, blanks)[0])
+        return len(self._tokenize(conversation, options, blanks)[0])
 
-    def _encode(
+    def _tokenize(
         self, conversation: Conversation, options: PromptOptions, markups: list[Markup]
     ) -> tuple[list[int], Expectation]:
         tokenizer = self.tokenizer
@@ -231,12 +209,14 @@ class PromptBuilder:
         self._check_text_size(text)
         return tokenizer.encode(text, markups, add_special_tokens=add_special_tokens), expected
 
-    def _slots(self, draft: MeasuredPrompt) -> list[np.ndarray]:
+    def _slots(self, measured: MeasuredPrompt) -> list[np.ndarray]:
         """For each of the media, the indices of the tokens that its embeddings replace."""
-        if not draft.media:
+        if not measured.media:
             return []
-        counts = [each.embeddings for each in draft.media]
-        indices = np.flatnonzero(np.isin(draft.token_ids, list(self.tokenizer.slot_ids.values())))
+        counts = [each.embeddings for each in measured.media]
+        indices = np.flatnonzero(
+            np.isin(measured.token_ids, list(self.tokenizer.slot_ids.values()))
+        )
         if len(indices) != sum(counts):
             raise RequestError(f"The prompt has {len(indices)} image slots, not {sum(counts)}.")
         return np.split(indices, np.cumsum(counts)[:-1])
@@ -274,9 +254,7 @@ class PromptBuilder:
             name = "images" if each.part.kind == IMAGE else each.part.kind
             shares[name] = shares.get(name, 0) + each.embeddings
         needs = ", ".join(f"{count} of {name}" for name, count in shares.items())
-        advice = ""
-        if any(isinstance(each, MeasuredVideo) and not each.may_thin for each in media):
-            advice = " Without fps and num_frames, a video is sampled as thinly as need be."
+        advice = "".join(dict.fromkeys(each.advice for each in media))
         raise RequestError(
             f"This model's maximum context length is {self.max_model_len} tokens. "
             f"The request needs {tokens + output}: {needs} and {output} of output. Shorten it, "
@@ -290,7 +268,3 @@ def _embeddings(media: list[MeasuredMedia]) -> int:
 
 def _markups(media: list[MeasuredMedia]) -> list[Markup]:
     return [Markup(each.part.kind, each.markup()) for each in media]
-
-
-def _text_only(fault: str) -> RequestError:
-    return RequestError(f"This model takes only text, but {fault}.")

@@ -15,12 +15,12 @@ from typing import Any
 from jaxmm.chat.messages import Conversation
 from jaxmm.errors import EngineError, as_request_failure
 from jaxmm.intake.backlog import Backlog, Claim
-from jaxmm.intake.opening import OPENED, open_media, pixels_to_decode
+from jaxmm.intake.opening import has_pages, open_part, pixels_to_decode
 from jaxmm.intake.turns import TurnTakingPool
 from jaxmm.isolation.turns import Turns, pause
-from jaxmm.media.document import Tiff
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.fetch import Fetcher
-from jaxmm.media.parts import IMAGE, MediaPart
+from jaxmm.media.parts import IMAGE, MediaPart, OpenedPart
 
 # Pillow and the tokenizer release the GIL. Each thread holds one full-size picture at most.
 _THREADS = min(8, max(2, os.cpu_count() or 1))
@@ -38,7 +38,7 @@ class _Task:
     decodes: bool
     fetched: Future[list[MediaPart]]
     claim: Claim
-    opened: list[MediaPart] = field(default_factory=list)
+    opened: list[OpenedPart] = field(default_factory=list)
 
 
 type _Stage = Callable[[Future[Any], _Task], None]
@@ -48,6 +48,7 @@ class Workers:
     def __init__(self, fetcher: Fetcher, backlog: Backlog) -> None:
         self._fetcher = fetcher
         self._backlog = backlog
+        self._decoders = Decoders()
         self._usual = TurnTakingPool(_THREADS, "jaxmm-intake")
         self._heavy = TurnTakingPool(_THREADS // 2, "jaxmm-heavy-intake")
         self._constrained = TurnTakingPool(2 * _THREADS, "jaxmm-grammar-intake")
@@ -83,10 +84,11 @@ class Workers:
         for result in list(self._tasks):
             _fail(result, EngineError(_CLOSED))
         self._fetcher.close()
+        self._decoders.close()
 
     def _measure(self, result: Future[Any], task: _Task) -> None:
-        _open(result, task)
-        if any(isinstance(part.source, Tiff) for part in task.opened):  # only its header tells
+        _open(result, task, self._decoders)
+        if any(map(has_pages, task.opened)):
             self._queue(self._in_turns, result, self._work_in_turns)
         elif task.decodes and pixels_to_decode(task.opened) > _HEAVY_PIXELS:
             self._queue(self._heavy, result, _work)
@@ -95,7 +97,7 @@ class Workers:
 
     def _work_in_turns(self, result: Future[Any], task: _Task) -> None:
         with self._turns.taking(result.done):
-            _open(result, task)
+            _open(result, task, self._decoders)
             if task.decodes:
                 pixels_to_decode(task.opened)  # which refuses too many
             _work(result, task)
@@ -121,22 +123,21 @@ class Workers:
         task = self._tasks.pop(result)
         task.fetched.cancel()
         task.claim.release()
-        for part in task.opened:
-            if isinstance(part.source, OPENED):
-                part.source.discard()
+        for opened in task.opened:
+            opened.media.discard()
 
 
-def _open(result: Future[Any], task: _Task) -> None:
+def _open(result: Future[Any], task: _Task, decoders: Decoders) -> None:
     for part in task.fetched.result()[len(task.opened) :]:
         pause()
         if not result.done():
-            task.opened += open_media([part])
+            task.opened.append(open_part(part, decoders))
     if result.done():
         raise CancelledError
 
 
 def _work(result: Future[Any], task: _Task) -> None:
-    result.set_result(task.work(task.conversation._replace(media=task.opened)))
+    result.set_result(task.work(task.conversation.with_media(task.opened)))
 
 
 def _fail(result: Future[Any], error: Exception) -> None:

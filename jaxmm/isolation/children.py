@@ -89,10 +89,6 @@ class ForkServer:
         with shortage_as_overload():
             return self._running_process().fork()
 
-    def release(self) -> None:
-        """Its process ends with the last of its children. Another `fork` starts a new one."""
-        self._process = None
-
     def close(self) -> None:
         """Ends its process and all the children, for good. The collector may call it."""
         self._is_closed = True

@@ -1,21 +1,20 @@
 """What a model family must say about sound: how many tokens it takes, and its features."""
 
-from abc import ABC, abstractmethod
-from typing import ClassVar
+from abc import abstractmethod
 
 import numpy as np
 
-from jaxmm.media.processor import Crop, CropSizes
+from jaxmm.media.parts import AUDIO
+from jaxmm.media.processor import Crop, Processor
 
 
-class AudioProcessor(ABC):
-    placeholder: ClassVar[str]  # what the chat template writes for a recording
-    token: ClassVar[str]  # whose place an embedding takes
-    inline: ClassVar[str]  # what a recording becomes, for a template that knows of none
-    pixel_type: ClassVar[type] = np.float32
+class AudioProcessor(Processor):
+    """The features behind one embedding stand where a patch's pixels do."""
 
+    kind = encoder = AUDIO
+    pixel_type = np.float32
+    merge = 1
     rate: int  # samples a second
-    patch_width: int  # the features behind one embedding, which stand where a patch's pixels do
 
     @abstractmethod
     def embeddings(self, samples: int) -> int: ...
@@ -24,5 +23,7 @@ class AudioProcessor(ABC):
     def crops(self, samples: np.ndarray) -> list[Crop]:
         """Windows that attend only within themselves. The last one's last rows may be padding."""
 
-    @abstractmethod
-    def crop_sizes(self) -> CropSizes: ...
+    def fixed_crop(self, still: Crop) -> Crop:
+        seconds = np.arange(self.rate, dtype=np.float32) / self.rate
+        rising_tone = np.sin(2000 * np.pi * seconds**2)
+        return self.crops(rising_tone)[0]

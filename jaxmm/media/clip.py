@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from jaxmm.media import clip_decoder, sound_decoder, video_decoder
 from jaxmm.media.clip_decoder import MAX_SECONDS, Damage
 from jaxmm.media.decoders import Decoders
 from jaxmm.media.frame_shape import Resizing
+from jaxmm.media.parts import Opened
 from jaxmm.media.picture import MAX_ASPECT_RATIO, Picture
 from jaxmm.media.shared_file import Answers, SharedFile
 from jaxmm.media.sound_decoder import SoundHeader
@@ -26,7 +28,6 @@ _PIXELS_A_SECOND = 6 * 10**8
 _SOUND_SECONDS_A_SECOND = 360
 
 logger = logging.getLogger("jaxmm")
-_decoders = Decoders(clip_decoder.set_up)
 
 
 class Footage(NamedTuple):
@@ -41,20 +42,20 @@ class Footage(NamedTuple):
 type TakeFrames[T] = Callable[[Iterator[np.ndarray]], T]  # each is uint8[height, width, 3]
 
 
-def clip_file(source: Any, kind: str) -> SharedFile:
-    return SharedFile(source, kind, _decoders)
+def clip_file(source: bytes | Path, noun: str, decoders: Decoders) -> SharedFile:
+    return SharedFile(source, noun, decoders.pool(clip_decoder.set_up))
 
 
-def has_video(source: Any) -> bool:
+def has_video(source: bytes | Path, decoders: Decoders) -> bool:
     """Whether a file has a video stream. A cover picture is none. Raises `RequestError`."""
-    return clip_file(source, "video").run(clip_decoder.has_video, take=next)
+    return clip_file(source, "video", decoders).run(clip_decoder.has_video)
 
 
 class NoSoundError(RequestError):
     pass
 
 
-class Sound:
+class Sound(Opened):
     """A recording, or a video's sound track."""
 
     def __init__(
@@ -66,7 +67,7 @@ class Sound:
         self._joins = joins
         reading = file.length / _BYTES_A_SECOND
         seconds: float | None = file.run(
-            sound_decoder.stated_seconds, file.noun, take=next, work_seconds=reading
+            sound_decoder.stated_seconds, file.noun, work_seconds=reading
         )
         if seconds is None:
             raise NoSoundError(f"the {'file' if start_seconds is None else 'video'} has no sound")
@@ -101,7 +102,7 @@ class Sound:
     @cached_property
     def _header(self) -> SoundHeader:
         file, read = self._file, sound_decoder.read_sound_header
-        return file.run(read, file.noun, self._joins, take=next, work_seconds=self._work_seconds)
+        return file.run(read, file.noun, self._joins, work_seconds=self._work_seconds)
 
     @property
     def _delay_seconds(self) -> float:
@@ -113,12 +114,11 @@ class Sound:
         return delay
 
 
-class Video:
+class Video(Opened):
     def __init__(self, file: SharedFile) -> None:
         self._file = file
         reading = file.length / _BYTES_A_SECOND
-        self._header: VideoHeader = file.run(read_video_header, take=next, work_seconds=reading)
-        self._sound: Sound | None = None
+        self._header: VideoHeader = file.run(read_video_header, work_seconds=reading)
         width, height = self._header.size
         if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
             raise RequestError(f"the video is {width}x{height}, which is too thin")
@@ -151,32 +151,31 @@ class Video:
         )
 
     def sound(self) -> Sound:
-        if self._sound is None:
-            self._sound = Sound(self._file, self._header.start_seconds, self._header.joins)
-        return self._sound
+        return Sound(self._file, self._header.start_seconds, self._header.joins)
 
     def discard(self) -> None:
         self._file.discard()
 
 
-class FrameList:
+class FrameList(Opened):
     """A video that is given as images. All are fitted into the shape of the first."""
 
-    def __init__(self, sources: Sequence[Any]) -> None:
-        self.pictures = []
+    def __init__(self, sources: Sequence[object], decoders: Decoders) -> None:
+        self._pictures = []
         for number, source in enumerate(sources):
             pause()
             try:
-                self.pictures.append(Picture(source))
+                self._pictures.append(Picture(source, decoders))
             except RequestError as error:
                 raise RequestError(f"frame {number}: {error}") from error.__cause__
-        self.footage = Footage(*self.pictures[0].size, len(self.pictures), None)
+        self.footage = Footage(*self._pictures[0].size, len(self._pictures), None)
+        self.pixels = sum(picture.pixels for picture in self._pictures)
 
     def decode[T](self, indices: np.ndarray, resizing: Resizing, take: TakeFrames[T]) -> T:
         def frame(index: int) -> np.ndarray:
             pause()
-            image = self.pictures[index].decode()
-            return np.asarray(resizing.apply(image, image.size, self.pictures[0].size))
+            image = self._pictures[index].decode()
+            return np.asarray(resizing.apply(image, image.size, self._pictures[0].size))
 
         return take(map(frame, indices))
 
@@ -184,7 +183,7 @@ class FrameList:
         raise NoSoundError("a list of frames has no sound")
 
     def discard(self) -> None:
-        for picture in self.pictures:
+        for picture in self._pictures:
             picture.discard()
 
 

@@ -1,39 +1,30 @@
-"""Runs a job in a decoder's process, and says what its failure means for the request."""
+"""The processes that decode the files of one engine, or of one batch."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from typing import Any
 
-from jaxmm.errors import OverloadedError, RequestError
-from jaxmm.isolation.children import Child, ChildError, ChildKilledError, shortage_as_overload
-from jaxmm.isolation.pool import Pool
+from jaxmm.isolation.children import ForkServer
+from jaxmm.isolation.pool import ChildPool
 
-ABANDONED = "the request has been abandoned"
 KILLED = "decoder was killed"
 _DECODER_BYTES = 8 * 2**30  # of address space
-_pools: list[Pool] = []
 
 
 class Decoders:
-    """The processes that read one kind of file. The first job starts them."""
+    """Each starts with the first file that needs it. They end when closed or collected."""
 
-    def __init__(self, set_up: Callable[[], Any]) -> None:
-        self._pool = Pool(set_up, _DECODER_BYTES)
-        _pools.append(self._pool)
+    def __init__(self) -> None:
+        self._pools: dict[Callable[[], Any], ChildPool] = {}
+        self._is_closed = False
 
-    def run[T](self, noun: str, job: Callable[[Child], T], *, reuse: bool = True) -> T:
-        try:
-            with shortage_as_overload():
-                return self._pool.run(job, reuse=reuse)
-        except CancelledError:
-            raise RequestError(ABANDONED) from None
-        except ChildKilledError:
-            raise OverloadedError(f"The {noun}'s {KILLED}. Try again shortly.") from None
-        except ChildError as error:
-            raise RequestError(f"the {noun} cannot be read: its decoder {error}") from None
+    def pool(self, set_up: Callable[[], Any]) -> ChildPool:
+        """The processes that have run this function, which imports a decoder's libraries."""
+        pool = self._pools.setdefault(set_up, ChildPool(ForkServer(set_up, _DECODER_BYTES)))
+        if self._is_closed:
+            pool.close()
+        return pool
 
-
-def close_decoders() -> None:
-    """Ends the decoders' processes, which all engines share. The next file starts them again."""
-    for pool in _pools:
-        pool.close()
+    def close(self) -> None:
+        self._is_closed = True
+        for pool in list(self._pools.values()):
+            pool.close()

@@ -1,7 +1,7 @@
 """PDFs, and TIFFs of several pages. A page is measured at once, and drawn only when it is due."""
 
 import math
-from typing import Any
+from pathlib import Path
 from uuid import uuid4
 
 from PIL import Image
@@ -9,31 +9,32 @@ from PIL import Image
 from jaxmm.errors import RequestError
 from jaxmm.media import document_decoder, tiff_decoder
 from jaxmm.media.decoders import Decoders
+from jaxmm.media.parts import Opened
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, padded_size, padded_to
 from jaxmm.media.shared_file import SharedFile
+from jaxmm.media.strips import join_strips
 
 USUAL_DPI = 200  # at which a page is offered to a model, which may then take less or more
 _POINTS_PER_INCH = 72
 _MOST_USUAL_PIXELS = 40_000_000  # a poster is offered at a lower resolution
-_decoders = Decoders(document_decoder.set_up)
 
 
-class Pdf:
+class Pdf(Opened):
     noun = "PDF"
 
-    def __init__(self, source: Any) -> None:
-        self._file = SharedFile(source, "PDF", _decoders)
+    def __init__(self, source: bytes | Path, decoders: Decoders) -> None:
+        self._file = SharedFile(source, "PDF", decoders.pool(document_decoder.set_up))
         self._key = uuid4().hex
-        self._headers = self._file.run(document_decoder.read_page_headers, self._key, take=next)
+        self._headers = self._file.run(document_decoder.read_page_headers, self._key)
         if not self._headers:
             raise RequestError("the PDF has no pages")
 
     def __len__(self) -> int:
         return len(self._headers)
 
-    def page(self, index: int) -> "Page":
+    def page(self, index: int) -> "PdfPage":
         width, height, unit, _ = self._headers[index]
-        return Page(self, index, (width * unit, height * unit))
+        return PdfPage(self, index, (width * unit, height * unit))
 
     def render(self, index: int, scale: float) -> Image.Image:
         """`scale` is in pixels a point."""
@@ -43,16 +44,15 @@ class Pdf:
         if pixels > MAX_PIXELS:
             raise RequestError(f"the page would be {pixels:,} pixels; the limit is {MAX_PIXELS:,}")
         render = document_decoder.render_page
-        size, data = self._file.run(
-            render, self._key, index, object_number, scale, take=next, pixels=pixels
+        return self._file.run(
+            render, self._key, index, object_number, scale, take=join_strips, pixels=pixels
         )
-        return Image.frombytes("RGB", size, data)
 
     def discard(self) -> None:
         self._file.discard()
 
 
-class Page:
+class PdfPage(Opened):
     """It serves where a `Picture` does."""
 
     def __init__(self, pdf: Pdf, index: int, points: tuple[float, float]) -> None:
@@ -77,16 +77,13 @@ class Page:
     def at_dpi(self, dpi: int) -> Image.Image:
         return self._pdf.render(self._index, dpi / _POINTS_PER_INCH)
 
-    def discard(self) -> None:
-        self._pdf.discard()
 
-
-class Tiff:
+class Tiff(Opened):
     noun = "TIFF"
 
-    def __init__(self, source: Any) -> None:
-        self._file = SharedFile(source, "image", _decoders)
-        self._directories = self._file.run(tiff_decoder.read_pages, take=next)
+    def __init__(self, source: bytes | Path, decoders: Decoders) -> None:
+        self._file = SharedFile(source, "image", decoders.pool(document_decoder.set_up))
+        self._directories = self._file.run(tiff_decoder.read_pages)
 
     def __len__(self) -> int:
         return len(self._directories)
@@ -98,23 +95,23 @@ class Tiff:
         self._file.discard()
 
 
-class TiffPage:
+class TiffPage(Opened):
     """It serves where a `Picture` does."""
 
     def __init__(self, file: SharedFile, directory: tiff_decoder.Directory) -> None:
         self._file = file
         self._directory = directory
         self.size = padded_size(*directory.size)
-        if not 0 < math.prod(self.size) <= MAX_PIXELS:
+        self.pixels = math.prod(self.size)
+        if not 0 < self.pixels <= MAX_PIXELS:
             width, height = directory.size
             raise RequestError(f"the page is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
 
     def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
         """Always at `size`."""
         decode = tiff_decoder.decode_page
-        size, data = self._file.run(decode, self._directory, take=next, pixels=MAX_PIXELS)
-        image = Image.frombytes("RGB", size, data)
-        return image if size == self.size else padded_to(self.size, image)
+        image = self._file.run(decode, self._directory, take=join_strips, pixels=MAX_PIXELS)
+        return image if image.size == self.size else padded_to(self.size, image)
 
-    def discard(self) -> None:
-        self._file.discard()
+
+Document = Pdf | Tiff

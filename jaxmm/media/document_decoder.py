@@ -15,13 +15,12 @@ from jaxmm.media.image_decoder import MAX_PIXELS
 from jaxmm.media.page_contents import has_damaged_contents
 from jaxmm.media.page_faults import check_page
 from jaxmm.media.shared_file import ParentsFile
+from jaxmm.media.strips import Strips, strips_of
 
 MAX_PAGES = 100_000
 READ_BYTES = 2**16
 _PAGES_PER_OPENING = 50  # PDFium keeps all that it has parsed, images too, until the file is closed
 _MOST_POINTS_A_UNIT = 75_000  # as in Acrobat
-
-type Pixels = tuple[tuple[int, int], bytes]  # a size, and RGB
 
 
 class PageHeader(NamedTuple):
@@ -34,7 +33,7 @@ class PageHeader(NamedTuple):
 
 
 @dataclass
-class State:
+class PdfState:
     """Opening a PDF takes time that grows with its pages, so the last one stays open."""
 
     pdfium: Any = None
@@ -46,18 +45,18 @@ class State:
     uses: int = 0
 
 
-def set_up() -> State:
+def set_up() -> PdfState:
     Image.init()
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS
     try:
         import_module("simplejpeg")
         logging.getLogger("pypdf").setLevel(logging.CRITICAL)
-        return State(import_module("pypdfium2"), import_module("pypdf"))
+        return PdfState(import_module("pypdfium2"), import_module("pypdf"))
     except ModuleNotFoundError as error:
-        return State(missing_package=error.name)
+        return PdfState(missing_package=error.name)
 
 
-def read_page_headers(state: State, length: int, key: str) -> list[PageHeader]:
+def read_page_headers(state: PdfState, length: int, key: str) -> list[PageHeader]:
     with _opened(state, length, key) as pdf:
         check_count(len(pdf))
         if pdf.get_formtype() == state.pdfium.raw.FORMTYPE_XFA_FULL:
@@ -75,8 +74,8 @@ def read_page_headers(state: State, length: int, key: str) -> list[PageHeader]:
 
 
 def render_page(
-    state: State, length: int, key: str, index: int, object_number: int | None, scale: float
-) -> Pixels:
+    state: PdfState, length: int, key: str, index: int, object_number: int | None, scale: float
+) -> Strips:
     """`scale` is in pixels a unit."""
     with _opened(state, length, key) as pdf:
         page = pdf[index]
@@ -87,7 +86,7 @@ def render_page(
             image = page.render(scale, rev_byteorder=True).to_pil().convert("RGB")
         finally:
             page.close()
-    return image.size, image.tobytes()
+    return strips_of(image)
 
 
 def check_count(pages: int) -> None:
@@ -95,7 +94,7 @@ def check_count(pages: int) -> None:
         raise RequestError(f"it has {pages:,} pages; the limit is {MAX_PAGES:,}")
 
 
-def _size_of(state: State, pdf: Any, index: int) -> tuple[float, float]:
+def _size_of(state: PdfState, pdf: Any, index: int) -> tuple[float, float]:
     try:
         return pdf.get_page_size(index)
     except state.pdfium.PdfiumError:
@@ -108,7 +107,7 @@ def _points_a_unit(page: Any) -> float:
     return unit if 0 < unit <= _MOST_POINTS_A_UNIT else 1
 
 
-def _reader(state: State, length: int) -> Any:
+def _reader(state: PdfState, length: int) -> Any:
     """None for a file that only PDFium can make sense of."""
     with suppress(Exception):
         return state.pypdf.PdfReader(io.BufferedReader(ParentsFile(length), READ_BYTES))
@@ -116,7 +115,7 @@ def _reader(state: State, length: int) -> Any:
 
 
 @contextmanager
-def _opened(state: State, length: int, key: str) -> Iterator[Any]:
+def _opened(state: PdfState, length: int, key: str) -> Iterator[Any]:
     """`key` names the file. Whatever PDFium raises becomes the request's error."""
     pdfium = state.pdfium
     if state.missing_package:

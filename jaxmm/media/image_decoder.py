@@ -14,6 +14,8 @@ from jaxmm.media import png
 from jaxmm.media.colour import note_coding
 from jaxmm.media.lazy import LazyImage
 from jaxmm.media.rgb import to_rgb
+from jaxmm.media.shared_file import whole_file
+from jaxmm.media.strips import Strips, strips_of
 
 MAX_PIXELS = 120_000_000
 _FORMATS = "PNG, JPEG, WebP, GIF, BMP, TIFF, AVIF, HEIC, JPEG 2000 or MPO"
@@ -32,30 +34,26 @@ _FAX_DPI_DOWN = 98, 100, 196, 391, 392, 400
 _TIFF_CM = 3
 _CM_AN_INCH = 2.54
 _TAG = ExifTags.Base
-_STRIP_PIXELS = 40_000  # a strip fits in a socket's buffer, and neither side holds a second copy
 
 type Formats = tuple[str, ...]
-# An image's size and then strips of its rows, from the top, in Pillow's own four bytes a pixel.
-type Pixels = Iterator[tuple[int, int] | bytes | None]
 
 
-class File(NamedTuple):
-    """An image file, with those of Pillow's global settings that say how to read it."""
+class PillowSettings(NamedTuple):
+    """Those of the caller's global settings that say how to read a file."""
 
-    data: bytes
     max_pixels: int | None
     load_truncated: bool
 
     @classmethod
-    def of(cls, data: bytes) -> "File":
-        return cls(data, Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES)
+    def current(cls) -> "PillowSettings":
+        return cls(Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES)
 
-    def apply_settings(self) -> None:
+    def apply(self) -> None:
         Image.MAX_IMAGE_PIXELS = self.max_pixels
         ImageFile.LOAD_TRUNCATED_IMAGES = self.load_truncated
 
 
-class Header(NamedTuple):
+class ImageHeader(NamedTuple):
     size: tuple[int, int]  # as stored
     orientation: int  # as in EXIF, where 1 is upright
     square_size: tuple[int, int]  # its size once its pixels are square
@@ -73,44 +71,45 @@ def set_up() -> Formats:
     return (*_PILLOW_DECODERS, "HEIF")
 
 
-def read_header(formats: Formats, file: File) -> Header:
+def read_header(formats: Formats, length: int, pillow: PillowSettings) -> ImageHeader:
     with decoding():
-        image = _open(formats, file)
+        image = _open(formats, whole_file(length), pillow)
         has_more_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
-        return Header(image.size, orientation_of(image), square_size(image), has_more_pages)
+        return ImageHeader(image.size, orientation_of(image), square_size(image), has_more_pages)
 
 
-def read_late_metadata(formats: Formats, file: File) -> dict[Any, Any]:
+def read_late_metadata(formats: Formats, length: int, pillow: PillowSettings) -> dict[Any, Any]:
     """What a PNG's `info` gains about its orientation when it is loaded."""
     with decoding():
-        whole = _open(formats, file).info
-        early = Image.open(io.BytesIO(file.data), formats=["PNG"]).info
+        data = whole_file(length)
+        whole = _open(formats, data, pillow).info
+        early = Image.open(io.BytesIO(data), formats=["PNG"]).info
         return {key: whole[key] for key in _ORIENTATION_KEYS if key in whole and key not in early}
 
 
-def decode(formats: Formats, file: File, least: tuple[int, int] | None) -> Pixels:
+def decode(
+    formats: Formats, length: int, pillow: PillowSettings, least: tuple[int, int] | None
+) -> Strips:
     """The first frame. A JPEG may come reduced, down to the size `least`."""
     with decoding():
-        image: Image.Image = _open(formats, file)
+        image: Image.Image = _open(formats, whole_file(length), pillow)
         if least:
             image.draft(None, least)
         header_size = image.size
         image = to_rgb(image)
         check_size(image, header_size)
-        yield from _strips(image)
+        yield from strips_of(image)
 
 
-def decode_lazy(formats: Formats, file: File, lazy: LazyImage) -> Pixels:
-    """What loading the caller's image would give, or only None if that cannot be told here."""
-    file.apply_settings()
+def decode_lazy(formats: Formats, length: int, pillow: PillowSettings, lazy: LazyImage) -> Strips:
+    """What loading the caller's image would give. Raises `CannotReopenError`."""
+    pillow.apply()
     with decoding():
-        image = lazy.reopen(file.data)
-        if image is None:
-            yield None
-            return
-        note_coding(image, file.data)
+        data = whole_file(length)
+        image = lazy.reopen(data)
+        note_coding(image, data)
         image.load()
-        yield from _strips(to_rgb(image))
+        yield from strips_of(to_rgb(image))
 
 
 def check_size(image: Image.Image, header_size: tuple[int, int]) -> None:
@@ -182,9 +181,10 @@ def decoding() -> Iterator[None]:
             raise RequestError(f"the image is damaged or cut short ({cause})") from error
 
 
-def _open(formats: Formats, file: File) -> Image.Image:
-    file.apply_settings()
-    data = png.trimmed(file.data) if file.data.startswith(png.SIGNATURE) else file.data
+def _open(formats: Formats, data: bytes, pillow: PillowSettings) -> Image.Image:
+    pillow.apply()
+    if data.startswith(png.SIGNATURE):
+        data = png.trimmed(data)
     try:
         image = Image.open(io.BytesIO(data), formats=formats)
     except UnidentifiedImageError:
@@ -195,12 +195,3 @@ def _open(formats: Formats, file: File) -> Image.Image:
         raise
     note_coding(image, data)
     return image
-
-
-def _strips(image: Image.Image) -> Pixels:
-    yield image.size
-    rows = max(1, _STRIP_PIXELS // image.width)
-    for top in range(0, image.height, rows):
-        yield image.crop((0, top, image.width, min(top + rows, image.height))).tobytes(
-            "raw", "RGBX"
-        )

@@ -6,10 +6,15 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image, ImageFile
 
+from jaxmm.errors import RequestError
 from jaxmm.isolation.children import is_shortage
 
 _MAX_FILE_BYTES = 256 * 2**20  # a larger file, such as a long TIFF, is not copied for one frame
 _COLOUR_KEYS = "transparency", "icc_profile"
+
+
+class CannotReopenError(RequestError):
+    """The file does not give an image in the same state as the caller's."""
 
 
 class LazyImage(NamedTuple):
@@ -18,43 +23,46 @@ class LazyImage(NamedTuple):
     format: str
     frame: int
     mode: str
-    draft_scale: int | None  # of a JPEG
+    jpeg_scale: int | None  # by which the caller has reduced a JPEG
     info: dict[Any, Any]  # those of its entries that change its colours
     signature: str
 
     @classmethod
     def of(cls, image: Any) -> "LazyImage":
-        is_drafted = image.format in ("JPEG", "MPO") and image.decoderconfig
-        draft_scale = image.decoderconfig[0] if is_drafted else None
+        is_reduced = image.format in ("JPEG", "MPO") and image.decoderconfig
+        jpeg_scale = image.decoderconfig[0] if is_reduced else None
         info = {key: image.info[key] for key in _COLOUR_KEYS if key in image.info}
-        return cls(image.format, image.tell(), image.mode, draft_scale, info, _signature(image))
+        return cls(image.format, image.tell(), image.mode, jpeg_scale, info, _signature(image))
 
-    def reopen(self, data: bytes) -> Image.Image | None:
-        """An image in the same state, or None if the file does not give one."""
+    def reopen(self, data: bytes) -> Image.Image:
         try:
             image = Image.open(
                 io.BytesIO(data), formats=["JPEG" if self.format == "MPO" else self.format]
             )
             if image.tell() != self.frame:
                 image.seek(self.frame)
-            if scale := self.draft_scale:
+            if scale := self.jpeg_scale:
                 size = max(1, image.width // scale), max(1, image.height // scale)
                 image.draft(self.mode, size)
         except Exception as error:  # the format may be a plug-in of the caller's
             if is_shortage(error):
                 raise
-            return None
+            raise CannotReopenError from None
         for key in _COLOUR_KEYS:
             image.info.pop(key, None)
         image.info |= self.info
-        return image if _signature(image) == self.signature else None
+        if _signature(image) != self.signature:
+            raise CannotReopenError
+        return image
 
 
 def is_lazy(image: Image.Image) -> bool:
     """Whether it has no pixels yet, so none that were edited, and its file can still be read."""
     if not isinstance(image, ImageFile.ImageFile) or not image.format:
         return False
-    if getattr(image, "_im", "unknown") is not None:  # Pillow has no public way to ask
+    # Pillow has no public way to ask: `tile` is empty in an unloaded WebP, and not in a loaded GIF
+    # after `seek`. If `_im` is ever renamed, every image counts as loaded, which only costs memory.
+    if getattr(image, "_im", "unknown") is not None:
         return False
     file = getattr(image, "fp", None)
     if file is None or getattr(file, "closed", False):

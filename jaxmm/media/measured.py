@@ -1,15 +1,19 @@
-"""An image, a video or a recording that has been measured, and how it becomes part of a prompt."""
+"""Media whose tokens have been counted, and how they then become part of a prompt."""
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jaxmm.media.parts import MediaPart
-from jaxmm.media.processor import Crop, text_positions
-from jaxmm.media.processors import Processor
+from jaxmm.errors import RequestError
+from jaxmm.media.parts import MediaPart, OpenedPart
+from jaxmm.media.processor import Crop, Processor, text_positions
+from jaxmm.media.processors import Processors
 from jaxmm.media.unit import MediaUnit
+from jaxmm.params import PromptOptions
 
 _PLACE_BYTES = 16  # for each patch
 
@@ -22,21 +26,36 @@ class Run(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    images: list[MediaUnit]  # in the order of their tokens
+    units: list[MediaUnit]  # in the order of their tokens
     runs: list[Run]
 
 
+@dataclass(frozen=True)
 class MeasuredMedia(ABC):
     part: MediaPart
+    processor: Processor
 
     @property
     @abstractmethod
     def embeddings(self) -> int: ...
 
     @property
-    @abstractmethod
+    def flexible_embeddings(self) -> int:
+        """Those that `thinned` may take from."""
+        return 0
+
+    @property
+    def advice(self) -> str:
+        """What to add to the refusal of a prompt that is too long."""
+        return ""
+
+    @property
     def host_bytes(self) -> int:
         """About how much it holds once it is decoded."""
+        return decoded_bytes(self.processor, self.embeddings)
+
+    def thinned(self, kept_share: float) -> Self:
+        return self
 
     @abstractmethod
     def markup(self) -> str:
@@ -46,17 +65,54 @@ class MeasuredMedia(ABC):
     def decode(self, indices: np.ndarray) -> Decoded:
         """`indices` are those tokens' places in the prompt."""
 
+    def _unit(
+        self, crops: list[Crop], indices: np.ndarray, order: np.ndarray, rows: int
+    ) -> MediaUnit:
+        digest = hashlib.sha256(order.tobytes())
+        for crop in crops:
+            for array in crop:
+                digest.update(np.ascontiguousarray(array).data)
+        kind, encoder = self.processor.kind, self.processor.encoder
+        return MediaUnit(digest.digest(), crops, indices, order, rows, kind, encoder)
 
-def patch_bytes(processor: Processor) -> int:
-    return processor.patch_width * np.dtype(processor.pixel_type).itemsize + _PLACE_BYTES
+
+class MediaLimits(NamedTuple):
+    """What an engine's model and options say about media."""
+
+    processors: Processors
+    kinds_with_token: Collection[str]  # in the model's tokenizer
+    context: int  # tokens
+    max_image_tokens: int
+    max_video_tokens: int | None
+    processor_kwargs: Mapping[str, Any]
+    jpeg_draft: bool
+
+    def check_taken(self, kind: str, fault: str) -> None:
+        processors = self.processors
+        if kind in processors.why_not:
+            raise RequestError(f"{fault}, but {processors.why_not[kind]}.")
+        if not processors.by_kind:
+            raise RequestError(f"This model takes only text, but {fault}.")
+        if kind not in processors.by_kind:
+            raise RequestError(f"This model takes no {kind}, but {fault}.")
+        if kind not in self.kinds_with_token:
+            raise RequestError(f"{fault}, but the model's tokenizer has no token for that.")
 
 
-def digest_of(crops: list[Crop], order: np.ndarray) -> bytes:
-    digest = hashlib.sha256(order.tobytes())
-    for crop in crops:
-        for array in crop:
-            digest.update(np.ascontiguousarray(array).data)
-    return digest.digest()
+class Sizer(ABC):
+    """Measures one prompt's parts of one kind, in their order."""
+
+    def __init__(self, limits: MediaLimits, options: PromptOptions, count: int) -> None:
+        """It checks the options that concern its kind, even if the `count` of parts is 0."""
+        self.limits = limits
+
+    @abstractmethod
+    def measure(self, opened: OpenedPart) -> MeasuredMedia: ...
+
+
+def decoded_bytes(processor: Processor, embeddings: int) -> int:
+    patch_bytes = processor.patch_width * np.dtype(processor.pixel_type).itemsize + _PLACE_BYTES
+    return embeddings * processor.merge**2 * patch_bytes
 
 
 def positions_of(tokens: int, runs: list[Run]) -> np.ndarray:

@@ -1,21 +1,35 @@
 """The one path from an image as people send it to upright RGB pixels."""
 
+import math
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
-from jaxmm.isolation.children import Child, shortage_as_overload
+from jaxmm.isolation.children import shortage_as_overload
 from jaxmm.media import image_decoder
-from jaxmm.media.decoders import ABANDONED, Decoders
-from jaxmm.media.image_decoder import MAX_PIXELS, SIDEWAYS, File, Header, decoding, square_size
-from jaxmm.media.lazy import LazyImage, file_bytes, is_lazy
+from jaxmm.media.decoders import Decoders
+from jaxmm.media.image_decoder import (
+    MAX_PIXELS,
+    SIDEWAYS,
+    ImageHeader,
+    PillowSettings,
+    decoding,
+    orientation_of,
+    square_size,
+)
+from jaxmm.media.lazy import CannotReopenError, LazyImage, file_bytes, is_lazy
+from jaxmm.media.parts import Opened
 from jaxmm.media.rgb import to_rgb
+from jaxmm.media.shared_file import ABANDONED, Answers, SharedFile
 from jaxmm.media.sources import bytes_or_path, unreadable
+from jaxmm.media.strips import join_strips
 
 MAX_ASPECT_RATIO = 200
 # A decoder's limits. The times are CPU time.
@@ -33,10 +47,10 @@ _UPRIGHT = {
 }
 # A caller may share one lazily loaded PIL image among requests, and loading is not thread-safe.
 _shared_image_lock = threading.Lock()
-_decoders = Decoders(image_decoder.set_up)
 
 
-class SizeOnly(NamedTuple):
+@dataclass(frozen=True)
+class SizeOnly(Opened):
     """Stands for an image where tokens are only counted."""
 
     width: int
@@ -46,11 +60,13 @@ class SizeOnly(NamedTuple):
     def size(self) -> tuple[int, int]:
         return padded_size(self.width, self.height)
 
+    def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
+        raise RequestError("an image's size alone serves only to count tokens")
 
-class Picture:
-    """An image of which only the header has been read, so that refusing it costs little."""
 
-    def __init__(self, source: Any) -> None:
+class Picture(Opened):
+    def __init__(self, source: object, decoders: Decoders) -> None:
+        self._pool = decoders.pool(image_decoder.set_up)
         # Only the source is kept, since an open decoder can hold far more than its file's size.
         with decoding():
             self._source: Image.Image | bytes | None = _read(source)
@@ -64,7 +80,8 @@ class Picture:
             width, height = height, width
         self.size = padded_size(width, height)
         self._thin = self.size != (width, height)
-        if self.size[0] * self.size[1] > MAX_PIXELS:
+        self.pixels = math.prod(self.size)
+        if self.pixels > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
 
     @property
@@ -81,17 +98,16 @@ class Picture:
         source = self._held_source()
         with shortage_as_overload():
             if isinstance(source, Image.Image):
-                return self._upright(self._decode_image(source))
+                image = self._decode_pil(source)
+                image_decoder.check_size(image, self._header.size)
+                return self._upright(image)
             if self._thin or self._is_stretched:
                 least = None
             elif least and self._orientation in SIDEWAYS:
                 least = least[::-1]
-            image = self._decode_file(image_decoder.decode, File.of(source), least)
-            assert image is not None
-            return self._upright(image)
+            return self._upright(self._decode_file(image_decoder.decode, source, least))
 
     def discard(self) -> None:
-        """Frees the source. A thread that decodes it, now or later, is stopped by an error."""
         self._source = None
 
     def _held_source(self) -> Image.Image | bytes:
@@ -100,61 +116,57 @@ class Picture:
             raise RequestError(ABANDONED)
         return source
 
-    def _is_discarded(self) -> bool:
-        return self._source is None
-
-    def _read_header(self) -> Header:
+    def _read_header(self) -> ImageHeader:
         source = self._held_source()
         if isinstance(source, bytes):
-            return _ask(image_decoder.read_header, source)
+            return self._run(image_decoder.read_header, source)
         with decoding(), _shared_image_lock:
             if not is_lazy(source):
                 source.load()
-                return Header(
-                    source.size, image_decoder.orientation_of(source), square_size(source)
-                )
+                return ImageHeader(source.size, orientation_of(source), square_size(source))
+            # Only the private `_exif` shows whether the caller has a PNG's EXIF, to edit it.
             if source.format != "PNG" or getattr(source, "_exif", None) is not None:
-                return Header(
-                    source.size, image_decoder.orientation_of(source), square_size(source)
-                )
+                return ImageHeader(source.size, orientation_of(source), square_size(source))
             data = file_bytes(source)
         # A PNG's orientation may follow its pixels.
         metadata = Image.Image()
-        metadata.info = {**source.info, **_ask(image_decoder.read_late_metadata, data)}
+        metadata.info = {**source.info, **self._run(image_decoder.read_late_metadata, data)}
         with decoding():
-            return Header(source.size, image_decoder.orientation_of(metadata), square_size(source))
+            return ImageHeader(source.size, orientation_of(metadata), square_size(source))
 
-    def _decode_image(self, source: Image.Image) -> Image.Image:
+    def _decode_pil(self, source: Image.Image) -> Image.Image:
         """A lazy image is decoded from its file, so that the caller's object stays small."""
-        image = None
-        lazy = None
         with decoding(), _shared_image_lock:
-            if is_lazy(source):
-                lazy = LazyImage.of(source)
-                file = File.of(file_bytes(source))
+            lazy = LazyImage.of(source) if is_lazy(source) else None
+            data = file_bytes(source) if lazy else b""
         if lazy:
-            image = self._decode_file(image_decoder.decode_lazy, file, lazy)
-        if image is None:
-            with decoding():
-                with _shared_image_lock:
-                    source.load()
-                image = to_rgb(source)
-        image_decoder.check_size(image, self._header.size)
-        return image
+            with suppress(CannotReopenError):
+                return self._decode_file(image_decoder.decode_lazy, data, lazy)
+        with decoding():
+            with _shared_image_lock:
+                source.load()
+            return to_rgb(source)
 
-    def _decode_file(
-        self, function: Callable[..., image_decoder.Pixels], *arguments: Any
-    ) -> Image.Image | None:
-        width, height = self._header.size
-        pixels = width * height
-        seconds = _FILE_SECONDS + _PIXEL_SECONDS * pixels
+    def _decode_file(self, function: Callable[..., Any], data: bytes, how: object) -> Image.Image:
+        return self._run(function, data, how, take=join_strips, pixels=math.prod(self._header.size))
 
-        def job(child: Child) -> Image.Image | None:
-            child.send(function, *arguments, cpu_seconds=seconds, cancelled=self._is_discarded)
-            size = child.receive(self._is_discarded)
-            return None if size is None else _receive_rows(child, size)
-
-        return _decoders.run("image", job, reuse=pixels < _LARGE_PIXELS)
+    def _run(
+        self,
+        function: Callable[..., Any],
+        data: bytes,
+        *arguments: object,
+        take: Callable[[Answers], Any] = next,
+        pixels: int = 0,
+    ) -> Any:
+        file = SharedFile(data, "image", self._pool, cancelled=lambda: self._source is None)
+        return file.run(
+            function,
+            PillowSettings.current(),
+            *arguments,
+            take=take,
+            cpu_seconds=_FILE_SECONDS + _PIXEL_SECONDS * pixels,
+            reuse=pixels < _LARGE_PIXELS,
+        )
 
     def _upright(self, image: Image.Image) -> Image.Image:
         """Also in square pixels, and padded if it is very thin."""
@@ -179,34 +191,18 @@ def padded_size(width: int, height: int) -> tuple[int, int]:
     return max(width, thinnest), max(height, thinnest)
 
 
-def _ask[T](function: Callable[[image_decoder.Formats, File], T], data: bytes) -> T:
-    """What a function of the decoder says of a file, without decoding its pixels."""
-
-    def job(child: Child) -> T:
-        child.send(function, File.of(data), cpu_seconds=_FILE_SECONDS)
-        return child.receive()
-
-    return _decoders.run("image", job)
-
-
-def _receive_rows(child: Child, size: tuple[int, int]) -> Image.Image:
-    image = Image.new("RGB", size, None)
-    top = 0
-    while top < image.height:
-        strip = child.receive()
-        rows = len(strip) // (4 * image.width)
-        # In this mode the strip is neither copied nor converted before it is pasted.
-        mapped = Image.frombuffer("RGBA", (image.width, rows), strip, "raw", "RGBA", 0, 1)
-        image.paste(mapped, (0, top))
-        top += rows
-    return image
-
-
-def _read(source: Any) -> Image.Image | bytes:
+def _read(source: object) -> Image.Image | bytes:
     if isinstance(source, Image.Image):
         return source
     found = bytes_or_path(source, "an image", "a URL, a path, bytes or a PIL image")
+    data = found if isinstance(found, bytes) else _read_path(found)
+    if not data:
+        raise UnidentifiedImageError
+    return data
+
+
+def _read_path(path: Path) -> bytes:
     try:
-        return found.read_bytes() if isinstance(found, Path) else found
+        return path.expanduser().read_bytes()
     except OSError as error:
-        raise unreadable(Path(source), error) from None
+        raise unreadable(path, error) from None

@@ -1,4 +1,4 @@
-"""What a model family must say about images: their size, their prompt text and their patches."""
+"""What a model family must say about any media, and about images: their size, text and patches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmm.errors import RequestError
+from jaxmm.media.parts import IMAGE
 from jaxmm.options.parsers import check_number
 
 VISION = "vision"  # the name of the encoder of images
@@ -53,22 +54,42 @@ class CropSizes(NamedTuple):
     most_packed: int | None = None  # patches in one call, if it must take fewer than usual
 
 
-class ImageProcessor(ABC):
-    placeholder: ClassVar[str]  # what the chat template writes for an image
-    image_token: ClassVar[str]  # the token whose place an embedding takes
+class Processor(ABC):
+    """The host's half of an encoder."""
+
+    kind: ClassVar[str]
+    encoder: str  # the name of the device's half, and of its programs
+    placeholder: ClassVar[str]  # what the chat template writes for a part of this kind
+    inline: str | None = None  # for a template that knows no such part, if not `placeholder`
+    token: str  # whose place an embedding takes
+    pixel_type: type = np.uint8  # as they travel to the device
+    merge: int  # a square of this many patches a side becomes one embedding
+
+    @property
+    @abstractmethod
+    def patch_width(self) -> int:
+        """The numbers in a patch."""
+
+    @abstractmethod
+    def crop_sizes(self, largest: LargestImage) -> CropSizes: ...
+
+    def fixed_crop(self, still: Crop) -> Crop:
+        """What the start-up check gives its encoder. `still` is a crop of an image."""
+        return still
+
+
+class ImageProcessor(Processor):
+    kind = IMAGE
+    encoder = VISION
     raw_placeholder: ClassVar[str | None] = None  # a regex, if raw prompts spell it in more ways
-    inline: ClassVar[str | None] = None  # for a template that knows no images, if not `placeholder`
-    # If its template always takes strings: what an image part becomes in its message's text.
-    inline_image: str | None = None
+    is_always_inline = False  # since its template takes a message only as one string
     tokenize_apart: ClassVar[bool] = False  # each stretch between images is a text of its own
     stop_tokens: ClassVar[tuple[str, ...]] = ()  # beside those that the model's files name
-    pixel_type: ClassVar[type] = np.uint8  # as they travel to the device
     # The mm_processor_kwargs that it honours: each is bool, or a whole number's highest value.
     options: ClassVar[dict[str, Any]]
 
     resample: Image.Resampling
     patch_size: int
-    merge: int  # a square of this many patches a side becomes one embedding
     min_embeddings: int
     min_crop_patches: int
     low_detail_embeddings: int
@@ -97,13 +118,11 @@ class ImageProcessor(ABC):
         """For each embedding in the prompt, which of the tower's output rows it is."""
         return np.arange(layout.embeddings)
 
-    @property
-    def token(self) -> str:
-        return self.image_token
+    def crop_sizes(self, largest: LargestImage) -> CropSizes:
+        return CropSizes(self.min_crop_patches, largest.crop_patches, self.patches_per_row)
 
     @property
     def patch_width(self) -> int:
-        """The numbers in a patch."""
         return 3 * self.patch_size**2
 
     @property

@@ -1,29 +1,36 @@
 """The host's halves of a model's encoders, by the kind of media."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from jaxmm.errors import RequestError
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
-from jaxmm.media.processor import ImageProcessor, ImageSizing
+from jaxmm.media.processor import ImageProcessor, ImageSizing, Processor
 from jaxmm.media.video import VideoProcessor
 from jaxmm.media.video_settings import VIDEO_KWARGS, VideoSettings
 
-type Processor = ImageProcessor | VideoProcessor | AudioProcessor
 
+class Processors:
+    def __init__(self, *taken: Processor | None, why_not: Mapping[str, str] | None = None) -> None:
+        """`why_not` explains each kind that the family takes and this model does not."""
+        self.by_kind = {processor.kind: processor for processor in taken if processor}
+        self.why_not = dict(why_not or {})
+        self.image = cast(ImageProcessor | None, self.by_kind.get(IMAGE))
+        self.video = cast(VideoProcessor | None, self.by_kind.get(VIDEO))
+        self.audio = cast(AudioProcessor | None, self.by_kind.get(AUDIO))
 
-class Processors(NamedTuple):
-    """Each is None if the model does not take that kind."""
+    @property
+    def by_encoder(self) -> dict[str, Processor]:
+        """Where kinds share an encoder, as single frames do that of images, it is the first's."""
+        first: dict[str, Processor] = {}
+        for processor in self.by_kind.values():
+            first.setdefault(processor.encoder, processor)
+        return first
 
-    image: ImageProcessor | None = None
-    video: VideoProcessor | None = None
-    audio: AudioProcessor | None = None
-    why_not: Mapping[str, str] = {}  # for a kind that the family takes, and this model does not
-
-    def by_kind(self) -> dict[str, Processor]:
-        every = {IMAGE: self.image, VIDEO: self.video, AUDIO: self.audio}
-        return {kind: processor for kind, processor in every.items() if processor}
+    def without(self, reasons: Mapping[str, str]) -> "Processors":
+        kept = [processor for kind, processor in self.by_kind.items() if kind not in reasons]
+        return Processors(*kept, why_not={**self.why_not, **reasons})
 
     def read_kwargs(
         self, max_image_tokens: int | None, kwargs: Any

@@ -1,24 +1,27 @@
-"""A file that a decoder's process reads through its parent.
+"""A file that a decoder's process reads through its parent. Every decoder is called this way.
 
-The child is given no path. It asks for each stretch of bytes, so no file is ever copied whole.
+The child is given no path. It asks for each stretch of bytes, so a long file is never copied whole.
 """
 
 import io
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxmm.common.units import GIB, format_bytes
-from jaxmm.errors import RequestError
-from jaxmm.isolation.children import Child
+from jaxmm.errors import OverloadedError, RequestError
+from jaxmm.isolation.channel import Cancelled, never
+from jaxmm.isolation.children import Child, ChildError, ChildKilledError, shortage_as_overload
+from jaxmm.isolation.pool import ChildPool
 from jaxmm.isolation.server import ask_parent
 from jaxmm.isolation.turns import long_job, pause
-from jaxmm.media.decoders import ABANDONED, Decoders
-from jaxmm.media.parts import FILE, NOUNS
-from jaxmm.media.sources import bytes_or_path, unreadable
+from jaxmm.media.decoders import KILLED
+from jaxmm.media.sources import unreadable
 
+ABANDONED = "the request has been abandoned"
 MAX_BYTES = 16 * GIB
 # A decoder's limits, in CPU time.
 _FILE_SECONDS = 20.0
@@ -32,7 +35,7 @@ _last_offer = 0.0  # in a child
 type Answers = Iterator[Any]
 
 
-class Read(NamedTuple):
+class ByteRange(NamedTuple):
     """The child's question, to which the parent answers with bytes."""
 
     offset: int
@@ -43,8 +46,13 @@ def offer_pause() -> None:
     """In a child: now and then asks for no bytes. The parent answers when it is the job's turn."""
     global _last_offer
     if time.monotonic() - _last_offer >= _OFFER_SECONDS:
-        ask_parent(Read(0, 0))
+        ask_parent(ByteRange(0, 0))
         _last_offer = time.monotonic()
+
+
+def whole_file(length: int) -> bytes:
+    """In a child whose library needs all the bytes at once."""
+    return bytes(ask_parent(ByteRange(0, length)))
 
 
 class ParentsFile(io.RawIOBase):
@@ -66,7 +74,7 @@ class ParentsFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         count = min(len(buffer), self._length - self._position)
-        data = ask_parent(Read(self._position, count)) if count > 0 else b""
+        data = ask_parent(ByteRange(self._position, count)) if count > 0 else b""
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -75,51 +83,59 @@ class ParentsFile(io.RawIOBase):
 class SharedFile:
     """The parent's side: the bytes, wherever they lie, and the way to their decoder."""
 
-    def __init__(self, source: Any, noun: str, decoders: Decoders) -> None:
+    def __init__(
+        self, source: bytes | Path, noun: str, pool: ChildPool, cancelled: Cancelled = never
+    ) -> None:
         self.noun = noun
-        self._decoders = decoders
-        found = bytes_or_path(source, NOUNS.get(noun, NOUNS[FILE]))
-        try:
-            self.length = len(found) if isinstance(found, bytes) else found.stat().st_size
-        except OSError as error:
-            raise unreadable(Path(source), error) from None
+        self._pool = pool
+        self._cancelled = cancelled
+        if isinstance(source, bytes):
+            self.length = len(source)
+        else:
+            try:
+                self.length = source.expanduser().stat().st_size
+            except OSError as error:
+                raise unreadable(source, error) from None
         if self.length == 0:
             raise RequestError(f"the {noun} is empty")
         if self.length > MAX_BYTES:
             raise RequestError(f"the {noun} is over the limit of {format_bytes(MAX_BYTES)}")
-        self._source: bytes | Path | None = found
+        self._source: bytes | Path | None = source
 
     def discard(self) -> None:
-        """Frees the bytes. A thread that decodes them, now or later, is stopped by an error."""
         self._source = None
 
-    def run[T](
+    def run(
         self,
         function: Callable[..., Any],
         *arguments: Any,
-        take: Callable[[Answers], T],
+        take: Callable[[Answers], Any] = next,
         pixels: int = 0,
+        cpu_seconds: float | None = None,
         reuse: bool = True,
         work_seconds: float = 0,
-    ) -> T:
+    ) -> Any:
         """Calls a decoder's function with the file's length, and gives its answers to `take`.
 
-        Others may have their turn before it starts. If `work_seconds`, a guess at its time, is
-        long, they also may between its answers.
+        Without `cpu_seconds`, its limit follows from the file's length and the `pixels`. Others may
+        have their turn before it starts. If `work_seconds`, a guess at its time, is long, they also
+        may between its answers.
         """
         is_long = work_seconds > _LONG_SECONDS
-        seconds = _FILE_SECONDS + _BYTE_SECONDS * self.length + _PIXEL_SECONDS * pixels
+        usual_seconds = _FILE_SECONDS + _BYTE_SECONDS * self.length + _PIXEL_SECONDS * pixels
+        seconds = cpu_seconds or min(usual_seconds, _MOST_SECONDS)
 
-        def job(child: Child) -> T:
-            child.send(function, self.length, *arguments, cpu_seconds=min(seconds, _MOST_SECONDS))
+        def job(child: Child) -> Any:
+            child.send(function, self.length, *arguments, cpu_seconds=seconds)
             return take(self._answers(child, file, is_long))
 
         pause()
-        with long_job(work_seconds) if is_long else nullcontext(), self._open() as file:
-            return self._decoders.run(self.noun, job, reuse=reuse)
+        place_in_lane = long_job(work_seconds) if is_long else nullcontext()
+        with place_in_lane, self._open() as file, _as_request_errors(self.noun):
+            return self._pool.run(job, reuse=reuse)
 
     def _is_discarded(self) -> bool:
-        return self._source is None
+        return self._source is None or self._cancelled()
 
     def _open(self) -> IO[bytes]:
         source = self._source  # read once, since another thread may discard it
@@ -128,7 +144,7 @@ class SharedFile:
         if isinstance(source, bytes):
             return io.BytesIO(source)
         try:
-            return source.open("rb")
+            return source.expanduser().open("rb")
         except OSError as error:
             raise unreadable(source, error) from None
 
@@ -137,8 +153,21 @@ class SharedFile:
             answer = child.receive(self._is_discarded)
             if is_long:
                 pause()
-            if isinstance(answer, Read):
+            if isinstance(answer, ByteRange):
                 file.seek(answer.offset)
                 child.tell(file.read(answer.count_bytes), self._is_discarded)
             else:
                 yield answer
+
+
+@contextmanager
+def _as_request_errors(noun: str) -> Iterator[None]:
+    try:
+        with shortage_as_overload():
+            yield
+    except CancelledError:
+        raise RequestError(ABANDONED) from None
+    except ChildKilledError:
+        raise OverloadedError(f"The {noun}'s {KILLED}. Try again shortly.") from None
+    except ChildError as error:
+        raise RequestError(f"the {noun} cannot be read: its decoder {error}") from None

@@ -3,7 +3,6 @@
 import binascii
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from jaxmm.errors import RequestError
@@ -14,8 +13,16 @@ def is_data_url(text: str) -> bool:
     return text[:5].lower() == "data:"
 
 
-def bytes_or_path(source: Any, noun: str, forms: str = "a URL, a path or bytes") -> bytes | Path:
-    """`noun` is like "an image". The fetcher has replaced any http or file URL by now."""
+def as_url(data: str) -> str:
+    """A field for base64 may hold a URL instead. Only that has a colon."""
+    return data if ":" in data[:8] else f"data:;base64,{data}"
+
+
+def bytes_or_path(source: object, noun: str, forms: str = "a URL, a path or bytes") -> bytes | Path:
+    """`noun` is like "an image". The fetcher has replaced any http or file URL by now.
+
+    A path keeps its `~`, so that an error shows it as it was given.
+    """
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str) and is_data_url(source):
@@ -24,7 +31,7 @@ def bytes_or_path(source: Any, noun: str, forms: str = "a URL, a path or bytes")
         raise RequestError(f"{noun}'s URL must be http, https, file or data")
     if not isinstance(source, str | os.PathLike):
         raise RequestError(f"{noun} is {forms}, not {type(source).__name__}")
-    return Path(source).expanduser()
+    return Path(source)
 
 
 def unreadable(path: Path, error: OSError) -> Exception:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from PIL import ExifTags, Image, TiffImagePlugin
 
 from jaxmm.errors import RequestError
-from jaxmm.media.document_decoder import READ_BYTES, Pixels, check_count
+from jaxmm.media.document_decoder import READ_BYTES, check_count
 from jaxmm.media.image_decoder import decoding, square_size
 from jaxmm.media.rgb import to_rgb
 from jaxmm.media.shared_file import ParentsFile
+from jaxmm.media.strips import Strips, strips_of
 
 _THUMBNAIL_OR_MASK = 0b101
 _OLD_THUMBNAIL = 2
@@ -54,12 +55,12 @@ def _is_page(tags: Any) -> bool:
     return not is_thumbnail and not tags.get(_TAG.NewSubfileType, 0) & _THUMBNAIL_OR_MASK
 
 
-def decode_page(_: object, length: int, page: Directory) -> Pixels:
+def decode_page(_: object, length: int, page: Directory) -> Strips:
     with decoding():
         image = to_rgb(Image.open(_page_alone(length, page.offset), formats=["TIFF"]))
         if image.size != page.size:
             image = image.resize(page.size)
-        return image.size, image.tobytes()
+        return strips_of(image)
 
 
 class _SparseCopy(mmap.mmap):

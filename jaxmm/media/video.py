@@ -1,6 +1,6 @@
 """What a model family must say about videos: which frames it takes, how large, and their text."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
@@ -10,7 +10,15 @@ from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.media.clip import Footage
 from jaxmm.media.parts import VIDEO
-from jaxmm.media.processor import VISION, Crop, CropSizes, ImageLayout, ImageProcessor
+from jaxmm.media.processor import (
+    VISION,
+    Crop,
+    CropSizes,
+    ImageLayout,
+    ImageProcessor,
+    LargestImage,
+    Processor,
+)
 from jaxmm.media.video_settings import MAX_FRAMES, VideoSettings
 
 _MAX_CROP_EMBEDDINGS = 2048  # which holds a frame of 1920x1080, at Qwen3's 32 pixels an embedding
@@ -48,18 +56,21 @@ class VideoLayout(NamedTuple):
         return len(self.indices) / self.total_frames * self.fps
 
 
-class VideoProcessor(ABC):
-    placeholder: ClassVar[str]  # what the chat template writes for a video
+class VideoProcessor(Processor):
+    kind = VIDEO
     frames_per_crop: ClassVar[int] = 1  # with one, a crop is an image's, and needs no other encoder
     sampling: FrameSampling
 
     def __init__(self, images: ImageProcessor) -> None:
         self.images = images
-        self.token = images.image_token  # whose place an embedding takes
-        self.inline = self.placeholder  # what a video becomes, for a template that knows of none
+        self.token = images.token
+        self.merge = images.merge
         self.encoder = VIDEO if self.frames_per_crop > 1 else VISION
         self.pixel_type = images.pixel_type
-        self.patch_width = self.frames_per_crop * images.patch_width
+
+    @property
+    def patch_width(self) -> int:
+        return self.frames_per_crop * self.images.patch_width
 
     @abstractmethod
     def choose(self, total: int, count: int, fps: float, settings: VideoSettings) -> np.ndarray:
@@ -86,10 +97,13 @@ class VideoProcessor(ABC):
         """Given which of the embeddings are the sound track's. Only a model that hears has it."""
         raise NotImplementedError
 
-    def crop_sizes(self, max_image_tokens: int) -> CropSizes:
-        images = self.images
-        most = min(max_image_tokens, _MAX_CROP_EMBEDDINGS) * images.merge**2
-        return CropSizes(images.min_crop_patches, most, images.patches_per_row)
+    def crop_sizes(self, largest: LargestImage) -> CropSizes:
+        most = min(largest.embeddings, _MAX_CROP_EMBEDDINGS) * self.merge**2
+        return self.images.crop_sizes(largest)._replace(max_patches=most)
+
+    def fixed_crop(self, still: Crop) -> Crop:
+        frames = [np.roll(still.pixels, shift, axis=0) for shift in range(self.frames_per_crop)]
+        return still._replace(pixels=np.concatenate(frames, axis=1))
 
     def layout(
         self, footage: Footage, settings: VideoSettings, max_image_tokens: int, room: float

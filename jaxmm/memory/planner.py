@@ -92,7 +92,7 @@ class Planner:
             VIDEO: sum(layout.embeddings for layout in self.video_layouts(plan, shape)),
             AUDIO: self._audio_tokens(shape),
         }
-        refused = dict.fromkeys(shape.counts.keys() - processors.by_kind().keys(), 0)
+        refused = dict.fromkeys(shape.counts.keys() - processors.by_kind.keys(), 0)
         return occupancy(plan, shape, tokens, self.settings.max_parts | refused)
 
     def video_layouts(self, plan: Plan, shape: RequestShape) -> list[VideoLayout]:

@@ -4,17 +4,12 @@ import re
 from abc import ABC, abstractmethod
 
 from flax import nnx
-from jax import Array
 
-from jaxmm.media.parts import AUDIO, VIDEO
-from jaxmm.media.processor import VISION
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.encoders import Encoder
-from jaxmm.models.patches import Patches
 from jaxmm.models.weights import Scope
-from jaxmm.ops.calls import Ops
 
 # As some versions of transformers have saved a decoder, and a tower.
 _MISSAVED = (
@@ -45,24 +40,11 @@ class Model(nnx.Module, ABC):
 
     @classmethod
     def encoders(cls, takes: Processors) -> tuple[Encoder, ...]:
-        """A video whose crops are single frames goes through the encoder of images."""
-        encoders = []
-        if takes.image:
-            encoders.append(Encoder(VISION, takes.image, cls.encode_images))
-        if takes.video and takes.video.encoder == VIDEO:
-            encoders.append(Encoder(VIDEO, takes.video, cls.encode_video))
-        if takes.audio:
-            encoders.append(Encoder(AUDIO, takes.audio, cls.encode_audio))
-        return tuple(encoders)
-
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
-        raise NotImplementedError
-
-    def encode_video(self, ops: Ops, patches: Patches) -> Array:
-        raise NotImplementedError
-
-    def encode_audio(self, ops: Ops, patches: Patches) -> Array:
-        raise NotImplementedError
+        """For each, the family has a method named after its kind, such as `encode_image`."""
+        return tuple(
+            Encoder(name, processor, getattr(cls, f"encode_{processor.kind}"))
+            for name, processor in takes.by_encoder.items()
+        )
 
     @property
     def image_row_width(self) -> int:

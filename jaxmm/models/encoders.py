@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxmm.media.processors import Processor
+from jaxmm.media.processor import Processor
 from jaxmm.models.patches import Patches
 from jaxmm.ops.calls import Ops
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxmm.errors import ModelError, SettingsError
-from jaxmm.media.parts import AUDIO, VIDEO
+from jaxmm.media.kinds import KINDS
+from jaxmm.media.parts import IMAGE
 from jaxmm.media.processor import VISION, CropSizes, ImageSizing
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import MANIFEST, ModelFolder
@@ -52,6 +53,7 @@ _KNOWN_AS = (
     "SmolVLM, SmolVLM2, Idefics3 and Phi-3-vision; and for text alone Llama, Qwen2, Qwen2.5, "
     "Qwen3, Qwen3.5 and Phi-3"
 )
+_OPTIONAL_KINDS = [kind for kind in KINDS if kind != IMAGE]  # a limit of 0 leaves out their weights
 
 
 class Blueprint:
@@ -106,18 +108,10 @@ class Blueprint:
 
     def crop_sizes(self, sizing: ImageSizing) -> dict[str, CropSizes]:
         """Of each encoder, when images have this sizing."""
-        images, video, audio, _ = self.processors
-        if images is None:
+        if self.processors.image is None:
             return {}
-        largest = images.largest(sizing)
-        sizes = {
-            VISION: CropSizes(images.min_crop_patches, largest.crop_patches, images.patches_per_row)
-        }
-        if video and video.encoder == VIDEO:
-            sizes[VIDEO] = video.crop_sizes(largest.embeddings)
-        if audio:
-            sizes[AUDIO] = audio.crop_sizes()
-        return sizes
+        largest = self.processors.image.largest(sizing)
+        return {encoder.name: encoder.processor.crop_sizes(largest) for encoder in self.encoders}
 
     def with_weights(self, arrays: Sequence[Any]) -> Model:
         """The model with `arrays` as its parameters. Only tracing calls this."""
@@ -146,7 +140,7 @@ class Blueprint:
 def _variant_key(settings: Settings) -> tuple[object, ...]:
     """All that a blueprint takes from the settings."""
     precision = settings.dtype, settings.quantization, settings.kv_cache_dtype
-    media = settings.max_parts.get(VIDEO) == 0, settings.max_parts.get(AUDIO) == 0
+    media = [settings.max_parts.get(kind) == 0 for kind in _OPTIONAL_KINDS]
     others = settings.language_model_only, settings.tensor_parallel_size, settings.speculation
     return (*precision, *media, *others)
 
@@ -154,22 +148,18 @@ def _variant_key(settings: Settings) -> tuple[object, ...]:
 def _in_use(processors: Processors, folder: ModelFolder, settings: Settings) -> Processors:
     """Less those that the settings switch off, and those that a converted checkpoint lacks."""
     if settings.language_model_only:
-        return Processors(
-            why_not=dict.fromkeys(processors.by_kind(), "--language-model-only is set")
-        )
-    _, video, audio, why_not = processors
-    own_encoders = {VIDEO: video and video.encoder == VIDEO, AUDIO: audio}
+        return Processors(why_not=dict.fromkeys(processors.by_kind, "--language-model-only is set"))
     manifest = folder.read(MANIFEST)
     off = {}
-    for kind in (VIDEO, AUDIO):
+    for kind in _OPTIONAL_KINDS:
         if settings.max_parts.get(kind) == 0:
             off[kind] = f"--limit-mm-per-prompt has {kind}=0"
-        elif manifest and own_encoders[kind] and kind not in manifest.get("encoders", [VISION]):
+        elif manifest and kind in processors.by_encoder.keys() - manifest.get("encoders", [VISION]):
             off[kind] = (
                 f"the checkpoint was converted without the weights for {kind}. Run jaxmm convert "
                 "on the original model again"
             )
-    return processors._replace(**dict.fromkeys(off), why_not={**why_not, **off})
+    return processors.without(off)
 
 
 def _family(folder: ModelFolder) -> type[Model]:

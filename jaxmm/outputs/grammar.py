@@ -24,7 +24,7 @@ class Grammars:
         self._tokenizer = tokenizer
         self._eos = sorted(eos)
         self._vocab = max(vocab, tokenizer.size)
-        set_up = partial(grammar_child.State, _AsJson(tokenizer), self._vocab, self._eos)
+        set_up = partial(grammar_child.GrammarState, _AsJson(tokenizer), self._vocab, self._eos)
         self._cache = GrammarCache(ForkServer(set_up, PROCESS_BYTES))
 
     def matcher(

@@ -25,7 +25,7 @@ class Masks(NamedTuple):
     process_bytes: int  # the most memory that the process has held, beyond what it shares
 
 
-class State:
+class GrammarState:
     """The fork server builds it once, since the token trie takes a second."""
 
     def __init__(self, tokenizer_json: Any, vocab: int, eos: list[int]) -> None:
@@ -43,7 +43,7 @@ class State:
         self.shared_bytes = 0
 
 
-def compile_grammar(state: State, grammar: str) -> Masks:
+def compile_grammar(state: GrammarState, grammar: str) -> Masks:
     """The mask of the first token."""
     if state.trie is None:
         raise RequestError(
@@ -63,7 +63,9 @@ def compile_grammar(state: State, grammar: str) -> Masks:
     return Masks([mask], _peak_bytes() - state.shared_bytes)
 
 
-def advance(state: State, feeds: Mapping[int, Sequence[int]], finished: Sequence[int]) -> Masks:
+def advance(
+    state: GrammarState, feeds: Mapping[int, Sequence[int]], finished: Sequence[int]
+) -> Masks:
     """Feeds each numbered matcher its tokens, making it if it is new. Frees the `finished` ones."""
     for number in finished:
         state.matchers.pop(number, None)

@@ -75,7 +75,8 @@ class SpeedModel:
         )
 
     def _prompts(self, shape: RequestShape) -> Iterator[Prompt]:
-        processor, video, audio, _ = self._planner.blueprint.processors
+        processors = self._planner.blueprint.processors
+        processor, video, audio = processors.image, processors.video, processors.audio
         layouts = self._planner.image_layouts(shape, self._plan.max_image_tokens)
         images = blank_images(processor, layouts) if processor else []
         if video:

@@ -23,7 +23,9 @@ from jaxmm.bench.workloads import WORKLOADS, photo_part, sessions
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.job_builder import JobBuilder
+from jaxmm.intake.opening import open_part
 from jaxmm.intake.prompt_builder import PromptBuilder
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.processor import VISION, CropSizes
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
@@ -33,6 +35,8 @@ from jaxmm.params import PromptOptions
 from jaxmm.scheduler.buckets import choose_buckets
 from jaxmm.scheduler.packing import pack_text, pack_vision, placed_crops
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+
+DECODERS = Decoders()
 
 
 def qwen_job_builder():
@@ -49,7 +53,9 @@ def qwen_job_builder():
 
 def job_for(builder, prompt, length):
     params = SamplingParams(max_tokens=length, ignore_eos=True)
-    return builder.build(parse_prompt(prompt), params, PromptOptions(), 0)[0]
+    conversation = parse_prompt(prompt)
+    opened = conversation.with_media([open_part(part, DECODERS) for part in conversation.media])
+    return builder.build(opened, params, PromptOptions(), 0)[0]
 
 
 def gpu_engine(requests):

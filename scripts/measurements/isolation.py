@@ -13,6 +13,7 @@ from PIL import Image
 from jaxmm import JaxmmError, SamplingParams
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.picture import Picture
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
@@ -60,7 +61,7 @@ def hold_different(grammars: Grammars, count: int) -> str:
 
 
 def decode(data: bytes) -> str:
-    return str(Picture(data).decode().size)
+    return str(Picture(data, Decoders()).decode().size)
 
 
 def main() -> None:

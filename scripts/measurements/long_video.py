@@ -21,7 +21,9 @@ from PIL import Image
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
+from jaxmm.intake.opening import open_part
 from jaxmm.intake.prompt_builder import PromptBuilder
+from jaxmm.media.decoders import Decoders
 from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions
 
@@ -66,7 +68,7 @@ def memory_now():
     return total
 
 
-def measure(builder, path, frames):
+def measure(builder, decoders, path, frames):
     """The file goes in as bytes, as a server gets it."""
     done = threading.Event()
     peaks = [memory_now()]
@@ -79,7 +81,8 @@ def measure(builder, path, frames):
     began = time.perf_counter()
     part = {"type": "video", "video": path.read_bytes(), "num_frames": frames}
     conversation = parse_prompt([{"role": "user", "content": [part]}])
-    prompt = builder.finish(builder.draft(conversation, PromptOptions()))
+    opened = conversation.with_media([open_part(conversation.media[0], decoders)])
+    prompt = builder.decode(builder.measure(opened, PromptOptions()))
     seconds = time.perf_counter() - began
     done.set()
     print(
@@ -97,16 +100,17 @@ def main():
     arguments = parser.parse_args()
     processors = open_model(arguments.model, Settings()).processors
     builder = PromptBuilder(Tokenizer.of_bytes(processors), processors, 262_144, 16_384, {})
+    decoders = Decoders()
     with tempfile.TemporaryDirectory() as folder:
         short = Path(folder, "one minute.mp4")
         long = Path(folder, "ten minutes.mp4")
         write_scene(short, arguments.key_seconds)
         write_repeated(short, long, 10)
-        measure(builder, short, 2)  # which starts the decoders
+        measure(builder, decoders, short, 2)  # which starts the decoders
         for frames in arguments.frames or (32, 120):
-            measure(builder, short, frames)
-            measure(builder, long, frames)
-        measure(builder, long, None)
+            measure(builder, decoders, short, frames)
+            measure(builder, decoders, long, frames)
+        measure(builder, decoders, long, None)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from jaxmm.chat.messages import Messages, parse_prompt
 from jaxmm.errors import RequestError
 from jaxmm.llm import AsyncLLM, stream_bursts
 from jaxmm.media.fetch import is_url
-from jaxmm.media.parts import NOUNS, sources_of
+from jaxmm.media.kinds import KINDS
+from jaxmm.media.parts import sources_of
 from jaxmm.media.picture import SizeOnly
 from jaxmm.media.sources import is_data_url
 from jaxmm.params import RawPrompt, SamplingParams
@@ -141,7 +142,7 @@ def _refuse_local_paths(prompts: Prompts) -> None:
             continue  # parsing it would check each of its token ids a second time
         for part in parse_prompt(prompt).media:
             if not all(map(_client_may_send, sources_of(part))):
-                noun = NOUNS[part.kind]
+                noun = KINDS[part.kind].noun
                 raise RequestError(
                     f"{part.where}: {noun} must be an http, https, file or data URL."
                 )

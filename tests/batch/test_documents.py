@@ -25,7 +25,7 @@ from jaxmm.batch.run import run
 from jaxmm.batch.worker import Worker
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.common import progress
-from jaxmm.intake.opening import open_media
+from jaxmm.intake.opening import open_part
 from jaxmm.media import document_decoder, image_decoder
 from jaxmm.media.document import Pdf
 from tests import clips
@@ -34,6 +34,7 @@ from tests.documents import pdf_of
 from tests.isolation import faults
 from tests.media.test_fetch import get
 from tests.support import (
+    DECODERS,
     ROOT,
     SHARED,
     SMALL,
@@ -133,8 +134,8 @@ def test_clips_are_told_by_what_they_hold(tmp_path):
     for record in records(tmp_path / "out"):
         [part] = parse_prompt(json.loads(text_of(record))["messages"]).media
         [path] = get(part.source, folder=folder)
-        [part] = open_media([part._replace(source=path)])
-        kinds[record["source"]] = type(part.source).__name__
+        opened = open_part(part._replace(source=path), DECODERS)
+        kinds[record["source"]] = type(opened.media).__name__
     assert [kinds[name] for name in list(files)[:4]] == ["Video", "Video", "Sound", "Sound"]
 
 
@@ -325,7 +326,7 @@ def test_through_kills_and_changes_each_page_has_one_result_and_none_is_stale(
         data = tiff_of(images) if name.endswith("tif") else encoded(images[0])
         if name.endswith("pdf"):
             data = pdf_of([str(rng.random()) for _ in images], (72, 72))
-            images = [Pdf(data).page(index).at_dpi(40) for index in range(count)]
+            images = [Pdf(data, DECODERS).page(index).at_dpi(40) for index in range(count)]
         fill(folder, {name: data})
         pages[name] = images
 

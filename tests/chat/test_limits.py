@@ -10,7 +10,7 @@ from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.processors import Processors
 from jaxmm.params import PromptOptions
-from tests.support import user
+from tests.support import measure, user
 
 CONTEXT = 512
 CHARACTERS = 4_194_304
@@ -22,7 +22,7 @@ def builder():
 
 
 def count(builder, prompt, **options):
-    return len(builder.draft(parse_prompt(prompt), PromptOptions(**options)).token_ids)
+    return len(measure(builder, prompt, **options).token_ids)
 
 
 def nested(depth, width=1):

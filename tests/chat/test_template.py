@@ -8,14 +8,12 @@ import pytest
 from jaxmm import RawPrompt, RequestError
 from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
-from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.options.settings import Settings
 from jaxmm.outputs.parser import ReplyParser
-from jaxmm.params import PromptOptions
-from tests.support import DATA, SHARED, TOOLS, build, needs_shared, noise, tiny_copy, user
+from tests.support import DATA, SHARED, TOOLS, build, measure, needs_shared, noise, tiny_copy, user
 
 ARGUMENTS = {"city": "Tromsø\n12", "days": 2, "hourly": True}
 CALL = {
@@ -59,17 +57,17 @@ def test_a_call_that_a_published_template_writes_is_read_back(
     shutil.copy(SHARED / "model-configs" / file, folder / f"chat_template.{file.split('.')[-1]}")
     builder = builder_of(folder)
     if family.startswith("internvl"):  # this template belongs to the original format
-        builder.processors.image.inline_image = "<IMG_CONTEXT>\n"
-    draft = builder.draft(parse_prompt(EXCHANGE), PromptOptions(tools=TOOLS), 1)
-    prompt = builder.finish(draft)
-    assert (type(draft.expected.call_format), draft.expected.thinking) == (form, thinking)
+        builder.processors.image.is_always_inline = True
+    measured = measure(builder, EXCHANGE, 1, tools=TOOLS)
+    prompt = builder.decode(measured)
+    assert (type(measured.expected.call_format), measured.expected.thinking) == (form, thinking)
     system, _, call, result, _ = builder.tokenizer.decode(prompt.token_ids).split("<|im_start|>")[
         1:
     ]
     assert json.dumps(TOOLS[0]) in system
     assert result.startswith("user\n<tool_response>\nMap:<") and len(prompt.images) == 1
 
-    parser = ReplyParser(draft.expected._replace(thinking=False))
+    parser = ReplyParser(measured.expected._replace(thinking=False))
     _, text, [read] = parser.feed(
         call.removeprefix("assistant\n").removesuffix("<|im_end|>\n"), True
     )

@@ -9,7 +9,6 @@ import pytest
 from PIL import Image
 
 from jaxmm import RequestError
-from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
@@ -18,10 +17,9 @@ from jaxmm.media.shared_file import SharedFile
 from jaxmm.media.video_settings import VideoSettings
 from jaxmm.models.idefics3.video import in_words
 from jaxmm.options.settings import Settings
-from jaxmm.params import PromptOptions
 from tests import clips
 from tests.media.clip_support import numbers_at
-from tests.support import DATA, SHARED, TINY, build, encoded, needs_shared, tiny_copy, user
+from tests.support import DATA, SHARED, TINY, build, encoded, measure, needs_shared, tiny_copy, user
 
 MINUTE = clips.video(clips.numbered_frames(600), 10)  # its frames are 8 tokens
 FRAMES = list(clips.moving_frames(4))
@@ -58,12 +56,12 @@ def b64(data):
     return base64.b64encode(data).decode()
 
 
-def drafted(builder, *parts, output=1, **options):
-    return builder.draft(parse_prompt(showing(*parts)), PromptOptions(**options), output)
+def measured(builder, *parts, output=1, **options):
+    return measure(builder, showing(*parts), output, **options)
 
 
 def frame_count(builder, part, **options):
-    return len(drafted(builder, part, **options).media[0].layout.indices)
+    return len(measured(builder, part, **options).media[0].layout.indices)
 
 
 def content_of(prompt):
@@ -110,7 +108,7 @@ def test_the_servers_rate_is_a_default_that_fixes_nothing(qwen):
     ],
 )
 def test_pixel_settings(qwen, settings, size):
-    assert drafted(qwen, video(**settings)).media[0].layout.frame.sizes == (size,)
+    assert measured(qwen, video(**settings)).media[0].layout.frame.sizes == (size,)
 
 
 def test_frames_as_arrays_images_or_vllms_jpegs_are_alike(qwen):
@@ -138,14 +136,14 @@ def test_every_shape_of_an_audio_part_is_alike(omni):
 @pytest.mark.parametrize("videos", [1, 2])
 def test_a_long_video_is_thinned_evenly_and_leaves_room_for_an_answer(qwen, context, videos):
     builder = replace(qwen, max_model_len=context * videos)
-    draft = drafted(builder, *[video()] * videos)
-    assert 0.6 * 7 / 8 <= len(draft.token_ids) / builder.max_model_len <= 7 / 8
-    assert drafted(builder, *[video()] * videos, output=None).token_ids == draft.token_ids
-    for each in draft.media:
+    prompt = measured(builder, *[video()] * videos)
+    assert 0.6 * 7 / 8 <= len(prompt.token_ids) / builder.max_model_len <= 7 / 8
+    assert measured(builder, *[video()] * videos, output=None).token_ids == prompt.token_ids
+    for each in prompt.media:
         assert each.layout.indices[[0, -1]].tolist() == [0, 599]
         assert np.ptp(np.diff(each.layout.indices)) <= 1
     assert (
-        len(drafted(builder, video(), output=context // 2).token_ids)
+        len(measured(builder, video(), output=context // 2).token_ids)
         <= context * videos - context // 2
     )
 
@@ -160,10 +158,10 @@ def test_a_thinned_video_shows_in_the_log(qwen, caplog):
 def test_a_screen_recording_is_sampled_by_time(qwen):
     seconds = [0, 20, 23, 26, 29]
     data = clips.video(clips.numbered_frames(5), 25, times=[1000 * each for each in seconds])
-    [draft] = drafted(qwen, video(data, fps=2)).media
-    times = draft.layout.indices / draft.layout.fps
+    [clip] = measured(qwen, video(data, fps=2)).media
+    times = clip.layout.indices / clip.layout.fps
     assert len(times) == 60
-    seen = numbers_at(draft.part.source, draft.layout.indices)
+    seen = numbers_at(clip.video, clip.layout.indices)
     assert seen == [sum(start <= time for start in seconds) - 1 for time in times]
     assert set(seen) == {0, 1, 2, 3, 4}
 
@@ -175,14 +173,14 @@ def test_fps_may_list_a_rate_for_each_video(qwen, rates, times):
     jpegs = [b64(encoded(Image.fromarray(frame), "JPEG")) for frame in FRAMES]
     parts = [video("data:video/jpeg;base64," + ",".join(jpegs))] * len(rates)
     kwargs = {"fps": rates, "do_sample_frames": False}
-    text = qwen.tokenizer.decode(drafted(qwen, *parts, mm_processor_kwargs=kwargs).token_ids)
+    text = qwen.tokenizer.decode(measured(qwen, *parts, mm_processor_kwargs=kwargs).token_ids)
     assert re.findall(r"<([\d.]+) seconds>", text) == times
 
 
 def test_no_rates_suit_a_prompt_without_video(qwen):
     image = {"type": "image", "image": Image.fromarray(FRAMES[0])}
-    listed = drafted(qwen, image, mm_processor_kwargs={"fps": []})
-    assert listed.token_ids == drafted(qwen, image).token_ids
+    listed = measured(qwen, image, mm_processor_kwargs={"fps": []})
+    assert listed.token_ids == measured(qwen, image).token_ids
 
 
 @pytest.mark.parametrize("mute", [clips.video(FRAMES), FRAMES], ids=["file", "frames"])
@@ -193,7 +191,7 @@ def test_a_mute_clip_is_answered_unless_the_request_asks_for_its_sound(omni, mut
     with_sound = clips.video(FRAMES, format="mov", sound=clips.chirps(1))
     assert build(served, showing(video(with_sound))).tokens_by_kind()["audio"] == 13
     with pytest.raises(RequestError, match="has no sound"):
-        drafted(served, video(mute, use_audio_in_video=True))
+        measured(served, video(mute, use_audio_in_video=True))
 
 
 def test_a_recording_that_cannot_fit_is_refused_from_its_length(omni, monkeypatch):
@@ -206,17 +204,17 @@ def test_a_recording_that_cannot_fit_is_refused_from_its_length(omni, monkeypatc
     monkeypatch.setattr(SharedFile, "run", noting)
     half_hour = clips.wav(np.zeros(1800 * 1000, np.int16), 1000)
     with pytest.raises(RequestError, match=r"1,800 s, which is about 23400 tokens.*is 4096 tokens"):
-        drafted(omni, {"type": "audio", "audio": half_hour})
+        measured(omni, {"type": "audio", "audio": half_hour})
     assert jobs == ["stated_seconds"]
 
 
 def test_a_fixed_sampling_is_refused_and_not_thinned(qwen):
     with pytest.raises(RequestError, match=r"480 of video and 1 of output.*Without fps"):
-        drafted(replace(qwen, max_model_len=300), video(fps=2))
+        measured(replace(qwen, max_model_len=300), video(fps=2))
     capped = replace(qwen, max_video_tokens=80)
-    assert drafted(capped, video()).media[0].embeddings == 80
+    assert measured(capped, video()).media[0].embeddings == 80
     with pytest.raises(RequestError, match=r"480 tokens, and the limit is 80 \(--max-video-tokens"):
-        drafted(capped, video(fps=2))
+        measured(capped, video(fps=2))
 
 
 @needs_shared
@@ -243,7 +241,7 @@ def test_a_template_that_knows_video_writes_its_own_marks(tmp_path):
         "{{ part.get('text', '<|image_pad|>') }}{% endif %}{% endfor %}"
     )
     builder = builder_of(folder)
-    text = builder.tokenizer.decode(drafted(builder, video(FRAMES[:2])).token_ids)
+    text = builder.tokenizer.decode(measured(builder, video(FRAMES[:2])).token_ids)
     assert text == f"Video: <0.2 seconds><|vision_start|>{'<|video_pad|>' * 15}<|vision_end|>"
 
 
@@ -278,15 +276,15 @@ def test_typed_marks_stay_text(omni):
 )
 def test_what_cannot_be_honoured_is_named(qwen, part, options, message):
     with pytest.raises(RequestError, match=message):
-        drafted(qwen, part, **options)
+        measured(qwen, part, **options)
 
 
 def test_a_model_without_video_says_why():
     with pytest.raises(RequestError, match="This model takes no video"):
-        drafted(builder_of(TINY), video())
+        measured(builder_of(TINY), video())
     off = builder_of(DATA / "tiny-qwen3-vl", limit_mm_per_prompt={"video": 0})
     with pytest.raises(RequestError, match=r"At most 0 video\(s\).*--limit-mm-per-prompt"):
-        drafted(off, video())
+        measured(off, video())
     assert build(off, user(Image.fromarray(FRAMES[0]))).images
 
 

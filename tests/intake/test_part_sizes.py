@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from jaxmm import RequestError
-from jaxmm.chat.messages import parse_prompt
-from jaxmm.params import PromptOptions
 from tests.chat.test_template import builder_of
-from tests.support import DATA, TINY, build, noise
+from tests.support import DATA, TINY, build, measure, noise
 
 PHOTO = noise(200, 150)
 
@@ -39,8 +37,7 @@ def showing(image, kind="image", **settings):
     ],
 )
 def test_a_parts_size_is_honoured(qwen, kind, settings, kwargs, size):
-    conversation = parse_prompt(showing(PHOTO, kind, **settings))
-    [image] = qwen.draft(conversation, PromptOptions(mm_processor_kwargs=kwargs)).media
+    [image] = measure(qwen, showing(PHOTO, kind, **settings), mm_processor_kwargs=kwargs).media
     assert image.layout.sizes == (size,)
 
 

@@ -51,7 +51,7 @@ def test_the_tokenizer_of_bytes_serves_chats_and_raw_prompts():
     raw = parse_prompt(RawPrompt("é\0 "))
     [job] = JobBuilder(builder, {}, 257).build(raw, SamplingParams(), PromptOptions())
     assert job.request.token_ids == list("é\0 ".encode())
-    assert builder.host_bytes(builder.draft(raw, PromptOptions()), 1) > 0
+    assert builder.host_bytes(builder.measure(raw, PromptOptions()), 1) > 0
 
 
 @pytest.mark.parametrize(

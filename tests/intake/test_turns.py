@@ -57,10 +57,10 @@ def test_a_pdf_and_an_image_are_served_while_two_endless_requests_go_on(workers,
     def endless(conversation):
         begun.release()
         while not may_end.is_set():
-            decode(conversation.media[0].source)
+            decode(conversation.media[0].media)
 
     def draw(conversation):
-        return conversation.media[0].source.page(0).decode().size
+        return conversation.media[0].media.page(0).decode().size
 
     others = [workers.submit(asking(kind, source), endless, decodes=True) for _ in range(2)]
     try:
@@ -89,7 +89,7 @@ def test_two_videos_are_decoded_in_alternate_pieces(workers):
     futures = [
         workers.submit(
             asking("video", source),
-            lambda opened, name=name: decode(name, opened.media[0].source),
+            lambda opened, name=name: decode(name, opened.media[0].media),
             decodes=True,
         )
         for name in "ab"

@@ -45,10 +45,10 @@ def run_out_of_memory(state, *_):
     raise MemoryError
 
 
-def decode_or_crash(formats, file, least, real=image_decoder.decode):
-    if image_decoder.read_header(formats, file).size == FATAL_SIZE:
+def decode_or_crash(formats, length, pillow, least, real=image_decoder.decode):
+    if image_decoder.read_header(formats, length, pillow).size == FATAL_SIZE:
         crash(formats)
-    return real(formats, file, least)
+    return real(formats, length, pillow, least)
 
 
 def advance_or_crash(state, feeds, finished):

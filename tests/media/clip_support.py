@@ -10,10 +10,11 @@ from PIL import Image
 from jaxmm.media.clip import Sound, Video, clip_file
 from jaxmm.media.frame_shape import Resizing
 from tests.clips import RATE, number_of
+from tests.support import DECODERS
 
 
 def opened(data):
-    return Video(clip_file(data, "video"))
+    return Video(clip_file(data, "video", DECODERS))
 
 
 def frames_at(video, indices):
@@ -26,7 +27,7 @@ def numbers_at(video, indices):
 
 
 def samples_of(data):
-    return Sound(clip_file(data, "audio")).decode(RATE)
+    return Sound(clip_file(data, "audio", DECODERS)).decode(RATE)
 
 
 def played(data):

@@ -10,15 +10,14 @@ import pytest
 from PIL import Image, ImageCms, ImageDraw, PngImagePlugin
 
 from jaxmm import RequestError
-from jaxmm.chat.messages import RawPrompt, parse_prompt
+from jaxmm.chat.messages import RawPrompt
 from jaxmm.media import shared_file
 from jaxmm.media.document import Pdf, Tiff
-from jaxmm.params import PromptOptions
 from tests.documents import in_a_font_not_embedded, pdf_drawing, scan_of, stream
 from tests.intake.test_clips import builder_of, content_of, showing
 from tests.media.test_picture import pixels
 from tests.media.test_video_frames import pq
-from tests.support import DATA, build, encoded, noise
+from tests.support import DATA, DECODERS, build, encoded, measure, noise
 
 # The primaries' XYZ under D50, a row each for X, Y and Z, from ISO 22028-2 and IEC 61966-2-1.
 PROPHOTO = np.array([[0.7977, 0.1352, 0.0313], [0.2880, 0.7119, 0.0001], [0, 0, 0.8249]])
@@ -121,7 +120,7 @@ def dark_extent(image):
 def test_a_fax_has_the_pages_own_shape(kind):
     options = {"compression": "group4", "tiffinfo": {274: 6 if kind == "turned" else 1}}
     data = encoded(fax(), "PNG" if kind == "PNG" else "TIFF", dpi=(204, 98), **options)
-    image = np.asarray(Tiff(data).page(0).decode()) if kind == "a page" else pixels(data)
+    image = np.asarray(Tiff(data, DECODERS).page(0).decode()) if kind == "a page" else pixels(data)
     size = image.shape[:2] if kind == "turned" else image.shape[1::-1]
     np.testing.assert_allclose(size, (1728, 11 * 204), atol=1)
     np.testing.assert_allclose(dark_extent(image), 204, atol=1)
@@ -139,7 +138,7 @@ def test_each_page_of_a_tiff_has_its_own_resolutions():
     without_unit.encoderinfo = {"dpi": None, "tiffinfo": {282: 300, 283: 100, 296: 1}}
     plain = noise(40, 20)
     plain.encoderinfo = {"dpi": None}
-    tiff = Tiff(tiff_of([noise(40, 20), without_unit, plain], dpi=(200, 100)))
+    tiff = Tiff(tiff_of([noise(40, 20), without_unit, plain], dpi=(200, 100)), DECODERS)
     assert [tiff.page(index).size for index in range(3)] == [(40, 40), (40, 60), (40, 20)]
 
 
@@ -148,7 +147,7 @@ def test_a_tiff_that_is_cut_between_its_pages_says_where():
     third = Image.open(io.BytesIO(data))
     third.seek(2)
     with pytest.raises(RequestError, match="cut short after page 2"):
-        Tiff(data[: third.tag_v2.offset])
+        Tiff(data[: third.tag_v2.offset], DECODERS)
 
 
 def tiff_of(images, **options):
@@ -166,7 +165,7 @@ def test_a_tiff_in_a_chat_becomes_its_pages():
     assert prompt(first, tiff_of(pages), last) == prompt(first, *pages, last)
     raw = RawPrompt("<|image_pad|>", [tiff_of(pages)])
     with pytest.raises(RequestError, match="it has 3 pages, and a raw prompt"):
-        qwen.draft(parse_prompt(raw), PromptOptions())
+        measure(qwen, raw)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +175,7 @@ def test_a_tiff_in_a_chat_becomes_its_pages():
 )
 def test_a_tiffs_page_is_read_without_the_others(options, monkeypatch):
     data = tiff_of([noise(256, 256, seed) for seed in range(60)], **options)
-    tiff = Tiff(data)
+    tiff = Tiff(data, DECODERS)
     reference = Image.open(io.BytesIO(data))
     asked = []
 
@@ -194,7 +193,9 @@ def test_a_tiffs_page_is_read_without_the_others(options, monkeypatch):
 
 
 def test_user_units_scale_a_page():
-    page = Pdf(pdf_drawing(["7.2 7.2 7.2 7.2 re f"], (59.5, 84.2), page="/UserUnit 10")).page(0)
+    page = Pdf(
+        pdf_drawing(["7.2 7.2 7.2 7.2 re f"], (59.5, 84.2), page="/UserUnit 10"), DECODERS
+    ).page(0)
     assert page.size == page.decode().size == (1653, 2339)
     np.testing.assert_allclose(dark_extent(page.at_dpi(100)), 100, atol=2)
 
@@ -203,10 +204,10 @@ def test_a_dynamic_form_is_refused_and_a_static_one_drawn():
     form = "/AcroForm << /Fields [] /XFA [(template) 5 0 R] >> "
     square = ["72 72 72 72 re f"]
     np.testing.assert_allclose(
-        dark_extent(Pdf(pdf_drawing(square, catalog=form)).page(0).at_dpi(72)), 72
+        dark_extent(Pdf(pdf_drawing(square, catalog=form), DECODERS).page(0).at_dpi(72)), 72
     )
     with pytest.raises(RequestError, match="dynamic XFA form"):
-        Pdf(pdf_drawing(square, catalog=form + "/NeedsRendering true"))
+        Pdf(pdf_drawing(square, catalog=form + "/NeedsRendering true"), DECODERS)
 
 
 def zeroed(data, start, count=2048):
@@ -240,7 +241,7 @@ FLATE = zlib.compress(SCAN.tobytes())
 )
 def test_a_damaged_scan_is_an_error(data, kind):
     with pytest.raises(RequestError, match="an image on the page is damaged"):
-        Pdf(scan_of(data, SCAN.size, kind)).page(0).decode()
+        Pdf(scan_of(data, SCAN.size, kind), DECODERS).page(0).decode()
 
 
 @pytest.mark.parametrize(
@@ -256,18 +257,18 @@ def test_a_damaged_scan_is_an_error(data, kind):
     ids=["no end mark", "padded", "padded after", "no checksum", "zero checksum", "no last block"],
 )
 def test_a_sloppy_scan_is_drawn(data, kind):
-    drawn = Pdf(scan_of(data, SCAN.size, kind)).page(0).at_dpi(72)
+    drawn = Pdf(scan_of(data, SCAN.size, kind), DECODERS).page(0).at_dpi(72)
     assert np.abs(np.asarray(drawn, int) - np.asarray(SCAN, int)).mean() < 5
 
 
 def test_damaged_contents_are_an_error_and_an_empty_page_is_not():
     empty = pdf_drawing(["    "])
-    assert np.asarray(Pdf(empty).page(0).at_dpi(10)).min() == 255
+    assert np.asarray(Pdf(empty, DECODERS).page(0).at_dpi(10)).min() == 255
     damaged = empty.replace(
         stream("", "    ").encode(), stream("/Filter /FlateDecode ", "\0" * 4).encode()
     )
     with pytest.raises(RequestError, match="contents are damaged"):
-        Pdf(damaged).page(0).decode()
+        Pdf(damaged, DECODERS).page(0).decode()
 
 
 SQUARES = zlib.compress(" ".join(f"{n % 97} {n // 97} 1 1 re f" for n in range(5000)).encode())
@@ -282,19 +283,19 @@ def with_contents(references, data):
 
 @pytest.mark.parametrize("references", [b"3 0 R", b"5 0 R"], ids=["contents", "form"])
 def test_contents_that_are_damaged_partway_are_an_error(references):
-    whole = Pdf(with_contents(references, SQUARES)).page(0).at_dpi(72)
+    whole = Pdf(with_contents(references, SQUARES), DECODERS).page(0).at_dpi(72)
     assert dark_extent(whole) == (97, 52)
     middle = len(SQUARES) // 2
     for data in (zeroed(SQUARES, middle, 512), SQUARES[:middle]):
         with pytest.raises(RequestError, match="contents are damaged"):
-            Pdf(with_contents(references, data)).page(0).decode()
+            Pdf(with_contents(references, data), DECODERS).page(0).decode()
 
 
 @pytest.mark.parametrize("number", [3, 5], ids=["image", "contents"])
 def test_a_page_that_has_lost_an_object_is_an_error(number):
     pdf = scan_of(JPEG, SCAN.size)
     with pytest.raises(RequestError, match="contents are damaged"):
-        Pdf(zeroed(pdf, pdf.index(b"\n%d 0 obj" % number), 20)).page(0).decode()
+        Pdf(zeroed(pdf, pdf.index(b"\n%d 0 obj" % number), 20), DECODERS).page(0).decode()
 
 
 @pytest.mark.parametrize(
@@ -309,7 +310,9 @@ def test_a_page_that_has_lost_an_object_is_an_error(number):
 def test_text_in_an_absent_font_is_drawn_or_refused(text, font, ordering, encoding):
     """Which one depends on the fonts that this machine has."""
     try:
-        drawn = Pdf(in_a_font_not_embedded(text, font, ordering, encoding)).page(0).at_dpi(72)
+        drawn = (
+            Pdf(in_a_font_not_embedded(text, font, ordering, encoding), DECODERS).page(0).at_dpi(72)
+        )
     except RequestError as error:
         assert font in str(error) and "fonts-noto-cjk" in str(error)
     else:
@@ -317,4 +320,4 @@ def test_text_in_an_absent_font_is_drawn_or_refused(text, font, ordering, encodi
         assert all(letter.min() < 128 for letter in letters)
         assert len({letter.tobytes() for letter in letters}) == 5
     invisible = in_a_font_not_embedded(text, font, ordering, encoding, mode=3)
-    assert np.asarray(Pdf(invisible).page(0).at_dpi(72)).min() == 255
+    assert np.asarray(Pdf(invisible, DECODERS).page(0).at_dpi(72)).min() == 255

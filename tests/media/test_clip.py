@@ -15,7 +15,7 @@ from jaxmm.media.clip import has_video
 from tests import clips
 from tests.clips import chirps, numbered_frames, wav
 from tests.media.clip_support import frames_at, numbers_at, opened, samples_of
-from tests.support import SHARED, needs_shared
+from tests.support import DECODERS, SHARED, needs_shared
 
 GOP = {"g": "20", "bf": "3", "b_strategy": "0", "sc_threshold": "0"}
 ENCODINGS = {
@@ -147,8 +147,8 @@ def test_a_file_without_the_stream_that_is_asked_for_says_so():
 
 
 def test_it_tells_whether_a_file_has_video():
-    assert has_video(clips.video(numbered_frames(12), format="mpegts"))
-    assert not has_video(wav(chirps(1)))
+    assert has_video(clips.video(numbered_frames(12), format="mpegts"), DECODERS)
+    assert not has_video(wav(chirps(1)), DECODERS)
 
 
 def test_a_playlist_opens_no_other_file(tmp_path):

@@ -5,33 +5,40 @@ import os
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pillow_heif
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
-from jaxmm import OverloadedError, RequestError
+from jaxmm import EngineError, OverloadedError, RequestError
 from jaxmm.media import image_decoder
-from jaxmm.media.decoders import close_decoders
+from jaxmm.media.decoders import Decoders
+from jaxmm.media.document import Pdf
 from jaxmm.media.picture import Picture
 from tests.isolation import faults
 from tests.media.test_picture import MIRRORED, MIRRORED_XMP, png_of
-from tests.support import encoded, noise, wait_until
+from tests.support import DECODERS, encoded, noise, wait_until
 
 pillow_heif.register_heif_opener()
 GOOD = noise(300, 500)  # several strips
 
 
-def assert_good_images_decode():
-    np.testing.assert_array_equal(Picture(encoded(GOOD)).decode(), GOOD)
+def assert_good_images_decode(decoders=DECODERS):
+    np.testing.assert_array_equal(Picture(encoded(GOOD), decoders).decode(), GOOD)
+
+
+@pytest.fixture
+def decoders():
+    """None has started yet."""
+    with closing(Decoders()) as decoders:
+        yield decoders
 
 
 @pytest.fixture
 def started():
-    """Gives the processes that the decoders have started during the test."""
-    close_decoders()
+    """Gives the processes that have started during the test."""
     before = faults.descendants()
     return lambda: faults.descendants() - before
 
@@ -40,7 +47,7 @@ def test_a_crash_fails_one_image_among_many(monkeypatch):
     monkeypatch.setattr(image_decoder, "decode", faults.decode_or_crash)
     images = [noise(size, size) for size in range(5, 25)]
     with ThreadPoolExecutor(4) as pool:
-        futures = [pool.submit(Picture(encoded(image)).decode) for image in images]
+        futures = [pool.submit(Picture(encoded(image), DECODERS).decode) for image in images]
     for image, future in zip(images, futures, strict=True):
         if image.size == faults.FATAL_SIZE:
             with pytest.raises(RequestError, match=r"its decoder crashed \(Segmentation fault"):
@@ -66,24 +73,39 @@ def test_a_decoders_fault_is_named(monkeypatch, stage, fault, error, message):
         if fault in (faults.spin, faults.hang):
             patch.setattr("jaxmm.media.picture._FILE_SECONDS", 0.2)
         with pytest.raises(error, match=message):
-            Picture(encoded(noise(9, 9))).decode()
+            Picture(encoded(noise(9, 9)), DECODERS).decode()
     assert_good_images_decode()
 
 
-def test_decoders_that_die_while_idle_fail_nothing_and_the_rest_end_on_closing(started):
-    assert_good_images_decode()
+def test_decoders_that_die_while_idle_fail_nothing_and_the_rest_end_on_closing(decoders, started):
+    assert_good_images_decode(decoders)
     killed = started()
     assert len(killed) == 2
     for pid in killed:
         os.kill(pid, signal.SIGSEGV)
     wait_until(lambda: not any(map(faults.is_alive, killed)))
-    assert_good_images_decode()
-    close_decoders()
+    assert_good_images_decode(decoders)
+    decoders.close()
     assert not started()
 
 
-def test_discarding_a_picture_ends_its_decoding(started, monkeypatch):
-    picture = Picture(encoded(GOOD))
+def test_closing_one_engines_decoders_leaves_anothers_running(decoders, started):
+    assert_good_images_decode(decoders)
+    kept = started()
+    other = Decoders()
+    picture = Picture(encoded(GOOD), other)
+    assert len(started()) == 2 * len(kept)
+    other.close()
+    assert_good_images_decode(decoders)
+    assert started() == kept
+    with pytest.raises(EngineError, match="closed"):
+        picture.decode()
+    with pytest.raises(EngineError, match="closed"):
+        Pdf(b"%PDF-", other)  # whose kind of decoder had never started
+
+
+def test_discarding_a_picture_ends_its_decoding(decoders, started, monkeypatch):
+    picture = Picture(encoded(GOOD), decoders)
     monkeypatch.setattr(image_decoder, "decode", faults.hang)
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(picture.decode)
@@ -95,8 +117,8 @@ def test_discarding_a_picture_ends_its_decoding(started, monkeypatch):
     wait_until(lambda: len(started()) == 1)  # the fork server
 
 
-def test_discarding_a_picture_ends_the_sending_of_its_file(started):
-    picture = Picture(encoded(noise(800, 800)))  # more than a socket holds
+def test_discarding_a_picture_ends_the_sending_of_its_file(decoders, started):
+    picture = Picture(encoded(noise(800, 800)), decoders)  # more than a socket holds
     [idle_decoder] = [pid for pid in started() if not faults.descendants(pid)]
     os.kill(idle_decoder, signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
@@ -107,7 +129,7 @@ def test_discarding_a_picture_ends_the_sending_of_its_file(started):
         with pytest.raises(RequestError, match="abandoned"):
             future.result()
     wait_until(lambda: not faults.is_alive(idle_decoder))
-    assert_good_images_decode()
+    assert_good_images_decode(decoders)
 
 
 @contextmanager
@@ -120,18 +142,17 @@ def no_more_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
-def test_a_lack_of_files_is_an_overload_that_names_no_path(tmp_path):
+def test_a_lack_of_files_is_an_overload_that_names_no_path(decoders, tmp_path):
     path = tmp_path / "good.png"
     GOOD.save(path)
     data = path.read_bytes()
-    close_decoders()
     for source in (path, data):
         with pytest.raises(OverloadedError, match="Too many open files") as caught, no_more_files():
-            Picture(source)
+            Picture(source, decoders)
         assert "/" not in str(caught.value)
-    assert_good_images_decode()
+    assert_good_images_decode(decoders)
     with no_more_files():  # a decoder that has started needs none
-        np.testing.assert_array_equal(Picture(data).decode(), GOOD)
+        np.testing.assert_array_equal(Picture(data, decoders).decode(), GOOD)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +171,7 @@ def test_a_shortage_in_this_process_is_no_damage(monkeypatch, raised, error):
     image = noise(4, 4)
     monkeypatch.setattr(image, "load", load)
     with pytest.raises(error) as caught:
-        Picture(image)
+        Picture(image, DECODERS)
     assert "/srv" not in str(caught.value)
 
 
@@ -227,7 +248,7 @@ def test_a_pil_image_gives_what_loading_it_would(tmp_path, name):
         upright = ImageOps.exif_transpose(twin).convert("RGBA")
         expected = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright)
 
-        picture = Picture(image)
+        picture = Picture(image, DECODERS)
         assert picture.size == expected.size
         np.testing.assert_array_equal(picture.decode(), expected.convert("RGB"))
         if name in LAZY:
@@ -242,14 +263,14 @@ def test_a_lazy_image_is_read_from_its_open_file_and_not_by_name(tmp_path):
         path.unlink()
         noise(9, 9).save(path)
         with ThreadPoolExecutor(4) as pool:
-            for decoded in pool.map(lambda _: Picture(image).decode(), range(8)):
+            for decoded in pool.map(lambda _: Picture(image, DECODERS).decode(), range(8)):
                 np.testing.assert_array_equal(decoded, GOOD)
 
 
 def test_pillows_setting_for_cut_files_reaches_the_decoder(monkeypatch):
     data = encoded(noise(64, 64), "JPEG")[:-128]
     with pytest.raises(RequestError, match="cut short"):
-        Picture(Image.open(io.BytesIO(data))).decode()
+        Picture(Image.open(io.BytesIO(data)), DECODERS).decode()
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
-    decoded = Picture(Image.open(io.BytesIO(data))).decode()
+    decoded = Picture(Image.open(io.BytesIO(data)), DECODERS).decode()
     np.testing.assert_array_equal(decoded, Image.open(io.BytesIO(data)))

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 from jaxmm import RequestError
-from jaxmm.chat.messages import parse_prompt
 from jaxmm.media import document_decoder
 from jaxmm.media.document import Pdf
-from jaxmm.params import PromptOptions
 from tests.documents import pdf_of
 from tests.intake.test_clips import builder_of, content_of, showing
 from tests.media.test_clip import crash
-from tests.support import DATA, SHARED, build, needs_shared
+from tests.support import DATA, DECODERS, SHARED, build, measure, needs_shared
 
 TWO = pdf_of(["One", "Two"])
 TEXT = {"type": "text", "text": "and"}
@@ -29,7 +27,9 @@ def file(source, **settings):
 
 
 def test_a_page_is_upright_and_as_large_as_asked():
-    plain, turned = (Pdf(pdf_of(["L"], (72, 144), rotation)).page(0) for rotation in (0, 90))
+    plain, turned = (
+        Pdf(pdf_of(["L"], (72, 144), rotation), DECODERS).page(0) for rotation in (0, 90)
+    )
     assert (plain.size, turned.size) == ((200, 400), (400, 200))
     assert (plain.at_dpi(300).size, plain.decode((50, 80)).size) == ((300, 600), (50, 99))
     ink = np.asarray(plain.decode().convert("L")) < 128
@@ -43,12 +43,12 @@ def test_a_forms_values_are_drawn():
 
     path = SHARED / "media/pdf/libreoffice-form.pdf"
     bare = pypdfium2.PdfDocument(path)[0].render(1, may_draw_forms=False).to_pil()
-    assert np.asarray(Pdf(path).page(0).at_dpi(72)).sum() < np.asarray(bare).sum()
+    assert np.asarray(Pdf(path, DECODERS).page(0).at_dpi(72)).sum() < np.asarray(bare).sum()
 
 
 def test_a_file_part_becomes_its_pages_in_place(qwen):
     prompt = build(qwen, showing(TEXT, file(TWO), TEXT))
-    pdf = Pdf(TWO)
+    pdf = Pdf(TWO, DECODERS)
     pages = [pdf.page(index) for index in range(2)]
     images = [{"type": "image", "image": p.decode(qwen.image_sizer.usual_size(p))} for p in pages]
     assert content_of(prompt) == content_of(build(qwen, showing(TEXT, *images, TEXT)))
@@ -61,7 +61,7 @@ def test_a_file_part_becomes_its_pages_in_place(qwen):
 
 def test_it_is_counted_and_refused_before_any_page_is_drawn(qwen, monkeypatch):
     monkeypatch.setattr(document_decoder, "render_page", crash)
-    counted = qwen.draft(parse_prompt(showing(file(TWO, max_image_tokens=12))), PromptOptions())
+    counted = measure(qwen, showing(file(TWO, max_image_tokens=12)))
     assert [each.embeddings for each in counted.media] == [8, 8]
     with pytest.raises(RequestError, match="maximum context length"):
         build(qwen, showing(file(pdf_of(["a"] * 100))))

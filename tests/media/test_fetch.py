@@ -12,7 +12,7 @@ import pytest
 from jaxmm import RequestError
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.media import fetch
-from jaxmm.media.parts import ImagePart
+from jaxmm.media.parts import MediaPart
 from tests.media_server import PICTURE, media_server
 
 
@@ -25,7 +25,7 @@ def site():
 def get(*urls, domains=("127.0.0.1",), folder=None):
     fetcher = fetch.Fetcher(domains, folder)
     try:
-        parts = [ImagePart(f"part {index}", url) for index, url in enumerate(urls)]
+        parts = [MediaPart(f"part {index}", url) for index, url in enumerate(urls)]
         return [part.source for part in fetcher.fetch(parts, Claim(Backlog(None))).result(30)]
     finally:
         fetcher.close()
@@ -57,10 +57,10 @@ def test_the_first_url_starts_the_thread_and_closing_ends_it(site):
     earlier = fetch_threads()
     fetcher = fetch.Fetcher(["127.0.0.1"], None)
     claim = Claim(Backlog(None))
-    fetcher.fetch([ImagePart("part", PICTURE)], claim).result(30)
+    fetcher.fetch([MediaPart("part", PICTURE)], claim).result(30)
     assert not fetch_threads() - earlier
 
-    parts = [ImagePart("part", f"{site.url}/picture")]
+    parts = [MediaPart("part", f"{site.url}/picture")]
     for _ in range(2):
         assert fetcher.fetch(parts, claim).result(30)[0].source == PICTURE
     [thread] = fetch_threads() - earlier

@@ -9,13 +9,13 @@ from PIL import Image, ImageOps
 
 from jaxmm import RequestError
 from jaxmm.media.picture import Picture
-from tests.support import SHARED, data_url, encoded, needs_shared, noise
+from tests.support import DECODERS, SHARED, data_url, encoded, needs_shared, noise
 
 pillow_heif.register_heif_opener()  # to write HEIF
 
 
 def pixels(source):
-    picture = Picture(source)
+    picture = Picture(source, DECODERS)
     image = picture.decode()
     assert (image.mode, image.size) == ("RGB", picture.size)
     return np.asarray(image)
@@ -115,7 +115,7 @@ def test_a_jpeg_draft_is_smaller_but_never_below_what_is_needed(orientation, lea
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = encoded(Image.linear_gradient("L").resize((800, 400)), "JPEG", exif=exif)
-    draft, whole = Picture(data).decode(least), Picture(data).decode()
+    draft, whole = Picture(data, DECODERS).decode(least), Picture(data, DECODERS).decode()
     assert draft.size == size
     assert np.abs(np.asarray(draft, int) - np.asarray(whole.resize(size), int)).max() <= 3
 
@@ -153,4 +153,4 @@ DEEP_GREY = Image.fromarray(np.array([[0, 100 * 257]], np.uint16))
     ids=range(10),
 )
 def test_metadata_colour_keys_and_wide_levels(source, levels):
-    assert np.asarray(Picture(source).decode())[0, :, 0].tolist() == levels
+    assert np.asarray(Picture(source, DECODERS).decode())[0, :, 0].tolist() == levels

@@ -12,6 +12,7 @@ from jaxmm.media.clip import FrameList
 from tests import clips
 from tests.clips import moving_frames, numbered_frames, zeroed
 from tests.media.clip_support import frames_at, numbers_at, opened, played
+from tests.support import DECODERS
 
 B_FRAMES = {"g": "12", "bf": "3", "b_strategy": "0", "sc_threshold": "0"}
 REFRESH = {"intra-refresh": "1", "tune": "zerolatency", "g": "30"}
@@ -167,7 +168,7 @@ def test_a_shape_that_changes_midway_keeps_its_proportions():
 
 
 def test_a_list_of_frames_of_several_shapes_keeps_their_proportions():
-    frames = FrameList([Image.fromarray(white(*size)) for size in [(128, 64), (64, 128)]])
+    frames = FrameList([Image.fromarray(white(*size)) for size in [(128, 64), (64, 128)]], DECODERS)
     assert [lit_size(frame) for frame in frames_at(frames, [0, 1])] == [(128, 64), (32, 64)]
 
 

@@ -1,4 +1,4 @@
-"""Sizes a request's images, by their own settings, the request's and the server's."""
+"""An image in a request, which is sized by its own settings, the request's and the server's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,96 +7,139 @@ from typing import Any
 import numpy as np
 
 from jaxmm.errors import RequestError
-from jaxmm.media.document import Page
-from jaxmm.media.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
-from jaxmm.media.parts import ImagePart
-from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, SizeOnly
+from jaxmm.media.decoders import Decoders
+from jaxmm.media.document import PdfPage, Tiff, TiffPage
+from jaxmm.media.measured import Decoded, MeasuredMedia, MediaLimits, Run, Sizer
+from jaxmm.media.parts import IMAGE, MediaPart, OpenedPart, url_object
+from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, Picture, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
-from jaxmm.media.unit import MediaUnit
 from jaxmm.options.parsers import check_number
+from jaxmm.params import PromptOptions
+
+_URL_SETTINGS = ("detail", "max_image_tokens", "max_dynamic_patch")  # may stand beside the url
+PART_SETTINGS = (*_URL_SETTINGS, "min_pixels", "max_pixels", "resized_height", "resized_width")
+
+type Still = Picture | PdfPage | TiffPage | SizeOnly
+
+
+def read_image(part: Mapping[str, Any], where: str) -> MediaPart:
+    """OpenAI puts an image's settings beside its url, and Qwen puts them in the part itself."""
+    given = url_object(part)
+    source = given.pop("url", None)
+    if source is None:
+        raise RequestError(f"{where} has no image.")
+    settings = {key: part[key] for key in PART_SETTINGS if part.get(key) is not None}
+    for key, setting in given.items():
+        if key not in _URL_SETTINGS:
+            raise RequestError(
+                f"{where} sets {key!r:.40} beside its url, where only {', '.join(_URL_SETTINGS)} "
+                f"may stand. The part itself may set {', '.join(PART_SETTINGS)}."
+            )
+        if setting is not None:
+            if settings.get(key, setting) != setting:
+                raise RequestError(f"{where} gives {key} two values.")
+            settings[key] = setting
+    if settings.get("detail") not in (None, "auto", "low", "high", "original"):
+        raise RequestError(f"{where}: detail is auto, low or high, not {settings['detail']!r:.40}.")
+    return MediaPart(where, source, IMAGE, settings)
+
+
+def open_image(part: MediaPart, decoders: Decoders) -> Picture | Tiff | SizeOnly:
+    if isinstance(part.source, SizeOnly):
+        return part.source
+    picture = Picture(part.source, decoders)
+    if picture.paged_file:
+        tiff = Tiff(picture.paged_file, decoders)
+        if len(tiff) > 1:  # or the rest are previews
+            return tiff
+    return picture
 
 
 @dataclass(frozen=True)
 class MeasuredImage(MeasuredMedia):
-    part: ImagePart  # whose source is a `Picture`, a `Page` or a `SizeOnly`
-    layout: ImageLayout
     processor: ImageProcessor
-    jpeg_draft: bool
+    image: Still
+    layout: ImageLayout
+    may_reduce: bool  # whether its decoder may give fewer pixels than the image has
 
     @property
     def embeddings(self) -> int:
         return self.layout.embeddings
-
-    @property
-    def host_bytes(self) -> int:
-        return self.embeddings * self.processor.merge**2 * patch_bytes(self.processor)
 
     def markup(self) -> str:
         return self.processor.markup(self.layout)
 
     def decode(self, indices: np.ndarray) -> Decoded:
         processor = self.processor
-        if isinstance(self.part.source, SizeOnly):
-            raise RequestError("an image's size alone serves only to count tokens")
-        may_reduce = self.jpeg_draft or isinstance(self.part.source, Page)
-        least_size = self.layout.sizes[0] if may_reduce else None
-        crops = processor.crops(self.part.source.decode(least_size), self.layout)
+        least_size = self.layout.sizes[0] if self.may_reduce else None
+        crops = processor.crops(self.image.decode(least_size), self.layout)
         rows = sum(len(crop.pixels) for crop in crops) // processor.patches_per_row
-        order = processor.order(self.layout)
-        image = MediaUnit(digest_of(crops, order), crops, indices, order, rows)
-        runs = [Run(image.start, offsets) for offsets in processor.offsets(self.layout)]
-        return Decoded([image], runs)
+        unit = self._unit(crops, indices, processor.order(self.layout), rows)
+        runs = [Run(unit.start, offsets) for offsets in processor.offsets(self.layout)]
+        return Decoded([unit], runs)
 
 
-@dataclass(frozen=True)
-class ImageSizer:
-    processor: ImageProcessor
-    max_image_tokens: int
-    processor_kwargs: Mapping[str, Any]  # the server's
+class ImageSizer(Sizer):
+    def __init__(self, limits: MediaLimits, options: PromptOptions, count: int) -> None:
+        super().__init__(limits, options, count)
+        processors = limits.processors
+        assert processors.image
+        self._processor = processors.image
+        self._served, _ = processors.split_kwargs(None, limits.processor_kwargs)
+        self._asked, _ = processors.split_kwargs(
+            options.max_image_tokens, options.mm_processor_kwargs
+        )
 
-    def layout(self, part: ImagePart, asked: ImageSizing) -> ImageLayout:
+    def measure(self, opened: OpenedPart) -> MeasuredImage:
+        part, image = opened
+        layout = self._layout(image.size, part.settings)
+        may_reduce = self.limits.jpeg_draft or isinstance(image, PdfPage)
+        return MeasuredImage(part, self._processor, image, layout, may_reduce)
+
+    def usual_size(self, page: PdfPage) -> tuple[int, int]:
+        """To which a page is first resized, if its part sets no size."""
+        return self._layout(page.size, {}).sizes[0]
+
+    def _layout(self, size: tuple[int, int], settings: Mapping[str, Any]) -> ImageLayout:
         """An image's own settings come before the request's, and those before the server's."""
-        processor = self.processor
+        processor = self._processor
+        planned = self.limits.max_image_tokens
         names = ("max_dynamic_patch", "min_pixels", "max_pixels")
-        own = processor.sizing(part.max_image_tokens, {name: getattr(part, name) for name in names})
-        cap = own.max_tokens or asked.max_tokens
-        request_kwargs = {**asked.kwargs, **own.kwargs}
-        kwargs = {**self.processor_kwargs, **request_kwargs}
-        width, height = part.source.size
-        if part.resized_width is not None or part.resized_height is not None:
-            width, height = _resized_size(processor, part)
+        own_kwargs = {name: settings.get(name) for name in names}
+        own = processor.sizing(settings.get("max_image_tokens"), own_kwargs)
+        cap = own.max_tokens or self._asked.max_tokens
+        request_kwargs = {**self._asked.kwargs, **own.kwargs}
+        kwargs = {**self._served.kwargs, **request_kwargs}
+        if "resized_width" in settings or "resized_height" in settings:
+            size = _resized_size(processor, settings)
             kwargs = request_kwargs = processor.part_areas()
-        elif part.min_pixels or part.max_pixels:
-            kwargs = _with_part_areas(processor, part, kwargs)
-        if part.detail == "low":
-            cap = min(cap or self.max_image_tokens, processor.low_detail_embeddings)
+        elif "min_pixels" in settings or "max_pixels" in settings:
+            kwargs = _with_part_areas(processor, settings, kwargs)
+        if settings.get("detail") == "low":
+            cap = min(cap or planned, processor.low_detail_embeddings)
         # A request that sets an upper size gets it or is refused. Any other is capped by the plan.
         if cap is None and all(key.startswith("min_") for key in request_kwargs):
-            cap = self.max_image_tokens
+            cap = planned
             if request_kwargs:  # the cap must not overrule the least size that it asks for
                 self._check_planned(processor.layout(1, 1, ImageSizing(None, kwargs)))
-        layout = processor.layout(width, height, ImageSizing(cap, kwargs))
+        layout = processor.layout(*size, ImageSizing(cap, kwargs))
         self._check_planned(layout)
         return layout
 
-    def usual_size(self, page: Page) -> tuple[int, int]:
-        """To which a page is first resized, in a request that sets no size."""
-        return self.layout(ImagePart("", page), ImageSizing(None, {})).sizes[0]
-
     def _check_planned(self, layout: ImageLayout) -> None:
-        if layout.embeddings > self.max_image_tokens:
+        if layout.embeddings > self.limits.max_image_tokens:
             raise RequestError(
                 f"the request's settings make this image {layout.embeddings} tokens, but memory "
-                f"was planned for {self.max_image_tokens} an image (--max-image-tokens)"
+                f"was planned for {self.limits.max_image_tokens} an image (--max-image-tokens)"
             )
 
 
-def _resized_size(processor: ImageProcessor, part: ImagePart) -> tuple[int, int]:
+def _resized_size(processor: ImageProcessor, settings: Mapping[str, Any]) -> tuple[int, int]:
     """The width and the height that an image's part asks for."""
     if not processor.part_areas():
         raise RequestError("this model does not take resized_height and resized_width")
-    width = part.resized_width
-    height = part.resized_height
+    width = settings.get("resized_width")
+    height = settings.get("resized_height")
     if width is None or height is None:
         raise RequestError("resized_height and resized_width must be given together")
     check_number("resized_width", width, 1, MAX_PIXELS)
@@ -107,14 +150,15 @@ def _resized_size(processor: ImageProcessor, part: ImagePart) -> tuple[int, int]
 
 
 def _with_part_areas(
-    processor: ImageProcessor, part: ImagePart, kwargs: dict[str, Any]
+    processor: ImageProcessor, settings: Mapping[str, Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
     """The kwargs with both bounds on the area. The one that the part sets overrules the other."""
     if not processor.part_areas():
         return kwargs
     kwargs = {**processor.part_areas(), **kwargs}
     if kwargs["min_pixels"] > kwargs["max_pixels"]:
-        if part.min_pixels and part.max_pixels:
+        least, most = settings.get("min_pixels"), settings.get("max_pixels")
+        if least and most:
             raise RequestError("min_pixels is above max_pixels")
-        kwargs["min_pixels"] = kwargs["max_pixels"] = part.min_pixels or part.max_pixels
+        kwargs["min_pixels"] = kwargs["max_pixels"] = least or most
     return kwargs

@@ -1,6 +1,6 @@
-"""Videos and recordings, as rows of crops that the scheduler takes for so many images.
+"""A video in a request. It becomes a unit for each frame, or for each few neighbours.
 
-A crop attends only within itself, so each is encoded when the prompt's chunks reach it. That is why
+A unit attends only within itself, so each is encoded when the prompt's chunks reach it. That is why
 the length of a clip costs the device nothing but KV cache.
 """
 
@@ -10,105 +10,79 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import batched
 from operator import attrgetter
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from PIL import Image
 
 from jaxmm.errors import RequestError
-from jaxmm.media.audio import AudioProcessor
-from jaxmm.media.clip import NoSoundError, Sound
+from jaxmm.media.clip import FrameList, NoSoundError, Video, clip_file
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.frame_shape import Resizing
-from jaxmm.media.measured import Decoded, MeasuredMedia, Run, digest_of, patch_bytes
-from jaxmm.media.parts import AUDIO, VIDEO, ClipPart
+from jaxmm.media.kinds.audio import MeasuredAudio, measure_sound
+from jaxmm.media.measured import Decoded, MeasuredMedia, MediaLimits, Run, Sizer, decoded_bytes
+from jaxmm.media.parts import AUDIO, VIDEO, MediaPart, OpenedPart, naming, read_part
 from jaxmm.media.processor import Crop
 from jaxmm.media.processors import Processors
+from jaxmm.media.sources import bytes_or_path
 from jaxmm.media.unit import MediaUnit
 from jaxmm.media.video import VideoLayout, VideoProcessor
-from jaxmm.media.video_settings import SHARED_KWARGS, VIDEO_KWARGS, VideoSettings
+from jaxmm.media.video_settings import MAX_FRAMES, SHARED_KWARGS, VIDEO_KWARGS, VideoSettings
 from jaxmm.params import PromptOptions
 
-_STATED_SECONDS_SLACK = 2  # by which a sound may be shorter than its packets say
+_JPEG_FRAMES = "data:video/jpeg;base64,"
+_ADVICE = "Without fps and num_frames, a video is sampled as thinly as need be"
 
 logger = logging.getLogger("jaxmm")
 
 
-@dataclass(frozen=True)
-class MeasuredAudio(MeasuredMedia):
-    part: ClipPart
-    sound: Sound
-    processor: AudioProcessor
-    count: int  # of its embeddings
+def read_video(part: Mapping[str, Any], where: str) -> MediaPart:
+    video = read_part(part, where, VIDEO)
+    with naming(video):
+        VideoSettings.parse(video.settings)
+    return video._replace(source=_file_or_frames(video.source, where))
 
-    @classmethod
-    def of(cls, part: ClipPart, sound: Sound, processor: AudioProcessor, context: int) -> Self:
-        """A sound that is surely over `context` tokens is refused before any of it is decoded."""
-        seconds = sound.stated_seconds
-        least_samples = int((seconds - _STATED_SECONDS_SLACK) * processor.rate)
-        if least_samples > processor.rate and processor.embeddings(least_samples) > context:
-            tokens = processor.embeddings(int(seconds * processor.rate))
-            raise RequestError(
-                f"the sound lasts {seconds:,.0f} s, which is about {tokens} tokens, but this "
-                f"model's maximum context length is {context} tokens. Shorten it, or raise "
-                "--max-model-len"
-            )
-        return cls(part, sound, processor, processor.embeddings(sound.length(processor.rate)))
 
-    @property
-    def embeddings(self) -> int:
-        return self.count
-
-    @property
-    def host_bytes(self) -> int:
-        return self.count * patch_bytes(self.processor)
-
-    def markup(self) -> str:
-        return self.processor.token * self.count
-
-    def decode(self, indices: np.ndarray) -> Decoded:
-        images = []
-        for crop in self.processor.crops(self.sound.decode(self.processor.rate)):
-            rows = len(crop.pixels)
-            own, indices = indices[:rows], indices[rows:]
-            order = np.arange(len(own))
-            window = MediaUnit(digest_of([crop], order), [crop], own, order, rows, AUDIO, AUDIO)
-            images += _unbroken(window)
-        return Decoded(images, [])
+def open_video(part: MediaPart, decoders: Decoders) -> Video | FrameList:
+    if isinstance(part.source, list):
+        return FrameList(part.source, decoders)
+    return Video(clip_file(bytes_or_path(part.source, "a video"), VIDEO, decoders))
 
 
 @dataclass(frozen=True)
 class MeasuredVideo(MeasuredMedia):
-    part: ClipPart  # whose source is a `Video` or a `FrameList`
-    layout: VideoLayout
     processor: VideoProcessor
+    video: Video | FrameList
+    sound: MeasuredAudio | None
+    layout: VideoLayout
+    unthinned: VideoLayout
     settings: VideoSettings
     frame_tokens: int  # the most for a crop
     may_thin: bool
-    unthinned: VideoLayout
-    needs_sound: bool  # whether the request itself asks for it, and not the server's default
-    sound: MeasuredAudio | None = None
 
     @property
     def embeddings(self) -> int:
         return self.layout.embeddings + (self.sound.embeddings if self.sound else 0)
 
     @property
+    def flexible_embeddings(self) -> int:
+        return self.layout.embeddings if self.may_thin else 0
+
+    @property
+    def advice(self) -> str:
+        return "" if self.may_thin else f" {_ADVICE}."
+
+    @property
     def host_bytes(self) -> int:
-        patches = self.layout.embeddings * self.processor.images.merge**2
-        return patches * patch_bytes(self.processor) + (self.sound.host_bytes if self.sound else 0)
+        sound_bytes = self.sound.host_bytes if self.sound else 0
+        return decoded_bytes(self.processor, self.layout.embeddings) + sound_bytes
 
-    def thinned(self, room: int) -> Self:
-        footage = self.part.source.footage
-        layout = self.processor.layout(footage, self.settings, self.frame_tokens, room)
-        return replace(self, layout=layout)
-
-    def with_sound(self, processor: AudioProcessor, context: int) -> Self:
-        try:
-            sound = self.part.source.sound()
-        except NoSoundError:
-            if self.needs_sound:
-                raise
+    def thinned(self, kept_share: float) -> Self:
+        if not self.may_thin:
             return self
-        return replace(self, sound=MeasuredAudio.of(self.part, sound, processor, context))
+        room = math.ceil(kept_share * self.layout.embeddings) - 1
+        layout = self.processor.layout(self.video.footage, self.settings, self.frame_tokens, room)
+        return replace(self, layout=layout)
 
     def markup(self) -> str:
         if self.sound is None:
@@ -130,8 +104,8 @@ class MeasuredVideo(MeasuredMedia):
                 done += offsets.shape[1]
             return Decoded(self._frames(indices), runs)
         is_sound, offsets = self._merged(self.sound)
-        images = self._frames(indices[~is_sound]) + self.sound.decode(indices[is_sound]).images
-        return Decoded(sorted(images, key=attrgetter("start")), [Run(int(indices[0]), offsets)])
+        units = self._frames(indices[~is_sound]) + self.sound.decode(indices[is_sound]).units
+        return Decoded(sorted(units, key=attrgetter("start")), [Run(int(indices[0]), offsets)])
 
     def _frames(self, indices: np.ndarray) -> list[MediaUnit]:
         processor = self.processor
@@ -142,11 +116,10 @@ class MeasuredVideo(MeasuredMedia):
             return [processor.crop(group, layout) for group in groups]
 
         resizing = Resizing(layout.frame.sizes, processor.images.resample)
-        crops = self.part.source.decode(layout.indices, resizing, cut)
+        crops = self.video.decode(layout.indices, resizing, cut)
         order = processor.images.order(layout.frame)
-        encoder = processor.encoder
         return [
-            MediaUnit(digest_of([crop], order), [crop], own, order, len(order), VIDEO, encoder)
+            self._unit([crop], own, order, len(order))
             for crop, own in zip(crops, np.split(indices, len(crops)), strict=True)
         ]
 
@@ -158,50 +131,64 @@ class MeasuredVideo(MeasuredMedia):
         return order >= of_frames.shape[1], offsets[:, order]
 
 
-@dataclass(frozen=True)
-class VideoSizer:
-    processors: Processors
-    frame_tokens: int
-    max_video_tokens: int | None
-    served: VideoSettings  # the server's, which fix nothing
+class VideoSizer(Sizer):
+    def __init__(self, limits: MediaLimits, options: PromptOptions, count: int) -> None:
+        super().__init__(limits, options, count)
+        _, self._served = limits.processors.read_kwargs(None, limits.processor_kwargs)
+        self._asked = iter(_requested_settings(limits.processors, options, count))
+        planned = limits.max_image_tokens
+        self._frame_tokens = min(planned, options.max_image_tokens or planned)
 
-    def draft(self, part: ClipPart, asked: VideoSettings) -> MeasuredVideo:
+    def measure(self, opened: OpenedPart) -> MeasuredVideo:
         """A video's own settings come before the request's, and those before the server's."""
-        processor = self.processors.video
+        part, video = opened
+        processor = self.limits.processors.video
         assert processor
-        footage = part.source.footage
+        footage = video.footage
         own = VideoSettings.parse(part.settings)
         if own.sets_size and not processor.images.part_areas():
             raise RequestError("this model makes each frame one tile, and takes no size for it")
         if own.sample_fps and footage.fps:
             raise RequestError("sample_fps is the rate of a list of frames. A file takes fps")
-        asked = own.over(asked)
-        settings = asked.over(self.served)
+        asked = own.over(next(self._asked))
+        settings = asked.over(self._served)  # the server's fix nothing
         # For a list of frames, fps only says how they were taken.
         is_fixed = asked.fixes_sampling if footage.fps else bool(asked.num_frames)
-        limit = self.max_video_tokens or math.inf
-        layout = unthinned = processor.layout(footage, settings, self.frame_tokens, math.inf)
+        limit = self.limits.max_video_tokens or math.inf
+        layout = unthinned = processor.layout(footage, settings, self._frame_tokens, math.inf)
         if not is_fixed:
-            layout = processor.layout(footage, settings, self.frame_tokens, limit)
+            layout = processor.layout(footage, settings, self._frame_tokens, limit)
         if layout.embeddings > limit:
             raise RequestError(
                 f"its {len(layout.indices)} frames are {layout.embeddings} tokens, and the limit "
-                f"is {limit} (--max-video-tokens). Without fps and num_frames, a video is sampled "
-                "as thinly as need be"
+                f"is {limit} (--max-video-tokens). {_ADVICE}"
             )
+        sound = self._sound(opened, asked) if settings.use_audio_in_video else None
         return MeasuredVideo(
             part,
-            layout,
             processor,
+            video,
+            sound,
+            layout,
+            unthinned,
             settings,
-            self.frame_tokens,
+            self._frame_tokens,
             may_thin=not is_fixed,
-            unthinned=unthinned,
-            needs_sound=bool(asked.use_audio_in_video),
         )
 
+    def _sound(self, opened: OpenedPart, asked: VideoSettings) -> MeasuredAudio | None:
+        """A mute video is refused only if the request itself asks for its sound."""
+        self.limits.check_taken(AUDIO, "use_audio_in_video asks for its sound")
+        try:
+            sound = opened.media.sound()
+        except NoSoundError:
+            if asked.use_audio_in_video:
+                raise
+            return None
+        return measure_sound(opened.part, sound, self.limits)
 
-def requested_settings(
+
+def _requested_settings(
     processors: Processors, options: PromptOptions, videos: int
 ) -> list[VideoSettings]:
     """What mm_processor_kwargs and media_io_kwargs say of each of a prompt's videos."""
@@ -223,11 +210,19 @@ def _described(layout: VideoLayout) -> str:
     return f"{len(layout.indices)} frames of {width}x{height}"
 
 
-def _unbroken(window: MediaUnit) -> list[MediaUnit]:
-    """A window of sound, cut wherever frames lie among its tokens, as no two images may overlap."""
-    breaks = np.flatnonzero(np.diff(window.indices) > 1) + 1
-    pieces = zip(np.split(window.indices, breaks), np.split(window.order, breaks), strict=True)
-    return [
-        replace(window, indices=indices, order=order, continues=bool(order[0]))
-        for indices, order in pieces
-    ]
+def _file_or_frames(source: Any, where: str) -> Any:
+    is_jpegs = isinstance(source, str) and source[: len(_JPEG_FRAMES)].lower() == _JPEG_FRAMES
+    if is_jpegs:
+        pieces = source[len(_JPEG_FRAMES) :].split(",", MAX_FRAMES)
+        source = [f"data:image/jpeg;base64,{piece}" for piece in pieces]
+    if not isinstance(source, list | tuple | np.ndarray):
+        return source
+    if not 0 < len(source) <= MAX_FRAMES:
+        raise RequestError(f"{where} must have from 1 to {MAX_FRAMES:,} frames.")
+    return [_frame(each, where) if isinstance(each, np.ndarray) else each for each in source]
+
+
+def _frame(pixels: np.ndarray, where: str) -> Image.Image:
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3:
+        raise RequestError(f"{where}: a frame as an array is uint8[height, width, 3].")
+    return Image.fromarray(pixels)

@@ -67,7 +67,7 @@ class Idefics3(Model):
         takes_video = folder.config.model_type == "smolvlm"
         return Processors(images, SmolVLMVideo(folder, images) if takes_video else None)
 
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
         row, column, *_ = patches.places.T
         x = self.embed(ops, patches.pixels)
         residual = jnp.take(self.positions[...], row * self.side + column, axis=0, mode="clip")

@@ -23,7 +23,7 @@ _FENCE = "<fake_token_around_image>"
 
 
 class Idefics3Processor(ImageProcessor):
-    placeholder = image_token = "<image>"
+    placeholder = token = "<image>"
     options: ClassVar = {
         "longest_edge": _MAX_EDGE,
         "max_pixels": math.inf,
@@ -76,7 +76,7 @@ class Idefics3Processor(ImageProcessor):
         return LargestImage(self._embeddings(tiles), self.min_crop_patches)
 
     def markup(self, layout: ImageLayout) -> str:
-        image_tokens = self.image_token * self._tile_embeddings
+        image_tokens = self.token * self._tile_embeddings
         whole = f"{_FENCE}<global-img>{image_tokens}{_FENCE}"
         columns, rows = (side // self._tile for side in layout.sizes[-1])
         if rows * columns == 1:

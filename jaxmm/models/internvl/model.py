@@ -141,7 +141,7 @@ class InternVL(Model):
         images = InternVLProcessor(folder)
         return Processors(images, InternVLVideo(folder, images))
 
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
         tower_ops, x, tiles = self.token.add(ops, self.embed(ops, patches.pixels), patches)
         residual = None
         repeat = Repeater(tower_ops)

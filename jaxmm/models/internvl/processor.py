@@ -16,7 +16,7 @@ _ALIASES = {"min_patches": "min_dynamic_patch", "max_patches": "max_dynamic_patc
 
 
 class InternVLProcessor(ImageProcessor):
-    placeholder = image_token = "<IMG_CONTEXT>"
+    placeholder = token = "<IMG_CONTEXT>"
     raw_placeholder = "<image>|<img>(?:<IMG_CONTEXT>)?</img>|<IMG_CONTEXT>"
     stop_tokens = ("<|im_end|>", "<|end|>")  # the second is for Phi-3
     inline = "<IMG_CONTEXT>\n"
@@ -41,7 +41,7 @@ class InternVLProcessor(ImageProcessor):
             most = stated.get("max_dynamic_patch", 6) if stated.get("dynamic_image_size") else 1
             least = stated.get("min_dynamic_patch", 1)
             self._thumbnail = stated.get("use_thumbnail", False)
-            self.inline_image = self.inline
+            self.is_always_inline = True
         else:  # its processor always tiles, whatever the file's crop_to_patches says
             require(
                 "an image processor", settings, size={"height": self._tile, "width": self._tile}
@@ -81,7 +81,7 @@ class InternVLProcessor(ImageProcessor):
         return LargestImage(self._embeddings(self._tile_range(sizing)[1]), self.min_crop_patches)
 
     def markup(self, layout: ImageLayout) -> str:
-        return f"<img>{self.image_token * layout.embeddings}</img>"
+        return f"<img>{self.token * layout.embeddings}</img>"
 
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         crops = self.cut_tiles(image.resize(layout.sizes[0], self.resample), self._tile)

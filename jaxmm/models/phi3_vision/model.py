@@ -87,7 +87,7 @@ class Phi3Vision(Model):
     def processors(cls, folder: ModelFolder) -> Processors:
         return Processors(Phi3VisionProcessor(folder))
 
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
         """Each crop's rows end with the two separators. The processor's `order` places them."""
         tower_ops, x, crops = self.token.add(ops, self.embed(ops, patches.pixels), patches)
         x, _ = self.norm(tower_ops, x, None)

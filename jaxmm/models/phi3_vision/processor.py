@@ -20,9 +20,10 @@ _ALIASES = {"max_dynamic_patch": "num_crops"}
 
 
 class Phi3VisionProcessor(ImageProcessor):
-    placeholder = image_token = "<|image|>"
+    placeholder = token = "<|image|>"
     raw_placeholder = r"<\|image(?:_\d+)?\|>"
-    inline_image = "<|image|>\n"
+    inline = "<|image|>\n"
+    is_always_inline = True
     tokenize_apart = True
     stop_tokens = ("<|end|>",)
     options: ClassVar = {"num_crops": _MAX_CROPS, "max_pixels": math.inf}
@@ -72,7 +73,7 @@ class Phi3VisionProcessor(ImageProcessor):
         return LargestImage(max(counts), self.min_crop_patches)
 
     def markup(self, layout: ImageLayout) -> str:
-        return self.image_token * layout.embeddings
+        return self.token * layout.embeddings
 
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         scaled, padded = layout.sizes

@@ -15,7 +15,7 @@ from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.turns import pause
 from jaxmm.media.audio import AudioProcessor
-from jaxmm.media.processor import Crop, CropSizes
+from jaxmm.media.processor import Crop, CropSizes, LargestImage
 from jaxmm.model_files.folder import ModelFolder, require
 from jaxmm.models.qwen.config import read_config
 
@@ -51,7 +51,10 @@ class OmniAudioProcessor(AudioProcessor):
         )
         self._mels = config.num_mel_bins
         self._window_chunks = config.n_window_infer // CHUNK_FRAMES
-        self.patch_width = ROW_FRAMES * self._mels
+
+    @property
+    def patch_width(self) -> int:
+        return ROW_FRAMES * self._mels
 
     def embeddings(self, samples: int) -> int:
         if samples < _FFT_SAMPLES:
@@ -68,7 +71,7 @@ class OmniAudioProcessor(AudioProcessor):
             for start in range(0, len(features), step)
         ]
 
-    def crop_sizes(self) -> CropSizes:
+    def crop_sizes(self, largest: LargestImage) -> CropSizes:
         rows = self._window_chunks * CHUNK_ROWS
         return CropSizes(rows, rows, Fraction(1), most_packed=_WINDOWS_AT_ONCE * rows)
 

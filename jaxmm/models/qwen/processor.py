@@ -22,7 +22,7 @@ _EDGES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}  # both a
 
 
 class QwenProcessor(ImageProcessor):
-    placeholder = image_token = "<|image_pad|>"
+    placeholder = token = "<|image_pad|>"
     raw_placeholder = r"<\|image_pad\|>|(?<=<\|vision_start\|>)(?=<\|vision_end\|>)"
     inline = "<|vision_start|><|image_pad|><|vision_end|>"
     options: ClassVar = {"min_pixels": MAX_PIXELS, "max_pixels": math.inf}
@@ -85,7 +85,7 @@ class QwenProcessor(ImageProcessor):
         return LargestImage(embeddings, embeddings * self.merge**2)
 
     def markup(self, layout: ImageLayout) -> str:
-        return self.image_token * layout.embeddings
+        return self.token * layout.embeddings
 
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         return [self.cut_whole(image.resize(layout.sizes[0], self.resample), layout)]

@@ -72,7 +72,7 @@ class Qwen2VL(Model):
         images = QwenProcessor(folder)
         return Processors(images, video_processor(folder, images))
 
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
         return self._tower(ops, self.embed(ops, patches.pixels), patches)
 
     def encode_video(self, ops: Ops, patches: Patches) -> Array:

@@ -112,7 +112,7 @@ class Qwen3VL(Model):
     def image_row_width(self) -> int:
         return self.decoder.spec.width * (1 + len(self.deep_after))
 
-    def encode_images(self, ops: Ops, patches: Patches) -> Array:
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
         return self._tower(ops, self.embed(ops, patches.pixels), patches)
 
     def encode_video(self, ops: Ops, patches: Patches) -> Array:
@@ -170,8 +170,8 @@ class Qwen3Omni(Qwen3VL):
         config = read_config(folder)
         seeing = super().processors(folder)
         if config.audio_config.output_dim != config.text_config.hidden_size:
-            return seeing._replace(why_not={AUDIO: "its audio tower does not match its decoder"})
-        return seeing._replace(audio=OmniAudioProcessor(folder))
+            return seeing.without({AUDIO: "its audio tower does not match its decoder"})
+        return Processors(seeing.image, seeing.video, OmniAudioProcessor(folder))
 
     def encode_audio(self, ops: Ops, patches: Patches) -> Array:
         rows = self.audio(ops, patches)
