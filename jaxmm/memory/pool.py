@@ -15,6 +15,7 @@ from jaxmm.memory.driver import Driver
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
+_ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 # Each of these takes some of a program's memory from outside the pool.
 _REFUSED_XLA_FLAGS = "xla_gpu_command_buffer_update_mode", "xla_gpu_temp_buffer_use_separate_color"
 _HARMLESS_VALUES = "false", "0", "always_update"
@@ -106,6 +107,8 @@ def _start(count: int, variables: dict[str, str]) -> list[Any]:
     """The variables hold only while JAX reads them, since a child must make its own plan."""
     # A pool that grows does so in separate regions, and strands a layer's worth in each.
     variables = {**variables, _PREALLOCATE: "true"}
+    # XLA's walk over a graph's kernels is half of a launch. This moves it to a thread of its own.
+    variables[_ASYNC_DISPATCH] = os.environ.get(_ASYNC_DISPATCH, "1")
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

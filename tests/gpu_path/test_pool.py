@@ -41,6 +41,19 @@ assert target.used_outside_pool() == 300 * MIB
     cards(others_bytes=60 * GIB).passes(script, XLA_PYTHON_CLIENT_PREALLOCATE="false")
 
 
+@pytest.mark.parametrize(
+    ("variables", "threads"), [({}, 1), ({"PJRT_GPU_ENABLE_ASYNC_DISPATCH": "0"}, 0)]
+)
+def test_xla_has_a_thread_for_launches_unless_that_is_turned_off(cards, variables, threads):
+    script = f"""{START}
+from pathlib import Path
+find_target(Settings())
+names = [file.read_text().strip() for file in Path("/proc/self/task").glob("*/comm")]
+assert names.count("py_xla_dispatch") == {threads}, names
+"""
+    cards().passes(script, **variables)
+
+
 def test_more_than_is_free_is_refused(cards):
     cards(others_bytes=60 * GIB).passes(rf"""{START}
 with pytest.raises(SettingsError, match=r"70\.00 GiB is more than the 18\.60 GiB"):
