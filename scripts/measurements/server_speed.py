@@ -2,7 +2,8 @@
 
     scripts/standin --step-ms 8 python -m scripts.measurements.server_speed MODEL
 
-The weights are dummies. The client runs here, on the same cores, and parses every event.
+The weights are dummies. The client runs here, on the same cores, and parses every event. A server
+that lacks CPU time leaves the device idle, so each figure comes with who used the cores meanwhile.
 """
 
 import argparse
@@ -14,7 +15,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
 
+import psutil
 import uvloop
 
 from jaxmm import LLM, SamplingParams
@@ -63,8 +67,28 @@ def http_request(content, max_tokens, **options):
     return f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-async def measure(port, streams, photos_per_second, seconds, seed):
+class CpuSeconds(NamedTuple):
+    server: float  # with its decoders' processes
+    client: float
+    others: float
+
+    @classmethod
+    def so_far(cls, pid):
+        parent = psutil.Process(pid)
+        server = sum(sum(each.cpu_times()[:4]) for each in (parent, *parent.children(True)))
+        client = time.process_time()
+        machine = psutil.cpu_times()
+        used = machine.user + machine.nice + machine.system + machine.softirq + machine.steal
+        return cls(server, client, used - server - client)
+
+    def cores_since(self, earlier, seconds):
+        used = zip(self._fields, self, earlier, strict=True)
+        return ", ".join(f"{name} {(now - then) / seconds:.2f}" for name, now, then in used)
+
+
+async def measure(server, streams, photos_per_second, seconds, seed):
     loop = asyncio.get_running_loop()
+    port = int(server.url.rpartition(":")[2])
     totals = {"events": 0, "tokens": 0}
     rng = random.Random(seed)
     count = int(photos_per_second * (SETTLING_SECONDS + seconds))
@@ -91,8 +115,10 @@ async def measure(port, streams, photos_per_second, seconds, seed):
     await asyncio.sleep(SETTLING_SECONDS)
     card = map_state()
     began, steps, before = time.monotonic(), card.steps, dict(totals)
+    cpu_before = CpuSeconds.so_far(server.pid)
     await asyncio.sleep(seconds)
     elapsed = time.monotonic() - began
+    cores = CpuSeconds.so_far(server.pid).cores_since(cpu_before, elapsed)
     busy = (card.steps - steps) * card.step_microseconds / 1e6 / elapsed
     tokens, events = (totals[name] - before[name] for name in ("tokens", "events"))
     await asyncio.gather(*photo_tasks)
@@ -104,28 +130,28 @@ async def measure(port, streams, photos_per_second, seconds, seed):
     line += f"{tokens / elapsed:,.0f} tokens/s, {tokens / events:.2f} tokens an event"
     if photo_seconds:
         line += f", a photo's first token in {1000 * statistics.median(photo_seconds):.0f} ms"
-    return line
+    return f"{line}\n  cores used: {cores}"
 
 
-def launch_milliseconds(model, streams):
+def measure_launches(llm, requests):
     """The median time to pack a decode step and launch its two programs, in the library."""
-    times = []
+    began, times = [], []
     forward, sample = Runner.forward, Runner.sample
 
     def timed_forward(runner, step):
-        times.append(-time.perf_counter())
+        began[:] = time.perf_counter(), time.thread_time()
         return forward(runner, step)
 
     def timed_sample(*arguments):
         launched = sample(*arguments)
-        times[-1] += time.perf_counter()
+        times.append((time.perf_counter() - began[0], time.thread_time() - began[1]))
         return launched
 
-    with LLM(model, **LIMITS, max_num_seqs=max(streams, 288)) as llm:
-        Runner.forward, Runner.sample = timed_forward, timed_sample
-        conversations = [[{"role": "user", "content": f"{n}"}] for n in range(streams)]
+    conversations = [[{"role": "user", "content": f"{n}"}] for n in range(requests)]
+    with patch.multiple(Runner, forward=timed_forward, sample=timed_sample):
         llm.chat(conversations, SamplingParams(max_tokens=300, ignore_eos=True))
-    return 1000 * statistics.median(times)
+    wall, cpu = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+    return f"{wall:.2f} ms, and {cpu:.2f} ms of its thread's CPU time"
 
 
 def main():
@@ -134,20 +160,25 @@ def main():
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=10)
     arguments = parser.parse_args()
-    if not map_state().step_microseconds:
+    card = map_state()
+    if not card.step_microseconds:
         sys.exit("Give scripts/standin a --step-ms.")
     # The photos need slots beside the streams'.
-    flags = flags_of({**LIMITS, "max_num_seqs": max(arguments.streams, 288)})
+    settings = {**LIMITS, "max_num_seqs": max(arguments.streams, 288)}
     with (
         tempfile.TemporaryDirectory() as folder,
-        serving(Path(folder, "log"), arguments.model, *flags) as server,
+        serving(Path(folder, "log"), arguments.model, *flags_of(settings)) as server,
     ):
-        port = int(server.url.rpartition(":")[2])
         for seed, photos in enumerate((0, 30)):
-            load = measure(port, arguments.streams, photos, arguments.seconds, seed)
+            load = measure(server, arguments.streams, photos, arguments.seconds, seed)
             print(uvloop.run(load), flush=True)
-    milliseconds = launch_milliseconds(arguments.model, arguments.streams)
-    print(f"Launching a step: {milliseconds:.2f} ms")
+    with LLM(arguments.model, **settings) as llm:
+        # A launch is slower after a wait, in which its data leaves the CPU's caches.
+        for microseconds in (card.step_microseconds, 0):
+            card.step_microseconds = microseconds
+            for requests in (1, arguments.streams):
+                case = f"{requests} decodes, in steps of {microseconds / 1000:g} ms"
+                print(f"Launching {case}: {measure_launches(llm, requests)}", flush=True)
 
 
 if __name__ == "__main__":
