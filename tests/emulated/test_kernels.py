@@ -242,6 +242,11 @@ def test_delta_rule(card, op, dtype):
     check("triton", card, site, samples.recurrent(site, 2, [150, 1, 70], requests=6, tokens=256))
 
 
+def test_delta_rule_with_a_state_so_small_that_lanes_share_its_sums():
+    site = Site("delta_decode", "float16", 32, 2, 2, outputs=16)
+    check("triton", "h100", site, samples.recurrent(site, 1, [], requests=1, tokens=1))
+
+
 @every_card
 def test_the_convolution_of_decodes(card):
     site = Site("delta_conv", "bfloat16", 640, 2, 3, outputs=4)

@@ -70,7 +70,7 @@ class SharedMemory:
                 self._report_write(agents, "overwrites", rows, unordered)
         self._check_reads(agents, rows, width)
         memory[rows] = data
-        if not np.array_equal(memory.take(rows, axis=0), data):
+        if not _equal_but_for_rounding(memory.take(rows, axis=0), data):
             raise Race("threads store different values to one address of shared memory")
         in_rows(self.written, width)[rows] = written
         in_rows(self.writer, width)[rows] = agents[:, None]
@@ -123,3 +123,15 @@ def _first(agents, rows, chosen):
     """The agent and the offset of the first chosen byte."""
     row, column = np.argwhere(chosen)[0]
     return agents[row], rows[row] * chosen.shape[1] + column
+
+
+def _equal_but_for_rounding(stored, data):
+    """Triton lets all the lanes of a reduction store its sum. Each fuses its own product into the
+    first addition, so their float32 sums can differ in the last bits, and any one may stay.
+    """
+    if np.array_equal(stored, data):
+        return True
+    if data.shape[1] % 4:
+        return False
+    stored, data = (np.ascontiguousarray(x).view(np.float32) for x in (stored, data))
+    return bool(np.abs(stored - data).max() <= 2**-22 * np.abs(data).max())
