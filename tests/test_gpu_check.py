@@ -179,12 +179,12 @@ PAGES_TOO_SMALL = """
 if "gpu_parts.process" in sys.orig_argv:
     from jaxmm.memory import planner
 
-    class Mistaken(planner.ModelPrograms):
+    class Mistaken(planner.ProbedPrograms):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options)
             self.page_bytes = self.page_bytes * 9 // 10
 
-    planner.ModelPrograms = Mistaken
+    planner.ProbedPrograms = Mistaken
 """
 
 

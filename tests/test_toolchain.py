@@ -12,8 +12,8 @@ from jaxmm import compat
 from jaxmm.common import compilers
 from jaxmm.common.compilers import find_ptxas, software
 from jaxmm.engine.setup import open_model, set_up_planner
-from jaxmm.memory.plan import Limits
 from jaxmm.options.settings import Settings
+from jaxmm.runtime.limits import Limits
 from jaxmm.tuning.child import Child
 from tests.fake_tools import fake_tool
 from tests.support import TINY, needs_gpu_compiler

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from jaxmm.cost.program_cost import Cost, ProgramCost, total
 from jaxmm.cost.rates import Rates
 from jaxmm.media.processor import VISION
-from jaxmm.memory.model_programs import ModelPrograms
-from jaxmm.memory.plan import Limits
+from jaxmm.memory.probing import ProbedPrograms
 from jaxmm.ops.kernel import Load
+from jaxmm.runtime.limits import Limits
 from jaxmm.scheduler.buckets import Buckets
 
 
@@ -35,7 +35,7 @@ class ProgramCall(NamedTuple):
 class StepModel:
     """Compiles each program that it needs, the first time that it does."""
 
-    def __init__(self, model: ModelPrograms, limits: Limits, rates: Rates) -> None:
+    def __init__(self, model: ProbedPrograms, limits: Limits, rates: Rates) -> None:
         self.rates = rates
         self._model = model
         self._limits = limits

@@ -3,18 +3,10 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.program_memory import ProgramMemory
 
 FORMAT_VERSION = 1
-
-
-class Limits(NamedTuple):
-    """The settings that decide the programs' shapes, all resolved."""
-
-    max_model_len: int
-    max_image_tokens: int
-    max_num_seqs: int
-    max_num_batched_tokens: int
 
 
 class Footprint(NamedTuple):

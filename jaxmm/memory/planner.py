@@ -12,8 +12,8 @@ from jaxmm.media.picture import padded_size
 from jaxmm.media.processor import ImageLayout, ImageSizing
 from jaxmm.media.video import VideoLayout
 from jaxmm.memory import advice
-from jaxmm.memory.model_programs import ModelPrograms
 from jaxmm.memory.plan import Plan
+from jaxmm.memory.probing import ProbedPrograms
 from jaxmm.memory.solver import Measurable, Solver, forecast_fits, kv_by_image_cap
 from jaxmm.memory.target import Target
 from jaxmm.memory.workload import Occupancy, RequestShape, occupancy
@@ -38,7 +38,7 @@ class Planner:
     ) -> None:
         self.blueprint = blueprint
         self.target = target
-        self.programs = ModelPrograms(blueprint, settings, target, selection)
+        self.programs = ProbedPrograms(blueprint, settings, target.devices, selection)
         self.settings = settings
         self._trial_notes = trial_notes
 

@@ -4,9 +4,10 @@ from typing import NamedTuple, Protocol
 
 from jaxmm.common.units import GIB, MIB, PAGE, cdiv, format_bytes
 from jaxmm.errors import PlanError, SettingsError
-from jaxmm.memory.plan import Footprint, Limits
+from jaxmm.memory.plan import Footprint
 from jaxmm.memory.target import Target, round_down, round_up
 from jaxmm.options.settings import Settings
+from jaxmm.runtime.limits import Limits
 
 _GOOD_CONTEXT = 32_768  # an unset image cap is lowered before the context goes below this
 _LEAST_CONTEXT = 2048

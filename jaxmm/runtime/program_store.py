@@ -34,7 +34,7 @@ TRACED_SOURCES = (
     "models/**/*.py",
     "ops/*.py",
     "pallas/**/*.py",
-    "runtime/*.py",
+    "runtime/**/*.py",
     "model_files/folder.py",
     "memory/cards.py",
     "scheduler/buckets.py",

@@ -10,8 +10,9 @@ from jax import ShapeDtypeStruct as Shape
 from jaxmm.models.encoders import Encoder
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.runtime import stages, verifying
+from jaxmm.runtime import stages
 from jaxmm.runtime.addresses import piece_shapes, taking_pieces
+from jaxmm.runtime.heads import verifying
 from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
 from jaxmm.scheduler.buckets import Buckets, TextBucket
 from jaxmm.scheduler.wire import HISTORY

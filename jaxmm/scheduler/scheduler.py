@@ -16,12 +16,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmm.common.units import PAGE
-from jaxmm.scheduler.cache_manager import CacheManager
+from jaxmm.scheduler.cache.manager import CacheManager
+from jaxmm.scheduler.cache.snapshots import StateCopy
 from jaxmm.scheduler.drafter import Drafter, Drafting, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
 from jaxmm.scheduler.prompt import MediaUnit
 from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.snapshots import StateCopy
 from jaxmm.scheduler.waiting import WaitingQueue
 
 

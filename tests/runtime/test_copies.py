@@ -16,11 +16,11 @@ from jaxmm import LLM, SamplingParams
 from jaxmm.common.units import MIB, PAGE
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS, compile_only_mesh
-from jaxmm.memory.plan import Limits
 from jaxmm.models.families import FAMILIES
 from jaxmm.ops.rowwise import rotary_kv_write
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.compiler_options import compiler_options
+from jaxmm.runtime.limits import Limits
 from tests.runtime.copies import find_copies
 from tests.support import DATA, QUANTISED, SHARED, needs_gpu_compiler, needs_shared, user
 

@@ -10,8 +10,8 @@ import pytest
 
 from jaxmm import SettingsError, plan
 from jaxmm.engine.setup import open_model, set_up_planner
-from jaxmm.memory.plan import Limits
 from jaxmm.options.settings import Settings
+from jaxmm.runtime.limits import Limits
 from tests.support import (
     DATA,
     data_url,

@@ -8,9 +8,9 @@ the end of a reply, and where a request finds pages but no snapshot, since reque
 """
 
 from jaxmm.common.units import PAGE, cdiv
-from jaxmm.scheduler.pages import PagePool
+from jaxmm.scheduler.cache.pages import PagePool
+from jaxmm.scheduler.cache.snapshots import SnapshotPool
 from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.snapshots import SnapshotPool
 
 _LONG_CONTEXT_SALT = b"long context"
 # A prompt ends by opening the reply, which the next turn's history may spell differently.

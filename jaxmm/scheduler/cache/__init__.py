@@ -1,0 +1,1 @@
+"""What requests hold of the device's caches, and what later ones may reuse."""
