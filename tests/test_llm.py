@@ -344,7 +344,7 @@ def test_faults_fail_requests_and_never_hang(tmp_path, monkeypatch):
         def lose_the_device(*_):
             raise RuntimeError("device lost")
 
-        monkeypatch.setattr(Runner, "forward", lose_the_device)
+        monkeypatch.setattr(Runner, "compute", lose_the_device)
         for _ in range(2):
             with pytest.raises(EngineError, match="device lost"):
                 llm.chat(user("Text"))

@@ -22,7 +22,8 @@ from jaxmm.ops.kernel import Load
 from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits, Step
+from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.step import Step
 
 _ENCODING = {VISION: "encoding images", VIDEO: "encoding video", AUDIO: "encoding audio"}
 _ACTIVITIES = {
@@ -118,7 +119,7 @@ class Simulation:
                     scheduler.finish(request)
                     yield Answered(arrived.pop(request), first_token.pop(request), now)
                     send(1)
-            in_flight = step.decodes + [chunk.request for chunk in step.chunks if chunk.samples]
+            in_flight = step.sampling
             for activity, seconds in self._times(step, len(in_flight)).items():
                 self.seconds_by_activity[activity] += seconds
                 now += seconds
@@ -126,7 +127,7 @@ class Simulation:
     def _times(self, step: Step, sampling: int) -> dict[str, float]:
         if not step.tokens:
             return {}
-        lengths = tuple(request.computed for request in step.decodes)
+        lengths = tuple(step.lengths[: len(step.decodes)])
         if not step.chunks:  # nearly every step, so those that are much alike share one costing
             return self._decode_times(len(lengths), cdiv(sum(lengths), len(lengths) * PAGE) * PAGE)
         chunks = tuple((chunk.end - chunk.start, chunk.end) for chunk in step.chunks)

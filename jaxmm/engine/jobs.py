@@ -13,8 +13,10 @@ from jaxmm.engine.stats import StatsRecorder
 from jaxmm.errors import EngineError, JaxmmError, as_request_failure
 from jaxmm.outputs.job import Job
 from jaxmm.reply import Reply
+from jaxmm.runtime.heads.head import NewTokens, PromptScores, Reading
 from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.scheduler import Scheduler, Score
+from jaxmm.scheduler.scheduler import Scheduler
+from jaxmm.scheduler.step import Step
 
 _NOT_FINITE = "The model's logits are not finite. Try a wider --dtype."
 
@@ -41,17 +43,17 @@ class ActiveJobs:
             if job.restricted:
                 self._restricted[job.request] = job
             self._choices.setdefault(id(job.request.prompt), set()).add(job.request)
-            self._scheduler.add(job.request)
+            self._scheduler.add(job.request, job.may_draft)
 
     def abort(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             self._finish(job.request)
 
-    def restricted(self, requests: Sequence[Request]) -> dict[int, Job]:
-        """By sampler row, the jobs among these that may not take every token."""
+    def restricted(self, step: Step) -> dict[int, Job]:
+        """By sampler row, the step's jobs that may not take every token."""
         if not self._restricted:
             return {}
-        rows = enumerate(map(self._restricted.get, requests))
+        rows = enumerate(map(self._restricted.get, step.sampling))
         return {row: job for row, job in rows if job}
 
     def bans(self, restricted: dict[int, Job], vocab: int) -> dict[int, np.ndarray]:
@@ -69,35 +71,15 @@ class ActiveJobs:
                 bans[row] = bits
         return bans
 
-    def score(self, scores: Sequence[Score], sampled: np.ndarray) -> None:
-        """Gives prompts their tokens' log-probabilities. After a preemption some come twice."""
-        for (request, index, _), row in zip(scores, sampled, strict=True):
-            if request.finished or index not in request.unscored:
-                continue
-            if row["ids"][0] < 0:
-                self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
-                continue
-            request.unscored = request.unscored[1:]
-            self._by_request[request].add_score(row)
-
-    def deliver(self, requests: Sequence[Request], sampled: np.ndarray) -> None:
-        """Gives each row of `SAMPLED` to its request. The piece is passed on, or held."""
-        tokens = sampled["ids"][:, 0].tolist()
-        for row, (request, token) in enumerate(zip(requests, tokens, strict=True)):
-            if request.finished:  # while this step ran
-                continue
-            if token < 0:
-                self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
-                continue
-            self._stats.count_token(request)
-            self._scheduler.append(request, token)
-            job = self._by_request[request]
-            if job.may_hold(token):
-                self._holding[request] = job
-                continue
-            self._release(request, newest_too=False)
-            if not request.finished:
-                self._pass_on(request, partial(job.accept, sampled, row))
+    def take(self, reading: Reading) -> None:
+        """Hands out what a head has read."""
+        match reading:
+            case PromptScores(tokens, sampled):
+                self._score(tokens, sampled)
+            case NewTokens(requests, sampled, verdicts):
+                for verdict in verdicts:
+                    self._scheduler.take_back(verdict)
+                self._deliver(requests, sampled)
 
     def release_held(self, waited_seconds: float) -> None:
         """Passes on the tokens held longest. The engine has just waited so long for the device."""
@@ -115,6 +97,34 @@ class ActiveJobs:
             listener(error)
         for other in list(self._choices.get(id(request.prompt), ())):
             self._finish(other)
+
+    def _score(self, tokens: Sequence[tuple[Request, int]], sampled: np.ndarray) -> None:
+        for (request, index), row in zip(tokens, sampled, strict=True):
+            if request.finished:
+                continue
+            if row["ids"][0] < 0:
+                self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
+            else:
+                self._by_request[request].add_score(index, row)
+
+    def _deliver(self, requests: Sequence[Request], sampled: np.ndarray) -> None:
+        """Gives each row of `SAMPLED` to its request. The piece is passed on, or held."""
+        tokens = sampled["ids"][:, 0].tolist()
+        for row, (request, token) in enumerate(zip(requests, tokens, strict=True)):
+            if request.finished:  # while this step ran
+                continue
+            if token < 0:
+                self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
+                continue
+            self._stats.count_token(request)
+            self._scheduler.append(request, token)
+            job = self._by_request[request]
+            if job.may_hold(token):
+                self._holding[request] = job
+                continue
+            self._release(request, newest_too=False)
+            if not request.finished:
+                self._pass_on(request, partial(job.accept, sampled, row))
 
     def _release(self, request: Request, *, newest_too: bool = True) -> None:
         if job := self._holding.pop(request, None):

@@ -7,7 +7,8 @@ from jaxmm.engine.stats import StatsRecorder
 from jaxmm.errors import EngineError, first_line
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shortage import shortage
-from jaxmm.scheduler.scheduler import Scheduler, Step
+from jaxmm.scheduler.scheduler import Scheduler
+from jaxmm.scheduler.step import Step
 
 logger = logging.getLogger("jaxmm")
 

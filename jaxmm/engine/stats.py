@@ -66,7 +66,7 @@ class StatsRecorder:
 
     def snapshot(self) -> Stats:
         scheduler = self._scheduler
-        work = self._runner.work
+        runner = self._runner
         encoded_images = scheduler.image_encodes  # read once, or `cached_images` could fall
         counts = self._counts
         if drafter := scheduler.drafter:
@@ -84,10 +84,10 @@ class StatsRecorder:
             images=scheduler.image_hits + encoded_images,
             encoded_images=encoded_images,
             preemptions=scheduler.preemptions,
-            tokens=work.tokens,
-            padded_tokens=work.padded_tokens,
-            patches=work.patches,
-            padded_patches=work.padded_patches,
-            vision_batch_patches=self._runner.vision.batch_patches,
+            tokens=runner.tokens,
+            padded_tokens=runner.padded_tokens,
+            patches=runner.vision.patches,
+            padded_patches=runner.vision.padded_patches,
+            vision_batch_patches=runner.vision.batch_patches,
             compilations_after_ready=compilations.value - self._compilations_when_ready,
         )

@@ -1,11 +1,16 @@
 """One step: schedule it, launch it, then read the step before."""
 
+from functools import partial
+
+import numpy as np
+
 from jaxmm.engine.jobs import ActiveJobs
 from jaxmm.engine.recovery import Recovery
 from jaxmm.engine.stats import StatsRecorder
 from jaxmm.runtime.launched import Launched
 from jaxmm.runtime.runner import Runner
-from jaxmm.scheduler.scheduler import Scheduler, Step
+from jaxmm.scheduler.scheduler import Scheduler
+from jaxmm.scheduler.step import Step
 
 
 class Stepper:
@@ -50,23 +55,23 @@ class Stepper:
     def _launch(self, step: Step) -> Launched | None:
         if not step.tokens:
             return None
-        forward = self._runner.forward(step)
+        self._runner.prepare(step)
         self._recovery.fail_lost_images(step)
-        restricted = self._jobs.restricted(forward.requests)
+        return self._runner.compute(step, partial(self._find_bans, step))
+
+    def _find_bans(self, step: Step) -> dict[int, np.ndarray]:
+        restricted = self._jobs.restricted(step)
         if any(job.needs_last_token for job in restricted.values()):
-            self._read()  # the device has the forward pass to get on with
-        return self._runner.sample(forward, self._jobs.bans(restricted, self._runner.vocab))
+            self._read()
+        return self._jobs.bans(restricted, self._runner.vocab)
 
     def _read(self) -> None:
-        """Waits for the step in flight, if there is one, and hands out its tokens."""
+        """Waits for the step in flight, if there is one, and hands out its results."""
         launched = self._in_flight
         self._in_flight = None
         if launched is None:
             return
         waited_seconds = launched.wait()
-        results = launched.read()
-        for verdict in results.verdicts:
-            self._scheduler.take_back(verdict)
-        self._jobs.score(launched.step.scores, results.scored)
-        self._jobs.deliver(results.requests, results.sampled)
+        for reading in launched.read():
+            self._jobs.take(reading)
         self._jobs.release_held(waited_seconds)

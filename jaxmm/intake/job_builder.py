@@ -105,10 +105,9 @@ class JobBuilder:
 
         def request(choice: int) -> Request:
             own_sampling = sampling._replace(seed=sampling.seed + choice)
-            made = Request(prompt, max_length, own_sampling, params.prompt_logprobs)
-            if salt:
-                made.add_salt(b"caller " + salt)
-            return made
+            return Request(
+                prompt, max_length, own_sampling, score_tops=params.prompt_logprobs, salt=salt
+            )
 
         return [
             Job(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.common.units import GIB, cdiv
+from jaxmm.common.units import GIB, PAGE, cdiv
 from jaxmm.errors import PlanError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION
@@ -10,8 +10,9 @@ from jaxmm.memory.plan import Footprint
 from jaxmm.runtime.addresses import FENCE_BYTES, HOLE_BYTES
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.model_programs import ModelPrograms, in_flight_bytes
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
-from jaxmm.runtime.programs import Program, program_list
+from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 from jaxmm.scheduler.buckets import Buckets
 
@@ -53,7 +54,8 @@ class ProbedPrograms(ModelPrograms):
 
         So trying another image cap recompiles only the tower, whose first probe is usually a final
         program too. An engine goes on to compile over its real pool, and compares. A forecast does
-        not, so its pool is vast: a copy of any of its arrays could not be mistaken.
+        not, so its pool is vast: a copy of any of its arrays could not be mistaken. A pool whose
+        size the settings give is probed as it is, so that each program is compiled only once.
         """
         settings = self._settings
         first = limits._replace(
@@ -64,6 +66,9 @@ class ProbedPrograms(ModelPrograms):
         if not self._devices.attached:
             one_page = resident_shapes(self.blueprint, PoolSizes(1, 0, 0, 0))["caches"]
             pages = cdiv(_VAST_ARRAY_BYTES, max(map(byte_size, one_page)))
+        elif settings.kv_cache_memory_bytes:
+            pages = max(1, settings.kv_cache_memory_bytes // self.page_bytes)
+            first = first._replace(max_model_len=min(first.max_model_len, pages * PAGE))
         sizes = self.sizes(first, pages, snapshots=1 if self.request_bytes else 0)
         programs = program_list(self.blueprint, self.selection, self.buckets(limits), sizes)
         return programs, resident_shapes(self.blueprint, sizes)
@@ -72,7 +77,7 @@ class ProbedPrograms(ModelPrograms):
         resident = resident_shapes(self.blueprint, self.sizes(limits, pages=0))
         state = byte_size(resident) - self.weights_bytes - byte_size(resident["images"])
         memories = tuple(memory for _, memory in costs)
-        in_flight = in_flight_bytes(limits, costs)
+        in_flight = in_flight_bytes(costs)
         holes = self.holes(in_flight)
         # Programs run one at a time, so temporaries never add up.
         activations = max(memory.temp_bytes for memory in memories)

@@ -4,8 +4,8 @@ import numpy as np
 
 from jaxmm.params import MAX_TOP_LOGPROBS
 
-# One row for each request that samples. `row` is its last token's place on the call's token axis,
-# or -1 if another call of the step computes it. `position` counts its output tokens.
+# One row for each request that samples. `row` is its last token's place among the step's tokens.
+# `position` counts its output tokens.
 SAMPLING = np.dtype(
     [
         ("row", "i4"),

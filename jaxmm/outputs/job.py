@@ -59,7 +59,6 @@ class Job:
         self._detokenizer = Detokenizer(tokenizer, keep_first_space=keep_first_space)
         self._min_length = request.prompt_length + (params.min_tokens or 0)
         self._bans_follow_output = matcher is not None or bool(rules and rules.reads_output)
-        self._limit_drafts()
         self._media_tokens = request.prompt.tokens_by_kind()
         self._first_token_at = 0.0
         self._accepted = request.prompt_length  # tokens that are in the prompt or in a piece
@@ -72,12 +71,19 @@ class Job:
     def needs_last_token(self) -> bool:
         """Whether its next bans depend on a token that is still on the device."""
         may_close_thought = self._budget is not None and self._budget.is_due
-        return (self._bans_follow_output or may_close_thought) and self.request.unread > 1
+        bans_follow_it = self._bans_follow_output or may_close_thought
+        return bans_follow_it and self.request.has_earlier_token_in_flight
 
-    def add_score(self, sampled: np.void) -> None:
-        """Takes the `SAMPLED` row of its prompt's next token."""
-        token = self.request.token_ids[len(self._scores)]
-        self._scores.append(self._logprob(token, sampled, self._params.prompt_logprobs or 0))
+    def may_draft(self) -> bool:
+        """All the tokens that a step gives a request have the same bans."""
+        bans_may_change = self._bans_follow_output or (self._budget and self._budget.is_near)
+        return not bans_may_change and self.request.known > self._min_length
+
+    def add_score(self, index: int, sampled: np.void) -> None:
+        """Takes the `SAMPLED` row of a token of its prompt. After a preemption some come twice."""
+        if index == len(self._scores):
+            token = self.request.token_ids[index]
+            self._scores.append(self._logprob(token, sampled, self._params.prompt_logprobs or 0))
 
     def may_hold(self, token: int) -> bool:
         """Whether the request's newest token may wait for `release`, since nothing hangs on it."""
@@ -119,7 +125,9 @@ class Job:
         if last:
             text += self._detokenizer.finish()
         if self._budget:
-            self._spend(self._budget, text)
+            self._budget.see(text)
+            if self._budget.is_over:
+                self._budget = None
         self._may_hold = self.joins_pieces and not (self._reads_every_token or self._budget)
         piece = self._parsed_piece(token, text, last=last)
         piece.logprobs = logprobs
@@ -162,17 +170,6 @@ class Job:
             with_ends[word] |= 1 << bit
         any_allowed = (~with_ends).any()  # a grammar may leave nothing but an end token
         return with_ends if any_allowed else bans
-
-    def _spend(self, budget: ThoughtBudget, text: str) -> None:
-        budget.see(text)
-        if budget.is_over:
-            self._budget = None
-        self._limit_drafts()
-
-    def _limit_drafts(self) -> None:
-        """All the tokens that a step gives a request have the same bans."""
-        bans_may_change = self._bans_follow_output or (self._budget and self._budget.is_near)
-        self.request.drafts_from = self.request.max_length if bans_may_change else self._min_length
 
     def _parsed_piece(self, token: int, text: str, *, last: bool) -> Reply:
         parser = self._parser

@@ -16,9 +16,9 @@ from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.compiler_options import compiler_options
 from jaxmm.runtime.devices import Devices
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
 from jaxmm.runtime.program_store import ProgramStore
-from jaxmm.runtime.programs import Program
 from jaxmm.runtime.resident import byte_size
 from jaxmm.runtime.sharding import over_mesh, partitions
 
@@ -91,7 +91,7 @@ class Compiler:
         if not self._devices.chip:
             return None
         return compiler_options(
-            graph_loops=program.stage == "sample" and self._selection.graph_loops,
+            graph_loops=program.stage in ("sample", "score") and self._selection.graph_loops,
             graph_collectives=self._devices.mesh.size > 1 and self._selection.graph_collectives,
         )
 

@@ -10,14 +10,20 @@ from jax.sharding import Mesh
 from jaxmm.compat import direct_call
 from jaxmm.runtime.addresses import leaving_holes, split_upload
 from jaxmm.runtime.compiler import Executable
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_store import reloaded
-from jaxmm.runtime.programs import Program
 
 
 class DeviceState:
     def __init__(
-        self, executables: Sequence[Executable], weights: list[jax.Array], mesh: Mesh, holes: int
+        self,
+        executables: Sequence[Executable],
+        weights: list[jax.Array],
+        mesh: Mesh,
+        holes: int,
+        vocab: int,
     ) -> None:
+        self.vocab = vocab
         self.resident: dict[str, Any] = {"weights": weights}
         self.executables = {entry.program.name: entry for entry in executables}
         self._calls = {entry.program.name: self._bind(entry) for entry in executables}

@@ -17,12 +17,13 @@ from jaxmm.runtime.addresses import count_holes
 from jaxmm.runtime.compiler import Compiler, Executable
 from jaxmm.runtime.devices import Devices
 from jaxmm.runtime.limits import Limits
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
-from jaxmm.runtime.programs import HISTORIES_IN_FLIGHT, Program, program_list
+from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 from jaxmm.runtime.runner import Build
 from jaxmm.runtime.sites import sites_of
-from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, choose_buckets
+from jaxmm.scheduler.buckets import Buckets, choose_buckets
 from jaxmm.scheduler.drafter import Drafting
 from jaxmm.scheduler.scheduler import SchedulerLimits
 
@@ -99,7 +100,7 @@ class ModelPrograms:
             resident_shapes(self.blueprint, self.sizes(limits, pages, snapshots)),
             executables,
             self._devices.mesh,
-            self.holes(in_flight_bytes(limits, costs)),
+            self.holes(in_flight_bytes(costs)),
         )
 
     def holes(self, in_flight_bytes: int) -> int:
@@ -166,22 +167,14 @@ class ModelPrograms:
             pages_per_request=cdiv(limits.max_model_len, PAGE),
             verify_rows=tuple(bucket.requests for bucket in self.buckets(limits).verifies),
             snapshots=snapshots,
+            step_tokens=limits.max_num_batched_tokens,
         )
 
 
-def in_flight_bytes(limits: Limits, costs: list[tuple[Program, ProgramMemory]]) -> int:
-    """The size of the uploads and results of two steps.
-
-    A step sends rows for the requests that it admits, and may be cut into several text calls.
-    """
-    calls = {
-        "text": MOST_TEXT_CALLS,
-        "table": limits.max_num_seqs,
-        "state": limits.max_num_seqs,
-        "history": min(limits.max_num_seqs, HISTORIES_IN_FLIGHT),
-    }
+def in_flight_bytes(costs: list[tuple[Program, ProgramMemory]]) -> int:
+    """The size of the uploads and results of two steps."""
     largest: dict[str, int] = {}
     for program, memory in costs:
-        size = calls.get(program.stage, 1) * memory.io_bytes
+        size = program.calls_a_step * memory.io_bytes
         largest[program.stage] = max(largest.get(program.stage, 0), size)
     return 2 * sum(largest.values())

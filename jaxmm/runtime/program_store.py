@@ -25,8 +25,8 @@ from jaxmm.model_files.folder import MODELOPT_CONFIG
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.devices import Devices
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
-from jaxmm.runtime.programs import Program
 
 # The code that is traced, and that which gives it constants. Media reach a program as shapes alone.
 TRACED_SOURCES = (

@@ -1,56 +1,30 @@
 """The one list of every program that will ever run. Planner, warm-up and runner all use it."""
 
-from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Shape
 
 from jaxmm.models.encoders import Encoder
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime import stages
-from jaxmm.runtime.addresses import piece_shapes, taking_pieces
-from jaxmm.runtime.heads import verifying
-from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
-from jaxmm.scheduler.buckets import Buckets, TextBucket
-from jaxmm.scheduler.wire import HISTORY
+from jaxmm.runtime.heads.head import Head
+from jaxmm.runtime.heads.sampling import SamplingHead
+from jaxmm.runtime.heads.scoring import ScoringHead
+from jaxmm.runtime.heads.verifying import VerifyingHead
+from jaxmm.runtime.program import Program
+from jaxmm.runtime.resident import PoolSizes, ints
+from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, TextBucket
 
-HISTORIES_IN_FLIGHT = 32  # each is as long as the vocabulary, so a step waits after this many
-
-
-class Program(NamedTuple):
-    """`function(*reads, *updates, *inputs)` returns `(*updates, result)`.
-
-    `reads` and `updates` name resident arrays, and those in `updates` are donated. `inputs` are
-    uploads.
-    """
-
-    name: str
-    stage: (
-        str  # allocate, vision (for every encoder), text, sample, verify, table, history or state
-    )
-    function: Callable[..., Any]
-    reads: tuple[str, ...]
-    updates: tuple[str, ...]
-    inputs: tuple[Shape, ...]
-
-    def arguments(self, resident: Mapping[str, Any]) -> tuple[Any, ...]:
-        return (*(resident[name] for name in self.reads + self.updates), *self.inputs)
-
-    def in_pieces(self) -> "Program":
-        """The form that is compiled, in which each upload is a list of pieces."""
-        function = taking_pieces(self.function, len(self.inputs))
-        pieces: Any = tuple(map(piece_shapes, self.inputs))
-        return self._replace(function=function, inputs=pieces)
+# In the order in which they are launched and read. A prompt's scores come before its first token.
+HEADS_AFTER_DECODER: tuple[type[Head], ...] = ScoringHead, SamplingHead
+_HEADS: tuple[type[Head], ...] = (*HEADS_AFTER_DECODER, VerifyingHead)
 
 
 def program_list(
     blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
 ) -> list[Program]:
     """An encoder's programs, and those of any other stage, come in ascending order of size."""
-    vocab = blueprint.model.decoder.spec.vocab
 
     def vision(encoder: Encoder, patches: int) -> Program:
         layout = buckets.encoders[encoder.name].layout(patches)
@@ -74,27 +48,7 @@ def program_list(
             reads=("weights", "images", "last_tokens", "rejected"),
             updates=("caches", "page_table", "hidden", "options"),
             inputs=(ints(layout.size),),
-        )
-
-    def sample(rows: int) -> Program:
-        return Program(
-            name=f"sample_{rows}",
-            stage="sample",
-            function=partial(stages.sample, blueprint, selection, rows),
-            reads=("weights", "hidden", "options"),
-            updates=("last_tokens", "history"),
-            inputs=(ban_bits(rows, vocab),),
-        )
-
-    def verify(bucket: TextBucket) -> Program:
-        layout = buckets.text_layout(bucket)
-        return Program(
-            name=bucket.name,
-            stage="verify",
-            function=partial(verifying.verify, blueprint, selection, layout, bucket),
-            reads=("weights", "images"),
-            updates=("caches", "page_table", "last_tokens", "rejected", "history"),
-            inputs=(ints(layout.size), ban_bits(bucket.requests, vocab)),
+            calls_a_step=MOST_TEXT_CALLS,
         )
 
     allocate = Program(
@@ -107,14 +61,7 @@ def program_list(
         reads=(),
         updates=("page_table",),
         inputs=(ints(1 + sizes.pages_per_request),),
-    )
-    set_history = Program(
-        name="set_history",
-        stage="history",
-        function=stages.set_history,
-        reads=(),
-        updates=("history",),
-        inputs=(Shape((vocab,), jnp.uint16), ints(HISTORY.size)),
+        calls_a_step=sizes.requests,
     )
     copy_state = Program(
         name="copy_state",
@@ -123,6 +70,7 @@ def program_list(
         reads=(),
         updates=("caches",),
         inputs=(ints(2),),
+        calls_a_step=sizes.requests,
     )
     return [
         allocate,
@@ -132,9 +80,7 @@ def program_list(
             for count in buckets.encoders[encoder.name].patches
         ),
         *map(text, buckets.decodes + buckets.mixed),
-        *map(sample, buckets.samples),
-        *map(verify, buckets.verifies),
+        *(each for head in _HEADS for each in head.programs(blueprint, selection, buckets, sizes)),
         map_pages,
-        set_history,
         *([copy_state] if sizes.snapshots else []),
     ]

@@ -23,6 +23,7 @@ class PoolSizes(NamedTuple):
     pages_per_request: int
     verify_rows: tuple[int, ...] = ()  # the requests of each program that checks drafts
     snapshots: int = 0  # entries of recurrent state, after those of the requests
+    step_tokens: int = 1
 
 
 def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
@@ -50,8 +51,8 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
             counts=Shape((sizes.requests, spec.vocab), jnp.uint16),
             biases=ints(sizes.requests, 2, MAX_BIASES),
         ),
-        # What the decoder leaves for the sampler: a row for each request that samples.
-        "hidden": Shape((sizes.requests, spec.width), blueprint.dtype),
+        # What the decoder leaves for the heads: a row for each token, and the sampler's table.
+        "hidden": Shape((sizes.step_tokens, spec.width), blueprint.dtype),
         "options": ints(sizes.requests, SAMPLING.itemsize // 4),
         # Always zero. They spare an upload in steps where no token is banned.
         "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in ban_rows},

@@ -10,17 +10,20 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxmm.common.progress import progress
-from jaxmm.common.units import cdiv
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.runtime.compiler import Executable
 from jaxmm.runtime.device_state import DeviceState
-from jaxmm.runtime.launched import Forward, Launched
-from jaxmm.runtime.programs import HISTORIES_IN_FLIGHT, Program
-from jaxmm.runtime.vision import VisionRunner, Work
+from jaxmm.runtime.heads.head import FindBans
+from jaxmm.runtime.heads.sampling import send_histories
+from jaxmm.runtime.heads.verifying import VerifyingHead
+from jaxmm.runtime.launched import Launched
+from jaxmm.runtime.program import Program
+from jaxmm.runtime.programs import HEADS_AFTER_DECODER
+from jaxmm.runtime.vision import VisionRunner
 from jaxmm.scheduler.buckets import Buckets
-from jaxmm.scheduler.packing import TextCall, TextPacker, pack_history
-from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.scheduler import SchedulerLimits, Step
+from jaxmm.scheduler.packing import TextPacker
+from jaxmm.scheduler.scheduler import SchedulerLimits
+from jaxmm.scheduler.step import Step
 from jaxmm.scheduler.wire import empty_text
 
 
@@ -35,66 +38,46 @@ class Build(NamedTuple):
     holes: int  # to leave in the pool
 
 
-def all_but(token: int, vocab: int) -> np.ndarray:
-    """The bans that leave a row no other token."""
-    bits = np.full(cdiv(vocab, 32), ~np.uint32(0))
-    word, bit = divmod(token, 32)
-    bits[word] ^= np.uint32(1 << bit)
-    return bits
-
-
 class Runner:
     def __init__(self, build: Build, weights: list[jax.Array]) -> None:
         self.limits = build.limits
         self.vocab: int = build.resident["history"].counts.shape[1]
-        self.work = Work()
-        self.buckets = build.buckets
-        self._packer = TextPacker(build.buckets)
         self._table_width = build.resident["page_table"].shape[1]
         self._has_graphs = build.mesh.devices.flat[0].platform == "gpu"
-        self._state = DeviceState(build.executables, weights, build.mesh, build.holes)
-        self.vision = VisionRunner(self._state, build.buckets, self.work)
+        self._state = DeviceState(build.executables, weights, build.mesh, build.holes, self.vocab)
+        self._use(build.buckets)
 
-    def forward(self, step: Step) -> Forward:
-        """Launches all of a step that does not depend on which tokens are banned."""
-        self._map_cached_pages(step.prefix_hits)
-        self._send_histories(step.admitted)
-        for state_copy in step.state_copies:
+    def prepare(self, step: Step) -> None:
+        """Launches all that comes before a step's decoder: changes to the caches, and encoders."""
+        for slot, pages in step.cache.table_rows:
+            row = np.zeros(1 + self._table_width, np.int32)
+            row[: 1 + len(pages)] = slot, *pages
+            self._state.call("map_pages", row)
+        for state_copy in step.cache.state_copies:
             self._state.call("copy_state", np.array(state_copy, np.int32))
-        vision_calls = self.vision.encode(step.encodes)
-        text = self._packer.pack(step)
-        self.work.tokens += step.tokens
-        self.work.padded_tokens += sum(call.bucket.tokens for call in text.calls)
-        if step.drafts:  # one program computes, samples and judges them
-            return Forward(step, text.sampling, text.calls[0], vision_calls)
-        for bucket, buffer in text.calls:
-            receipt = self._state.call(bucket.name, buffer)
-        return Forward(step, text.sampling, receipt, vision_calls)
+        send_histories(self._state, step.admitted)
+        self.vision.encode(step.encodes)
 
-    def sample(self, forward: Forward, bans: Mapping[int, np.ndarray]) -> Launched:
-        """`bans` has the bits of those rows that may not take every token."""
-        step = forward.step
-        live = len(forward.requests) + len(step.scores)
-        if isinstance(forward.text, TextCall):
-            bucket, buffer = forward.text
-            result = self._state.call(
-                bucket.name, buffer, self._bans(bucket.requests, forward, bans)
-            )
-        elif live > 0:
-            rows = self.buckets.sample_for(live)
-            result = self._state.call(f"sample_{rows}", self._bans(rows, forward, bans))
+    def compute(self, step: Step, find_bans: FindBans) -> Launched:
+        """Launches a prepared step's decoder, and then each head that has work in it."""
+        self.tokens += step.tokens
+        if step.drafts:  # the decoder is part of this head's program
+            self.padded_tokens += self.buckets.verify_for(len(step.decodes)).tokens
+            pending = self._verifying.launch(step, find_bans)
         else:
-            result = forward.text
-        result.copy_to_host_async()
-        return Launched(step, forward.requests, result, forward.vision_calls)
+            for bucket, buffer in self._packer.pack(step):
+                self.padded_tokens += bucket.tokens
+                receipt = self._state.call(bucket.name, buffer)
+            pending = [each for head in self._heads for each in head.launch(step, find_bans)]
+        for each in pending:
+            each.result.copy_to_host_async()
+        last_result = pending[-1].result if pending else receipt
+        return Launched(pending, last_result, self.vision.newest_calls)
 
     def with_buckets(self, buckets: Buckets) -> "Runner":
         """A runner over the same pools that uses only some of the programs, and counts apart."""
         other = copy.copy(self)
-        other.buckets = buckets
-        other.work = Work()
-        other.vision = VisionRunner(self._state, buckets, other.work)
-        other._packer = TextPacker(buckets)
+        other._use(buckets)
         return other
 
     def warm_up(self, watch: Callable[[str], AbstractContextManager[Any]] = nullcontext) -> None:
@@ -132,29 +115,14 @@ class Runner:
         self.vision.forget_pending()
         self._state.close()
 
-    def _bans(self, rows: int, forward: Forward, bans: Mapping[int, np.ndarray]) -> Any:
-        """The sampler's input. A row that scores a prompt's token may take no other."""
-        if not bans and not forward.step.scores:
-            return self._state.resident["no_bans"][rows]
-        banned = np.zeros((rows, cdiv(self.vocab, 32)), np.uint32)
-        for row, bits in bans.items():
-            banned[row] = bits
-        for row, (request, index, _) in enumerate(forward.step.scores, len(forward.requests)):
-            banned[row] = all_but(request.token_ids[index + 1], self.vocab)
-        return banned
-
-    def _map_cached_pages(self, requests: list[Request]) -> None:
-        for request in requests:
-            row = np.zeros(1 + self._table_width, np.int32)
-            row[: 1 + len(request.pages)] = request.slot, *request.pages
-            self._state.call("map_pages", row)
-
-    def _send_histories(self, admitted: list[Request]) -> None:
-        adjusting = [request for request in admitted if request.sampling.adjusts]
-        for count, request in enumerate(adjusting):
-            if count > 0 and count % HISTORIES_IN_FLIGHT == 0:
-                jax.block_until_ready(self._state.resident["history"])
-            self._state.call("set_history", *pack_history(request, self.vocab))
+    def _use(self, buckets: Buckets) -> None:
+        self.buckets = buckets
+        self.tokens = 0  # that have been launched
+        self.padded_tokens = 0
+        self.vision = VisionRunner(self._state, buckets)
+        self._packer = TextPacker(buckets)
+        self._heads = [head(self._state, buckets) for head in HEADS_AFTER_DECODER]
+        self._verifying = VerifyingHead(self._state, buckets)
 
     def _run_on_zeros(self, program: Program) -> None:
         inputs = [np.zeros(shape.shape, shape.dtype) for shape in program.inputs]

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxmm.models.families import Blueprint
 from jaxmm.models.splits import Split
 from jaxmm.ops.calls import AXIS
-from jaxmm.runtime.programs import Program
+from jaxmm.runtime.program import Program
 
 _WHOLE = PartitionSpec()
 

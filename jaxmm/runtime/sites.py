@@ -15,13 +15,13 @@ from jaxmm.ops.calls import AXIS
 from jaxmm.ops.kernel import Chip, Site
 from jaxmm.ops.layout import PagedBatch, StateBatch
 from jaxmm.ops.selection import Selection
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_store import describe_model
-from jaxmm.runtime.programs import Program, program_list
+from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket, verify_bucket
 
 _MANY_TOKENS = 16_384
-_CALLING_STAGES = "vision", "text", "sample", "verify"
 
 
 class SiteCall(NamedTuple):
@@ -79,7 +79,7 @@ def _trace(blueprint: Blueprint) -> list[Site]:
         encoders=smallest,
         verifies=(verify_bucket(1, speculation.drafts),) if speculation else (),
     )
-    calls = _calls(blueprint, buckets, lambda program: program.stage in _CALLING_STAGES)
+    calls = _calls(blueprint, buckets, lambda program: "weights" in program.reads)
     return list(dict.fromkeys(call.site for call in calls))
 
 

@@ -11,13 +11,11 @@ from jaxmm.models.families import Blueprint
 from jaxmm.models.patches import Patches
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import Segments
-from jaxmm.ops.sampler import History, Options
-from jaxmm.ops.sampling_rows import SAMPLED
 from jaxmm.ops.selection import Selection
-from jaxmm.runtime.addresses import receipt, reserve_result
-from jaxmm.runtime.resident import PoolSizes, ints, resident_shapes
+from jaxmm.runtime.addresses import receipt
+from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.runtime.unpacking import unpack
-from jaxmm.scheduler.wire import HISTORY, Layout
+from jaxmm.scheduler.wire import Layout
 
 
 def allocate(blueprint: Blueprint, sizes: PoolSizes) -> tuple[dict[str, Any]]:
@@ -61,20 +59,17 @@ def forward(
     old_options: Array,
     buffer: Array,
 ) -> tuple[list[Cache], Array, Array, Array, Array]:
-    """Runs the decoder, and leaves the sampler its input."""
+    """Runs the decoder, and leaves the heads their input."""
+    call = layout.split(buffer)
     tokens, table, page_table = unpack(
-        layout.split(buffer),
-        images,
-        last_tokens,
-        rejected if blueprint.speculation else None,
-        page_table,
+        call, images, last_tokens, rejected if blueprint.speculation else None, page_table
     )
     ops = Ops(selection, tokens.batch.query_starts[-1:], blueprint.devices, decode_only)
     hidden, updated = blueprint.with_weights(weights).decoder(ops, tokens, caches)
-    rows = Options.from_table(table).row
-    hidden = jnp.where(rows[:, None] >= 0, hidden[rows], old_hidden)
-    options = _overwrite(old_options, table)
-    return updated, page_table, hidden, options, receipt(buffer)
+    rows = jnp.arange(len(hidden))
+    rows = jnp.where(rows < ops.live, call["first_row"] + rows, len(old_hidden))
+    hidden = old_hidden.at[rows].set(hidden, mode="drop")
+    return updated, page_table, hidden, _overwrite(old_options, table), receipt(buffer)
 
 
 def _overwrite(old: Array, new: Array) -> Array:
@@ -100,36 +95,3 @@ def copy_state(
             cache = lax.dynamic_update_index_in_dim(cache, entry, target, axis=0)
         copied.append(cache)
     return copied, None
-
-
-def set_history(history: History, counts: Array, buffer: Array) -> tuple[History, None]:
-    """Gives a slot the token counts and biases of the request that has just taken it."""
-    row = HISTORY.split(buffer)
-    slot = row["slot"][0]
-    return History(
-        history.counts.at[slot].set(counts), history.biases.at[slot].set(row["biases"])
-    ), None
-
-
-def sample(
-    blueprint: Blueprint,
-    selection: Selection,
-    rows: int,
-    weights: list[Array],
-    hidden: Array,
-    table: Array,
-    last_tokens: Array,
-    history: History,
-    banned: Array,
-) -> tuple[Array, History, Array]:
-    """Computes logits for the rows that sample, and leaves each token where the next step looks."""
-    shape = ints(rows, SAMPLED.itemsize // 4)
-    result, (hidden, table) = reserve_result(shape, (hidden[:rows], table[:rows]))
-    options = Options.from_table(table)
-    ops = Ops(selection, jnp.array([rows]), blueprint.devices)
-    logits = blueprint.with_weights(weights).decoder.logits(ops, hidden)
-    ids, logprobs = ops.sample(logits, table, history, banned)
-    last_tokens = last_tokens.at[options.slot].set(ids[:, 0], mode="drop")
-    sampled = jnp.concat([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
-    result = lax.dynamic_update_slice(result, sampled, (0, 0))
-    return last_tokens, history.after(options, ids[:, 0]), result

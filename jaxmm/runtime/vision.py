@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,20 +10,10 @@ import jax
 from jaxmm.runtime.device_state import DeviceState, succeeded
 from jaxmm.runtime.shortage import shortage
 from jaxmm.scheduler.buckets import Buckets
-from jaxmm.scheduler.packing import PlacedCrop, pack_vision, placed_crops
-from jaxmm.scheduler.scheduler import PlacedUnit
+from jaxmm.scheduler.step import PlacedUnit
+from jaxmm.scheduler.vision_packing import PlacedCrop, pack_vision, placed_crops
 
 logger = logging.getLogger("jaxmm")
-
-
-@dataclass
-class Work:
-    """What has been launched so far, with and without the buckets' padding."""
-
-    tokens: int = 0
-    padded_tokens: int = 0
-    patches: int = 0
-    padded_patches: int = 0
 
 
 class PendingCall(NamedTuple):
@@ -34,21 +24,26 @@ class PendingCall(NamedTuple):
 
 
 class VisionRunner:
-    def __init__(self, state: DeviceState, buckets: Buckets, work: Work) -> None:
+    def __init__(self, state: DeviceState, buckets: Buckets) -> None:
+        self.patches = 0  # that have been launched
+        self.padded_patches = 0
         self.batch_patches = buckets.most_patches  # the most packed into one call
         self._state = state
         self._buckets = buckets
-        self._work = work
         self._lost_images: set[bytes] = set()  # the digests of those that failed alone
         self._pending: deque[list[PendingCall]] = deque(maxlen=2)  # of each step in flight
 
-    def encode(self, images: list[PlacedUnit]) -> list[PendingCall]:
-        """Launches the calls of one step. Clear the list once that step has succeeded."""
+    @property
+    def newest_calls(self) -> list[PendingCall]:
+        """Those of the latest `encode`. Clear the list once that step has succeeded."""
+        return self._pending[-1]
+
+    def encode(self, images: Sequence[PlacedUnit]) -> None:
+        """Launches the calls of one step."""
         calls: list[PendingCall] = []
         self._pending.append(calls)
         for encoder in self._buckets.encoders:
             self._launch(encoder, [each for each in images if each.image.encoder == encoder], calls)
-        return calls
 
     def blame(self) -> bool:
         """After a shortage: whether a vision call caused it. Such a call is then avoided."""
@@ -87,8 +82,8 @@ class VisionRunner:
                 waiting = [crop for crop in waiting if crop.digest not in self._lost_images]
                 continue
             calls.append(PendingCall(crops, receipt))
-            self._work.patches += _patches(crops)
-            self._work.padded_patches += len(pixels)
+            self.patches += _patches(crops)
+            self.padded_patches += len(pixels)
             waiting = waiting[count:]
 
     def _shrink_batch(self, crops: list[PlacedCrop]) -> None:

@@ -22,6 +22,8 @@ _GPU_VERIFIES = (1, 4, 16, 32)
 _CPU_VERIFIES = (1, 4)
 _SAMPLES = (1, 8, 64, 128, 256)
 _MIN_MIXED = 16
+_MOST_SCORED = 256  # from here on, a GPU's output layer is bound by its products
+_TOKENS_A_SCORED_ROW = 8  # a row of logits takes about the memory of so many tokens' activations
 # Each call reads the weights again, which costs a GPU as much as about 300 tokens of padding.
 _CUT_FROM_TOKENS = 1024
 _MOST_TOKEN_PADDING = Fraction(1, 10)
@@ -85,6 +87,7 @@ class Buckets(NamedTuple):
     encoders: Mapping[str, CropBuckets]  # by name
     cut_from_tokens: int | None = None  # smaller steps are one call; None means that all are
     verifies: tuple[TextBucket, ...] = ()  # for decodes with drafts
+    scored: int = 1  # of a prompt's tokens, in one call
 
     def calls_for(self, tokens: int, decodes: int) -> list[TextBucket]:
         """The programs that compute a step, in order. All but the last are full.
@@ -163,6 +166,7 @@ def choose_buckets(
         encoders,
         None if experts else _CUT_FROM_TOKENS,
         _verify_buckets(gpu, requests, step_tokens, drafts) if drafts else (),
+        scored=min(_MOST_SCORED, max(1, step_tokens // _TOKENS_A_SCORED_ROW)),
     )
 
 

@@ -1,17 +1,14 @@
-"""Writes a scheduled step into the fixed-size buffers that the compiled programs take."""
+"""Writes a step's tokens into the fixed-size buffers that the decoder's programs take."""
 
-from itertools import chain
+from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxmm.common.units import PAGE, cdiv
-from jaxmm.media.processor import Crop
-from jaxmm.ops.sampling_rows import COLUMNS, MAX_COUNT, NO_SLOT, SAMPLING, SCORING_SLOT
-from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket
-from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.scheduler import Chunk, PlacedUnit, Score, Step
-from jaxmm.scheduler.wire import HISTORY
+from jaxmm.ops.sampling_rows import COLUMNS, NO_SLOT, SAMPLING
+from jaxmm.scheduler.buckets import Buckets, TextBucket
+from jaxmm.scheduler.step import Chunk, Step
+from jaxmm.scheduler.wire import empty_text
 
 
 class TextCall(NamedTuple):
@@ -19,103 +16,71 @@ class TextCall(NamedTuple):
     buffer: np.ndarray
 
 
-class PackedText(NamedTuple):
-    calls: list[TextCall]
-    sampling: list[Request]  # in the order of the sampler's rows
-    is_plain: bool = True  # it has only decodes, with no drafts in it or unjudged before it
-
-
-class PlacedCrop(NamedTuple):
-    crop: Crop
-    rows: np.ndarray  # of the image pool
-    digest: bytes  # of its image
-
-
-class VisionCall(NamedTuple):
-    crops: int  # how many it took
-    pixels: np.ndarray
-    buffer: np.ndarray
-
-
 class TextPacker:
-    """Packs every step, in order. Most steps only move the last one's decodes on by a token."""
+    """Most steps only move the last one's decodes on, so it keeps that step's buffer."""
 
     def __init__(self, buckets: Buckets) -> None:
         self._buckets = buckets
-        self._last: PackedText | None = None  # if it was plain
+        self._last: tuple[Step, TextCall] | None = None  # of the latest step of plain decodes
 
-    def pack(self, step: Step) -> PackedText:
-        only_decodes = step.tokens == len(step.decodes)
-        if self._last and only_decodes and step.decodes == self._last.sampling:
-            packed = self._advanced(self._last)
+    def pack(self, step: Step) -> list[TextCall]:
+        if step.chunks or step.drafts or step.unjudged:
+            self._last = None
+            return pack_text(step, self._buckets)
+        # A request changes its slot or its rotary table only in a step that has its chunk.
+        if self._last and step.decodes == self._last[0].decodes:
+            call = self._moved_on(self._last[1], step)
         else:
-            packed = pack_text(step, self._buckets)
-        self._last = packed if packed.is_plain else None
-        return packed
+            [call] = pack_text(step, self._buckets)
+        self._last = step, call
+        return [call]
 
-    def _advanced(self, last: PackedText) -> PackedText:
-        [(bucket, last_buffer)] = last.calls
-        buffer = last_buffer.copy()  # the device may still be reading the other
-        out = self._buckets.text_layout(bucket).split(buffer)
-        count = len(last.sampling)
-        out["kv_lengths"][:count] += 1
-        _positions(out)[:, :count] += 1
-        out["sampling"][:count, COLUMNS["position"]] += 1
-        kv_slots = out["kv_slots"][:count]
-        kv_slots += 1
-        for row in (kv_slots % PAGE == 0).nonzero()[0].tolist():
-            kv_slots[row] = last.sampling[row].pages[-1] * PAGE
-        return PackedText([TextCall(bucket, buffer)], last.sampling)
+    def _moved_on(self, last: TextCall, step: Step) -> TextCall:
+        buffer = last.buffer.copy()  # the device may still be reading the other
+        out = self._buckets.text_layout(last.bucket).split(buffer)
+        count = len(step.decodes)
+        gained = np.array(step.lengths, np.int32) - out["kv_lengths"][:count]
+        out["kv_lengths"][:count] += gained
+        out["positions"].view(np.float32)[:, :count] += gained
+        out["sampling"][:count, COLUMNS["position"]] += gained
+        out["kv_slots"][:count] = step.cache.kv_slots
+        return TextCall(last.bucket, buffer)
 
 
-class _Decodes(NamedTuple):
-    """Each has its last token, which the device holds, and then its drafts."""
-
-    requests: list[Request]
-    counts: np.ndarray  # of each one's tokens
-    drafts: list[int]  # end to end
-
-    @classmethod
-    def of(cls, step: Step) -> "_Decodes":
-        drafts = [step.drafts.get(request, ()) for request in step.decodes]
-        counts = 1 + np.fromiter(map(len, drafts), int)
-        return cls(step.decodes, counts, list(chain.from_iterable(drafts)))
-
-    @property
-    def tokens(self) -> int:
-        return len(self.requests) + len(self.drafts)
-
-    def unjudged(self) -> np.ndarray:
-        """Whether the step before had drafts for each, and the host has not read it."""
-        return np.array([request.unread for request in self.requests], int) > self.counts + 1
-
-
-def pack_text(step: Step, buckets: Buckets) -> PackedText:
-    """Each call has the whole step's sampler rows, and fills those whose last token it computes."""
-    decodes = _Decodes.of(step)
-    sampling = step.decodes + [chunk.request for chunk in step.chunks if chunk.samples]
-    ends = np.cumsum(decodes.counts.tolist() + [chunk.end - chunk.start for chunk in step.chunks])
-    # Only the newest request can be short of its last token.
-    last_rows = np.append(ends[: len(sampling)] - 1, [score.row for score in step.scores]).astype(
-        int
-    )
-    unjudged = decodes.unjudged()
+def pack_text(step: Step, buckets: Buckets) -> list[TextCall]:
+    """The step's tokens are laid end to end, and each call takes the next run of them."""
+    counts = [1 + len(step.drafts.get(request, ())) for request in step.decodes]
+    counts += [len(chunk.token_ids) for chunk in step.chunks]
+    ends = np.cumsum(counts)
+    by_token = _by_token(step, np.array(counts))
+    sampling = _sampling_rows(step, ends, buckets.samples[-1])
 
     calls = []
-    later_chunks = step.chunks
+    first = 0
     for bucket in _buckets_for(step, buckets):
-        chunks, later_chunks = _cut_chunks(later_chunks, bucket.tokens - decodes.tokens)
+        last = min(first + bucket.tokens, step.tokens)
         layout = buckets.text_layout(bucket)
-        buffer = np.zeros(layout.size, np.int32)
+        buffer = empty_text(layout)
         out = layout.split(buffer)
-        _write_tokens(decodes, chunks, out)
-        is_here = (last_rows >= 0) & (last_rows < bucket.tokens)
-        _write_sampling(sampling, step.scores, np.where(is_here, last_rows, -1), out)
-        out["unjudged"][: len(unjudged)] = unjudged
+        for name, values in by_token.items():
+            out[name][..., : last - first] = values[..., first:last]
+
+        # The requests that have a token in this call, of which the last may go on in the next.
+        members = slice(bisect_right(ends, first), bisect_left(ends, last) + 1)
+        cut_ends = np.minimum(ends[members], last)
+        count = len(cut_ends)
+        out["query_starts"][1:] = last - first
+        out["query_starts"][1 : count + 1] = cut_ends - first
+        out["kv_lengths"][:count] = step.lengths[members] - (ends[members] - cut_ends)
+        out["request_slots"][:count] = step.slots[members]
+        out["num_decodes"][:] = len(step.decodes) if first == 0 else 0  # all are in the first
+        out["first_row"][:] = first
+        out["sampling"][:] = sampling
+        if step.unjudged:
+            out["unjudged"][: len(step.decodes)] = [each in step.unjudged for each in step.decodes]
         calls.append(TextCall(bucket, buffer))
-        decodes = _Decodes([], np.empty(0, int), [])  # the first call takes them all
-        last_rows = last_rows - bucket.tokens
-    return PackedText(calls, sampling, step.tokens == len(step.decodes) and not unjudged.any())
+        first = last
+    return calls
 
 
 def _buckets_for(step: Step, buckets: Buckets) -> list[TextBucket]:
@@ -124,137 +89,62 @@ def _buckets_for(step: Step, buckets: Buckets) -> list[TextBucket]:
     return buckets.calls_for(step.tokens, len(step.decodes))
 
 
-def _cut_chunks(chunks: list[Chunk], room: int) -> tuple[list[Chunk], list[Chunk]]:
-    """The first `room` tokens of these chunks, and the rest."""
-    for index, chunk in enumerate(chunks):
-        if room == 0:
-            return chunks[:index], chunks[index:]
-        if chunk.end - chunk.start > room:
-            edge = chunk.start + room
-            first = [*chunks[:index], chunk._replace(end=edge)]
-            return first, [chunk._replace(start=edge), *chunks[index + 1 :]]
-        room -= chunk.end - chunk.start
-    return chunks, []
+def _by_token(step: Step, counts: np.ndarray) -> dict[str, np.ndarray]:
+    """Those of the upload's arrays whose last axis is the tokens."""
+    requests = [*step.decodes, *(chunk.request for chunk in step.chunks)]
+    ends = np.cumsum(counts)
+    starts = ends - counts
+    indices = np.repeat(step.lengths - ends, counts) + np.arange(step.tokens)
+    shifts = np.repeat([request.position_shift for request in requests], counts)
+    positions = np.tile((indices + shifts).astype(np.float32), (3, 1))
+    # The host may not have read a decode's last token yet, but its slot on the device has it.
+    token_ids = np.repeat(-1 - np.array(step.slots), counts)
+    image_rows = np.full(step.tokens, -1)
+    long_context = np.zeros(step.tokens, int)
+    if step.cache.long_context:
+        long_context = np.repeat([each in step.cache.long_context for each in requests], counts)
+
+    if step.drafts:
+        for request, start, end in zip(step.decodes, starts, ends, strict=True):
+            token_ids[start + 1 : end] = step.drafts.get(request, ())
+    for chunk, start in zip(step.chunks, starts[len(step.decodes) :], strict=True):
+        rows = slice(start, start + len(chunk.token_ids))
+        token_ids[rows] = chunk.token_ids
+        _write_prompt(chunk, positions[:, rows], image_rows[rows])
+    return {
+        "token_ids": token_ids,
+        "image_rows": image_rows,
+        "positions": positions.view(np.int32),
+        "long_context": long_context,
+        "kv_slots": step.cache.kv_slots,
+    }
 
 
-def _write_tokens(decodes: _Decodes, chunks: list[Chunk], out: dict[str, np.ndarray]) -> None:
-    requests = decodes.requests + [chunk.request for chunk in chunks]
-    ends = np.cumsum(decodes.counts.tolist() + [chunk.end - chunk.start for chunk in chunks])
-    lengths = [request.computed for request in decodes.requests] + [chunk.end for chunk in chunks]
-    out["image_rows"][:] = -1
-    out["kv_slots"][:] = -1
-    out["query_starts"][1:] = ends[-1]
-    out["query_starts"][1 : len(ends) + 1] = ends
-    out["kv_lengths"][: len(requests)] = lengths
-    out["request_slots"][: len(requests)] = [request.slot for request in requests]
-    out["num_decodes"][:] = len(decodes.requests)
-    _write_decodes(decodes, out)
-    for chunk, end in zip(chunks, ends[len(decodes.requests) :], strict=True):
-        _write_prefill(chunk, end, out)
+def _write_prompt(chunk: Chunk, positions: np.ndarray, image_rows: np.ndarray) -> None:
+    """After a preemption a chunk may run on from the prompt into the output."""
+    in_prompt = chunk.request.prompt.positions[:, chunk.start : chunk.end]
+    positions[:, : in_prompt.shape[1]] = in_prompt
+    for image, pool_rows in chunk.images:
+        inside = slice(*np.searchsorted(image.indices, (chunk.start, chunk.end)))
+        image_rows[image.indices[inside] - chunk.start] = pool_rows[image.order[inside]]
 
 
-def _positions(out: dict[str, np.ndarray]) -> np.ndarray:
-    return out["positions"].view(np.float32)
+def _sampling_rows(step: Step, ends: np.ndarray, size: int) -> np.ndarray:
+    """The sampler's table. It goes up with the decoder's upload, which spares a transfer."""
+    requests = step.sampling
+    count = len(requests)
+    table = blank_rows(size)
+    rows = table[:count]
+    rows[:] = np.frombuffer(b"".join([request.sampling_row for request in requests]), SAMPLING)
+    rows["row"] = ends[:count] - 1
+    rows["slot"] = step.slots[:count]
+    rows["position"] += np.array(step.lengths[:count], np.int32)
+    return table.view(np.int32).reshape(size, -1)
 
 
-def _write_sampling(
-    requests: list[Request], scores: list[Score], last_rows: np.ndarray, out: dict[str, np.ndarray]
-) -> None:
-    table = out["sampling"].view(SAMPLING)[:, 0]
+def blank_rows(count: int) -> np.ndarray:
+    """Rows of `SAMPLING` that are all padding."""
+    table = np.zeros(count, SAMPLING)
     table["slot"] = NO_SLOT
     table["top_p"] = 1
-    rows = table[: len(requests)]
-    rows[:] = np.frombuffer(b"".join([request.sampling_row for request in requests]), SAMPLING)
-    rows["slot"] = [request.slot for request in requests]
-    rows["position"] += np.array([request.computed for request in requests], np.int32)
-    scoring = table[len(requests) : len(last_rows)]
-    scoring[:] = np.frombuffer(b"".join([score.request.scoring_row for score in scores]), SAMPLING)
-    scoring["slot"] = SCORING_SLOT
-    table["row"][: len(last_rows)] = last_rows
-
-
-def _write_decodes(decodes: _Decodes, out: dict[str, np.ndarray]) -> None:
-    requests = decodes.requests
-    rows = np.arange(decodes.tokens)
-    owners = np.repeat(np.arange(len(requests)), decodes.counts)
-    indices = (out["kv_lengths"] - out["query_starts"][1:])[owners] + rows
-    # The host may not have read the last token yet, but the device has it.
-    out["token_ids"][rows] = -1 - out["request_slots"][owners]
-    out["token_ids"][rows[rows > out["query_starts"][owners]]] = decodes.drafts
-    shifts = np.array([request.position_shift for request in requests])
-    _positions(out)[:, rows] = indices + shifts[owners]
-    out["long_context"][rows] = np.array([request.long_context for request in requests])[owners]
-    pages = np.array([request.pages[-1] for request in requests])
-    out["kv_slots"][rows] = pages[owners] * PAGE + indices % PAGE
-
-
-def _write_prefill(chunk: Chunk, end_row: int, out: dict[str, np.ndarray]) -> None:
-    request, start, end, images, _ = chunk
-    rows = slice(end_row - (end - start), end_row)
-    indices = np.arange(start, end)
-    out["token_ids"][rows] = request.token_ids[start:end]
-    out["long_context"][rows] = request.long_context
-    pages = np.array(request.pages[start // PAGE : cdiv(end, PAGE)])
-    out["kv_slots"][rows] = pages[indices // PAGE - start // PAGE] * PAGE + indices % PAGE
-    # After a preemption the chunk may run on from the prompt into the output.
-    positions = _positions(out)[:, rows]
-    in_prompt = request.prompt.positions[:, start:end]
-    positions[:] = indices + request.position_shift
-    positions[:, : in_prompt.shape[1]] = in_prompt
-    for image, pool_rows in images:
-        inside = slice(*np.searchsorted(image.indices, (start, end)))
-        out["image_rows"][rows][image.indices[inside] - start] = pool_rows[image.order[inside]]
-
-
-def pack_history(request: Request, vocab: int) -> tuple[np.ndarray, np.ndarray]:
-    """What the penalties need to know of a request's tokens so far, and its biases."""
-    ids = np.array(request.token_ids)
-    counts = 2 * np.bincount(ids[request.prompt_length :], minlength=vocab)[:vocab]
-    counts[ids[: request.prompt_length].clip(max=vocab - 1)] |= 1
-    biases = dict(request.sampling.biases)
-    buffer = np.full(HISTORY.size, -1, np.int32)
-    out = HISTORY.split(buffer)
-    out["slot"][:] = request.slot
-    out["biases"][0, : len(biases)] = list(biases)
-    out["biases"][1, : len(biases)].view(np.float32)[:] = list(biases.values())
-    return counts.clip(max=MAX_COUNT).astype(np.uint16), buffer
-
-
-def placed_crops(images: list[PlacedUnit], buckets: CropBuckets) -> list[PlacedCrop]:
-    """Each crop of these images, with its own share of its image's rows."""
-    placed = []
-    for image, rows in images:
-        start = 0
-        for crop in image.crops:
-            end = start + len(crop.pixels) // buckets.patches_per_row
-            placed.append(PlacedCrop(crop, rows[start:end], image.digest))
-            start = end
-    return placed
-
-
-def pack_vision(waiting: list[PlacedCrop], buckets: CropBuckets, most_patches: int) -> VisionCall:
-    """Packs the first crops, whichever image they are from, into a large call that pads little."""
-    size, count = buckets.call([len(each.crop.pixels) for each in waiting], most_patches)
-    crops = [placed.crop for placed in waiting[:count]]
-    rows = np.concatenate([placed.rows for placed in waiting[:count]])
-    live = sum(len(crop.pixels) for crop in crops)
-
-    pixels = np.zeros((size, crops[0].pixels.shape[1]), crops[0].pixels.dtype)
-    np.concatenate([crop.pixels for crop in crops], out=pixels[:live])
-    layout = buckets.layout(size)
-    buffer = np.zeros(layout.size, np.int32)
-    out = layout.split(buffer)
-    np.concatenate([crop.places for crop in crops], out=out["places"][:live])
-    _write_segments(np.array([len(crop.pixels) for crop in crops]), out["crops"])
-    _write_segments(np.concatenate([crop.windows for crop in crops]), out["windows"])
-    out["image_rows"][: len(rows)] = rows
-    out["image_rows"][len(rows) :] = -1
-    return VisionCall(count, pixels, buffer)
-
-
-def _write_segments(lengths: np.ndarray, out: np.ndarray) -> None:
-    """Gives each patch the start and the end of its segment. Padding gets an empty one."""
-    ends = np.cumsum(lengths)
-    live = ends[-1]
-    out[:, :live] = np.repeat([ends - lengths, ends], lengths, axis=1)
-    out[:, live:] = live
+    return table

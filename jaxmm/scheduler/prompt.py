@@ -1,7 +1,9 @@
 """A prompt as the scheduler takes it: token ids, their positions, and images cut into crops."""
 
 import hashlib
+from bisect import bisect_left, bisect_right
 from dataclasses import replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +16,11 @@ class Prompt(NamedTuple):
     token_ids: list[int]
     positions: np.ndarray  # float32[3, tokens]
     images: list[MediaUnit]  # in order; none starts before the last has ended
+
+    def images_in(self, start: int, end: int) -> list[MediaUnit]:
+        """Those that overlap these tokens."""
+        first = bisect_right(self.images, start, key=attrgetter("end"))
+        return self.images[first : bisect_left(self.images, end, key=attrgetter("start"))]
 
     def salted(self, salt: bytes) -> "Prompt":
         """The same prompt, whose embeddings are shared only with those that have this salt."""

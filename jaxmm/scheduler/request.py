@@ -1,16 +1,11 @@
-"""One request's progress, as the scheduler tracks it."""
+"""One choice of one prompt: what was asked, and how far it has come."""
 
-import hashlib
-from array import array
-from bisect import bisect_left, bisect_right
-from operator import attrgetter
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
-from jaxmm.common.units import PAGE
 from jaxmm.ops.sampling_rows import SAMPLING
-from jaxmm.scheduler.prompt import MediaUnit, Prompt
+from jaxmm.scheduler.prompt import Prompt
 
 
 class Sampling(NamedTuple):
@@ -48,67 +43,57 @@ class Sampling(NamedTuple):
 
 
 class Request:
+    """What was asked is final. The rest is its progress, which only the `Scheduler` writes."""
+
     def __init__(
-        self, prompt: Prompt, max_length: int, sampling: Sampling, score_tops: int | None = None
+        self,
+        prompt: Prompt,
+        max_length: int,
+        sampling: Sampling,
+        *,
+        score_tops: int | None = None,
+        salt: bytes = b"",
+        call: object = None,
     ) -> None:
-        """With `score_tops`, its prompt's tokens are scored, each with so many alternatives."""
-        self.prompt = prompt
-        self.call = object()  # shared by the requests of one call, which take turns with others
-        self.prompt_length = len(prompt.token_ids)
-        self.max_length = max_length  # of prompt and output together
-        self.sampling = sampling
-        self.sampling_row = sampling.row(-self.prompt_length)
+        self.prompt: Final = prompt
+        self.prompt_length: Final = len(prompt.token_ids)
+        self.max_length: Final = max_length  # of prompt and output together
+        self.sampling: Final = sampling
+        self.sampling_row: Final = sampling.row(-self.prompt_length)
+        # Unless it is None, the prompt's tokens are scored, each with so many alternatives.
+        self.score_tops: Final = score_tops
+        self.salt: Final = salt  # its pages match only those of requests with the same
+        # Shared by the requests of one call, which take turns with others.
+        self.call: Final = object() if call is None else call
         # An output token's rotary position is its index plus this.
-        self.position_shift = float(prompt.positions[:, -1].max()) + 1 - self.prompt_length
+        self.position_shift: Final = float(prompt.positions[:, -1].max()) + 1 - self.prompt_length
 
-        # The prompt's tokens whose logits are wanted, to score the next, and have not been read.
-        self.unscored = range(0 if score_tops is None else self.prompt_length - 1)
-        self.scoring_row = b"" if score_tops is None else Sampling(top_logprobs=score_tops).row(0)
-
-        self.token_ids = list(prompt.token_ids)
-        # Tokens sampled on the device that the host has not seen yet. Here and in `computed`,
-        # drafts count as right until the host has read that they were not.
-        self.unread = 0
-        self.computed = 0  # tokens whose KV is in the pages, or will be once launched steps end
-        self.cached_tokens: int | None = None  # the prefix hit at its first admission
+        self.token_ids = list(prompt.token_ids)  # that the host has
+        self.tokens_in_flight = 0  # that scheduled steps sample, and the host has yet to read
+        self.drafts_in_flight = 0  # which count as right until the host reads their verdict
+        self.computed = 0  # tokens whose KV is in the pages, or will be once scheduled steps end
         self.slot = -1  # its row in the per-request device arrays, while it runs
-        self.pages: list[int] = []
-        self.published = 0  # how many of those the prefix cache has been offered
-        # The lengths at which its prefill stops to save its recurrent state, or 0.
-        self.branch = 0  # where it leaves the cached pages
-        self.near_end = 0
-        self.drafts_from = 0  # the length below which its tokens may not be guessed
         self.decoding = False  # whether its slot on the device holds its last token
         self.finished = False
+        self.cached_tokens: int | None = None  # the prefix hit at its first admission
         self.queued_at = 0.0  # by the monotonic clock
         self.admitted_at = 0.0
-        self.long_context = False  # whether its keys are turned by the long rotary table
-        self._salt = b""
-        self._hashes: list[bytes] = []
 
     @property
     def known(self) -> int:
         """How many of its tokens exist, on the host or only on the device."""
-        return len(self.token_ids) + self.unread
+        return len(self.token_ids) + self.tokens_in_flight + self.drafts_in_flight
 
-    def add_salt(self, salt: bytes) -> None:
-        """From now on its pages match only those of requests with the same salts."""
-        self._salt = hashlib.sha256(self._salt + salt).digest()
-        self._hashes.clear()
+    @property
+    def has_earlier_token_in_flight(self) -> bool:
+        """Beside the one that the newest step samples."""
+        return self.tokens_in_flight > 1
 
-    def images_in(self, start: int, end: int) -> list[MediaUnit]:
-        images = self.prompt.images
-        first = bisect_right(images, start, key=attrgetter("end"))
-        return images[first : bisect_left(images, end, key=attrgetter("start"))]
+    @property
+    def has_output(self) -> bool:
+        return len(self.token_ids) > self.prompt_length
 
-    def page_hash(self, index: int) -> bytes:
-        """Names a full page's content: its tokens, its images and all that came before."""
-        while len(self._hashes) <= index:
-            start = len(self._hashes) * PAGE
-            digest = hashlib.sha256(self._hashes[-1] if self._hashes else self._salt)
-            digest.update(array("i", self.token_ids[start : start + PAGE]))
-            for image in self.images_in(start, start + PAGE):
-                # The same frame at another time has other keys.
-                digest.update(image.digest + self.prompt.positions[:, image.start].tobytes())
-            self._hashes.append(digest.digest())
-        return self._hashes[index]
+    @property
+    def is_being_scored(self) -> bool:
+        """Then every token of its prompt must be computed. All scores come before any output."""
+        return self.score_tops is not None and not self.has_output

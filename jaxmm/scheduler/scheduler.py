@@ -10,6 +10,7 @@ Drafts are only more tokens of a decode. Those that prove wrong are taken back w
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,11 +18,11 @@ import numpy as np
 
 from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache.manager import CacheManager
-from jaxmm.scheduler.cache.snapshots import StateCopy
 from jaxmm.scheduler.drafter import Drafter, Drafting, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
 from jaxmm.scheduler.prompt import MediaUnit
 from jaxmm.scheduler.request import Request
+from jaxmm.scheduler.step import Admission, Chunk, PlacedUnit, Step
 from jaxmm.scheduler.waiting import WaitingQueue
 
 
@@ -37,54 +38,22 @@ class SchedulerLimits(NamedTuple):
     drafting: Drafting | None = None
 
 
-class PlacedUnit(NamedTuple):
-    image: MediaUnit
-    rows: np.ndarray
-
-
-class Chunk(NamedTuple):
-    request: Request
-    start: int
-    end: int
-    images: list[PlacedUnit]
-    samples: bool
-
-
-class Score(NamedTuple):
-    """A sampler row that is made to take a prompt's own next token, to give its probability."""
-
-    request: Request
-    index_in_prompt: int  # of the token whose logits it reads
-    row: int  # that token's place among the step's
-
-
 @dataclass
-class Step:
-    decodes: list[Request] = field(default_factory=list)  # each with its last token, which samples
-    drafts: dict[Request, list[int]] = field(default_factory=dict)  # to follow those, and sample
+class _OpenStep:
+    """A step while it is being filled."""
+
+    decodes: list[Request] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
     encodes: list[PlacedUnit] = field(default_factory=list)
-    admitted: list[Request] = field(default_factory=list)
-    prefix_hits: list[Request] = field(default_factory=list)  # admitted with pages already filled
-    state_copies: list[StateCopy] = field(default_factory=list)  # to be made first
+    admitted: list[Admission] = field(default_factory=list)
     tokens: int = 0
     patches: int = 0
-
-    @property
-    def sampler_rows(self) -> int:
-        return len(self.decodes) + len(self.chunks) + len(self.scores)
 
 
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.cache = CacheManager(
-            limits.pages,
-            snapshots=range(limits.requests, limits.requests + limits.snapshots),
-            prefix_caching=limits.prefix_caching,
-            short_context=limits.short_context,
-        )
+        self.cache = _empty_cache(limits)
         self.drafter = Drafter(limits.drafting) if limits.drafting else None
         self.images = ImageRowPool(limits.image_rows)
         self.waiting = WaitingQueue()
@@ -97,16 +66,19 @@ class Scheduler:
     @property
     def kv_usage(self) -> float:
         """The share of pages that running requests hold."""
-        return 1 - self.cache.pages.available / self.limits.pages
+        return 1 - self.cache.attention.pool.available / self.limits.pages
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, may_draft: Callable[[], bool] = lambda: True) -> None:
+        """`may_draft` is asked before the request's next tokens are guessed."""
         request.queued_at = time.monotonic()
         self.waiting.add(request)
+        if self.drafter:
+            self.drafter.follow(request, may_draft)
 
     def schedule(self) -> Step:
         for request in self.cache.outdated(self.running):
             self._preempt(request)
-        step = Step()
+        step = _OpenStep()
         preemptions_before = self.preemptions
         caught_up = self._continue_running(step)
         # Nobody is admitted behind an unfinished prefill, or just after pages have run out.
@@ -115,27 +87,25 @@ class Scheduler:
             if admitted is None:
                 break
             caught_up = self._add_chunk(admitted, step)
-        self._add_drafts(step)
-        step.state_copies = self.cache.snapshots.take_copies()
         self.images.unpin_all()
-        return step
+        return self._close(step)
 
     def append(self, request: Request, token_id: int) -> None:
         """Records a token that a step has sampled."""
         if len(request.token_ids) == request.prompt_length:
             self.cache.vouch_for_prompt(request)
         request.token_ids.append(token_id)
-        request.unread -= 1
+        request.tokens_in_flight -= 1
 
     def take_back(self, verdict: Verdict) -> None:
-        """Forgets the drafts that a step has rejected."""
+        """Forgets the drafts that a step has rejected. The others are now tokens, to be read."""
         assert self.drafter
         self.drafter.learn(verdict)
-        request = verdict.request
-        rejected = verdict.drafted - verdict.accepted
-        request.unread -= rejected
+        request, drafted, accepted = verdict
+        request.drafts_in_flight -= drafted
+        request.tokens_in_flight += accepted
         if request.decoding:  # or else it has been stopped, and has nothing computed
-            request.computed -= rejected
+            request.computed -= drafted - accepted
 
     def finish(self, request: Request, *, may_hold_nan: bool = False) -> None:
         """Frees all that a request holds. Pages that `may_hold_nan` are not offered again."""
@@ -143,6 +113,9 @@ class Scheduler:
         self.waiting.forget(request)
         if request.slot >= 0:
             self._stop(request, may_hold_nan=may_hold_nan)
+        self.cache.forget(request)
+        if self.drafter:
+            self.drafter.forget(request)
 
     def lose_images(self, digests: set[bytes], step: Step | None) -> list[Request]:
         """Forgets images that could not be encoded, and names the requests that relied on them.
@@ -158,8 +131,8 @@ class Scheduler:
             images_of = {}
             for chunk in step.chunks:
                 images_of[chunk.request] = [placed.image for placed in chunk.images]
-            for request in step.prefix_hits:
-                images_of[request] = request.images_in(0, request.computed)
+            for request, _, _ in step.admitted:  # whose prefix hit this step may be filling
+                images_of[request] = request.prompt.images_in(0, request.computed)
         return [
             request
             for request, images in images_of.items()
@@ -171,19 +144,19 @@ class Scheduler:
         while self.running:
             self._preempt(self.running[-1])
         for request in self.waiting:
-            request.unread = 0
-        self.cache.clear()
+            request.tokens_in_flight = 0
+            request.drafts_in_flight = 0
+        self.cache = _empty_cache(self.limits)
         self.images = ImageRowPool(self.limits.image_rows)
 
-    def _continue_running(self, step: Step) -> bool:
+    def _continue_running(self, step: _OpenStep) -> bool:
         """Adds the running requests to a step. False if one is left in the midst of a prefill."""
         caught_up = True
         for request in self.running:  # preemption shortens the list from its end, which is safe
-            computed = request.computed
-            known = len(request.token_ids) + request.unread
+            known = request.known
             if known >= request.max_length:
                 continue
-            if computed % PAGE == 0 and not self._make_room(request):
+            if request.computed % PAGE == 0 and not self._make_room(request):
                 continue
             if not request.decoding:
                 caught_up = self._add_chunk(request, step)
@@ -192,23 +165,38 @@ class Scheduler:
             step.decodes.append(request)
             step.tokens += 1
             request.computed = known
-            request.unread += 1
+            request.tokens_in_flight += 1
         return caught_up
 
-    def _add_drafts(self, step: Step) -> None:
+    def _close(self, step: _OpenStep) -> Step:
+        unjudged = {request for request in step.decodes if request.drafts_in_flight}
+        drafts = self._add_drafts(step)
+        members = step.decodes + [chunk.request for chunk in step.chunks]
+        return Step(
+            decodes=step.decodes,
+            drafts=drafts,
+            unjudged=unjudged,
+            chunks=step.chunks,
+            slots=[request.slot for request in members],
+            lengths=[request.computed for request in members],
+            cache=self.cache.take_work(step.decodes, drafts, step.chunks),
+            encodes=step.encodes,
+            admitted=step.admitted,
+        )
+
+    def _add_drafts(self, step: _OpenStep) -> dict[Request, list[int]]:
         """Lengthens the decodes of a small step. One with a prefill is busy enough already."""
         if not self.drafter or step.chunks or len(step.decodes) > self.drafter.most_requests:
-            return
+            return {}
         room = {
             request: min(self.cache.room_for_drafts(request), request.max_length - request.known)
             for request in step.decodes
-            if request.known > request.drafts_from
         }
-        step.drafts = self.drafter.propose(room, len(step.decodes))
-        for request, drafts in step.drafts.items():
-            step.tokens += len(drafts)
-            request.computed += len(drafts)
-            request.unread += len(drafts)
+        drafts = self.drafter.propose(room)
+        for request, guess in drafts.items():
+            request.computed += len(guess)
+            request.drafts_in_flight += len(guess)
+        return drafts
 
     def _make_room(self, request: Request) -> bool:
         """Finds a page for a request's next token. False if it had to be preempted itself."""
@@ -224,37 +212,33 @@ class Scheduler:
         self.waiting.add_preempted(request)
         self.preemptions += 1
 
-    def _admit(self, step: Step) -> Request | None:
+    def _admit(self, step: _OpenStep) -> Request | None:
         if not self.waiting or not self._free_slots or step.tokens == self.limits.step_tokens:
             return None
-        if step.sampler_rows >= self.limits.requests:
-            return None
         request = self.waiting.peek()
-        if request.unread:  # it was preempted in this step, and cannot be recomputed yet
+        if request.tokens_in_flight:  # it was preempted in this step, and cannot be recomputed yet
             return None
-        if not self.cache.admit(request):
+        hit = self.cache.find_room(request)
+        if hit is None:
             self.waiting.hold_turn()
             return None
         self.running.append(self.waiting.pop())
         request.slot = self._free_slots.pop()
-        self.cache.start(request, self.waiting.peek() if self.waiting else None)
+        request.computed = hit.usable * PAGE
+        self.cache.admit(request, hit, self.waiting.peek() if self.waiting else None)
         if request.cached_tokens is None:  # its first admission
             request.cached_tokens = request.computed
             request.admitted_at = time.monotonic()
-        step.admitted.append(request)
-        if request.computed > 0:
-            step.prefix_hits.append(request)
+        output_ids = request.token_ids[request.prompt_length :]
+        step.admitted.append(Admission(request, request.slot, output_ids))
         return request
 
-    def _add_chunk(self, request: Request, step: Step) -> bool:
+    def _add_chunk(self, request: Request, step: _OpenStep) -> bool:
         """Adds as much of a request as fits to the step. True if that reaches its last token."""
         start = request.computed
         end = min(self.cache.next_stop(request), start + self.limits.step_tokens - step.tokens)
-        first_score = max(start, request.unscored.start)
-        if first_score < request.unscored.stop:  # each of those tokens needs a sampler row
-            end = min(end, first_score + self.limits.requests - step.sampler_rows)
         placed = []
-        for image in request.images_in(start, end):
+        for image in request.prompt.images_in(start, end):
             rows = self._place(image, step, is_first_use=start <= image.start)
             if rows is None:
                 end = max(start, image.start)
@@ -262,18 +246,18 @@ class Scheduler:
             placed.append(PlacedUnit(image, rows))
         samples = end == request.known
         if end > start:
-            step.chunks.append(Chunk(request, start, end, placed, samples))
-            for index in range(first_score, min(end, request.unscored.stop)):
-                step.scores.append(Score(request, index, step.tokens + index - start))
+            ids = request.token_ids
+            scored_ids = ids[start + 1 : end + 1] if request.is_being_scored else []
+            step.chunks.append(Chunk(request, start, ids[start:end], placed, samples, scored_ids))
             step.tokens += end - start
             request.computed = end
             request.decoding = samples
             if samples:
-                request.unread += 1
+                request.tokens_in_flight += 1
             self.cache.publish(request)
         return samples
 
-    def _place(self, image: MediaUnit, step: Step, *, is_first_use: bool) -> np.ndarray | None:
+    def _place(self, image: MediaUnit, step: _OpenStep, *, is_first_use: bool) -> np.ndarray | None:
         """An image's pool rows, after adding it to the step's encodes if need be."""
         rows = self.images.find(image.digest)
         if rows is not None:
@@ -294,4 +278,14 @@ class Scheduler:
         self.running.remove(request)
         self._free_slots.append(request.slot)
         request.slot = -1
+        request.computed = 0
         request.decoding = False
+
+
+def _empty_cache(limits: SchedulerLimits) -> CacheManager:
+    return CacheManager(
+        limits.pages,
+        snapshots=range(limits.requests, limits.requests + limits.snapshots),
+        prefix_caching=limits.prefix_caching,
+        short_context=limits.short_context,
+    )

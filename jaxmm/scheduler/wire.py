@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxmm.ops.sampling_rows import COLUMNS, SAMPLING
-from jaxmm.params import MAX_BIASES
+from jaxmm.ops.sampling_rows import SAMPLING
 
 FROM_DRAFT_LAYER = 2**30  # among a step's token ids: a draft that the device is to make
 
@@ -42,6 +41,7 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
         kv_lengths=(requests,),
         request_slots=(requests,),
         num_decodes=(1,),
+        first_row=(1,),  # the place of the call's first token among the step's
         # By sampler row: 1 if its place counts drafts whose verdict only the device has yet.
         unjudged=(max_requests,),
         sampling=(max_requests, SAMPLING.itemsize // 4),
@@ -53,7 +53,7 @@ def empty_text(layout: Layout) -> np.ndarray:
     buffer = np.zeros(layout.size, np.int32)
     out = layout.split(buffer)
     out["kv_slots"][:] = -1
-    out["sampling"][:, COLUMNS["row"]] = -1
+    out["image_rows"][:] = -1
     return buffer
 
 
@@ -64,7 +64,3 @@ def vision_layout(patches: int, rows: int) -> Layout:
         windows=(2, patches),  # and its window
         image_rows=(rows,),  # where each embedding goes; -1 for padding
     )
-
-
-# It goes up with a request's token counts, as the request is admitted.
-HISTORY = Layout(slot=(1,), biases=(2, MAX_BIASES))  # ids, or -1, then the float32 biases

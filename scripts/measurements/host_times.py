@@ -33,8 +33,9 @@ from jaxmm.models.qwen.processor import QwenProcessor
 from jaxmm.ops.sampling_rows import SAMPLED
 from jaxmm.params import PromptOptions
 from jaxmm.scheduler.buckets import choose_buckets
-from jaxmm.scheduler.packing import pack_text, pack_vision, placed_crops
+from jaxmm.scheduler.packing import pack_text
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.vision_packing import pack_vision, placed_crops
 
 DECODERS = Decoders()
 
@@ -79,7 +80,8 @@ def step_milliseconds(builder, count):
     while len(times) < 200:
         began = time.perf_counter()
         step = scheduler.schedule()
-        requests = pack_text(step, buckets).sampling
+        pack_text(step, buckets)
+        requests = step.sampling
         for request in requests:
             scheduler.append(request, 97)
         updated = time.perf_counter()
@@ -107,14 +109,18 @@ def padding(builder, workload, count=48, concurrency=32):
         send(session, [])
     while owners:
         step = scheduler.schedule()
-        crops, call = placed_crops(step.encodes, buckets.encoders[VISION]), pack_text(step, buckets)
-        padded = sum(bucket.tokens for bucket, _ in call.calls)
-        work.update(tokens=step.tokens, padded_tokens=padded, patches=step.patches)
+        crops, calls = (
+            placed_crops(step.encodes, buckets.encoders[VISION]),
+            pack_text(step, buckets),
+        )
+        patches = sum(placed.image.patches for placed in step.encodes)
+        padded = sum(bucket.tokens for bucket, _ in calls)
+        work.update(tokens=step.tokens, padded_tokens=padded, patches=patches)
         while crops:
             taken, pixels, _ = pack_vision(crops, buckets.encoders[VISION], buckets.most_patches)
             work["padded_patches"] += len(pixels)
             del crops[:taken]
-        for request in call.sampling:
+        for request in step.sampling:
             scheduler.append(request, 97)
             if len(request.token_ids) == request.max_length:
                 scheduler.finish(request)
@@ -160,7 +166,7 @@ def growth(builder, scale):
     def work():
         scheduler, buckets = gpu_engine(256)
         scheduler.add(request := job_for(builder, messages, 1).request)
-        while not request.unread:
+        while not request.decoding:
             step = scheduler.schedule()
             pack_text(step, buckets)
             crops = placed_crops(step.encodes, buckets.encoders[VISION])

@@ -136,19 +136,19 @@ async def measure(server, streams, photos_per_second, seconds, seed):
 def measure_launches(llm, requests):
     """The median time to pack a decode step and launch its two programs, in the library."""
     began, times = [], []
-    forward, sample = Runner.forward, Runner.sample
+    prepare, compute = Runner.prepare, Runner.compute
 
-    def timed_forward(runner, step):
+    def timed_prepare(runner, step):
         began[:] = time.perf_counter(), time.thread_time()
-        return forward(runner, step)
+        return prepare(runner, step)
 
-    def timed_sample(*arguments):
-        launched = sample(*arguments)
+    def timed_compute(*arguments):
+        launched = compute(*arguments)
         times.append((time.perf_counter() - began[0], time.thread_time() - began[1]))
         return launched
 
     conversations = [[{"role": "user", "content": f"{n}"}] for n in range(requests)]
-    with patch.multiple(Runner, forward=timed_forward, sample=timed_sample):
+    with patch.multiple(Runner, prepare=timed_prepare, compute=timed_compute):
         llm.chat(conversations, SamplingParams(max_tokens=300, ignore_eos=True))
     wall, cpu = (1000 * statistics.median(column) for column in zip(*times, strict=True))
     return f"{wall:.2f} ms, and {cpu:.2f} ms of its thread's CPU time"

@@ -62,7 +62,7 @@ def test_a_snapshot_whose_pages_were_evicted_gives_way_to_an_earlier_one(llm):
 
 def test_pages_whose_snapshot_was_evicted_are_computed_again(llm):
     llm.generate(ids(*range(3, 103)), SamplingParams(max_tokens=1))
-    snapshots = llm._engine._loop._stepper._scheduler.cache.snapshots
+    snapshots = llm._engine._loop._stepper._scheduler.cache.recurrent.pool
     for digest in list(snapshots._entry_of):
         snapshots.drop(digest)
     assert_as_if_cold(llm, llm.generate, ids(*range(3, 110)), 0)

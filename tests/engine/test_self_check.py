@@ -11,11 +11,11 @@ from jaxmm import LLM, KernelError, SamplingParams
 from jaxmm.engine import startup
 from jaxmm.engine.self_check.probe import Probe
 from jaxmm.errors import DeviceFaultError
-from jaxmm.memory import model_programs
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends
 from jaxmm.ops.backends import REFERENCES, XLA, Choice
 from jaxmm.ops.selection import Selection
+from jaxmm.runtime import model_programs
 from jaxmm.runtime.program_store import ProgramStore
 from jaxmm.runtime.sites import sites_of
 from jaxmm.tuning import in_process, model_trials, trial, tuner

@@ -295,14 +295,13 @@ def test_the_draft_layer_guesses_as_pytorchs_does(tmp_path, family):
             ids, _ = decoder.draft.guess(ops, decoder, tokens, resident["caches"])
             return tokens.batch.kv_lengths[0] - live[0], live[0], ids
 
-        def forward_and_peek(step, forward=runner.forward):
-            launched = forward(step)
-            if step.drafts:
-                index, live, ids = peek(runner._state.resident, launched.text.buffer)
+        def peek_and_call(name, *inputs, call=runner._state.call):
+            if name.startswith("verify"):
+                index, live, ids = peek(runner._state.resident, inputs[0])
                 guesses[int(index)] = ids[1:live].tolist()
-            return launched
+            return call(name, *inputs)
 
-        runner.forward = forward_and_peek
+        runner._state.call = peek_and_call
         for name, case in [*cases.items(), ("two_images", cases["two_images"])]:
             text = case["prompt_ids"] + case["token_ids"]
             own = drafter_of(llm).guess

@@ -192,7 +192,7 @@ def test_a_budget_counts_from_the_mark_with_which_the_model_opens_a_thought(
     params = SamplingParams(thinking_token_budget=budget)
     job = Job(request, params, tokenizer, {END}, expected=Expectation(may_think=True))
     for place in range(len(written)):
-        request.unread = 1
+        request.tokens_in_flight = 1
         bans = job.banned(tokenizer.size)
         if bans is None:
             token = ord(wanted[place])

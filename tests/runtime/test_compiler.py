@@ -13,7 +13,7 @@ from jaxmm.common.units import MIB, PAGE
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.limits import Limits
-from jaxmm.runtime.programs import Program
+from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import byte_size
 from tests.support import DATA, TINY, needs_gpu_compiler
 

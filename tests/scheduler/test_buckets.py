@@ -34,7 +34,7 @@ def test_a_scheduled_prompt_takes_those_calls(tokens, calls):
     scheduler = Scheduler(SchedulerLimits(256, 4096, 1, pages=100, image_rows=1))
     scheduler.add(make_request([[1] * tokens], 1))
     packed = pack_text(scheduler.schedule(), gpu_buckets())
-    assert [bucket.tokens for bucket, _ in packed.calls] == calls
+    assert [bucket.tokens for bucket, _ in packed] == calls
 
 
 def test_a_step_is_cut_neither_among_its_decodes_nor_for_experts():

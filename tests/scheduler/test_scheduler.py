@@ -6,6 +6,7 @@ wrong recurrent state, which a hybrid device keeps as a copy of its request's la
 """
 
 import random
+import re
 import subprocess
 import sys
 from functools import cache
@@ -19,15 +20,17 @@ from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.buckets import choose_buckets
 from jaxmm.scheduler.drafter import Drafting, Verdict
-from jaxmm.scheduler.packing import TextPacker, pack_vision, placed_crops
+from jaxmm.scheduler.packing import TextPacker, pack_text
 from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
 from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.vision_packing import pack_vision, placed_crops
+from tests.support import ROOT
 
 IMAGE_TOKEN, CROP = 99, 8  # a crop's patches, each of which is one embedding
 
 
-def make_request(parts, new_tokens):
+def make_request(parts, new_tokens, **options):
     """A part is a list of ids, or an image as (identity, crops). A marker follows each crop."""
     ids, images = [], []
     for part in parts:
@@ -44,7 +47,7 @@ def make_request(parts, new_tokens):
         order = np.arange(len(indices))[::-1]
         images.append(MediaUnit(repr(part).encode(), crops, np.array(indices), order, len(order)))
     positions = np.tile(np.arange(len(ids)) + 5, (3, 1))
-    return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling())
+    return Request(Prompt(ids, positions, images), len(ids) + new_tokens, Sampling(), **options)
 
 
 def vision_calls(step, all_buckets):
@@ -98,22 +101,27 @@ class Device:
 
     def run(self, step):
         """Each request that samples, with its new tokens and the count of its drafts."""
-        for source, target in step.state_copies:
+        for source, target in step.cache.state_copies:
             self.states[target] = self.states[source]
-        for request in step.prefix_hits:
-            self.table[request.slot] = dict(enumerate(request.pages))
+        for slot, pages in step.cache.table_rows:
+            self.table[slot] = dict(enumerate(pages))
         for _, pixels, buffer in vision_calls(step, self.buckets):
             rows = self.buckets.encoders[VISION].layout(len(pixels)).split(buffer)["image_rows"]
             for row, pixel in zip(rows[rows >= 0], pixels[rows >= 0], strict=True):
                 self.images[row] = embedding(pixel)
-        calls, sampling, _ = self.packer.pack(step)
-        hidden = {}  # by sampler row
-        for bucket, buffer in calls:
+        sampling = step.sampling
+        outputs = {}  # by their place among the step's tokens
+        for bucket, buffer in self.packer.pack(step):
             fields = self.buckets.text_layout(bucket).split(buffer)
             fields["positions"] = fields["positions"].view(np.float32)
             table = fields["sampling"].view(SAMPLING)[: len(sampling), 0]
-            outputs = self.forward({name: x.tolist() for name, x in fields.items()})
-            hidden |= {i: outputs[row] for i, row in enumerate(table["row"]) if row >= 0}
+            outputs |= self.forward({name: x.tolist() for name, x in fields.items()})
+        hidden = [outputs[row] for row in table["row"]]
+        produced = [
+            request.prompt_length + at
+            for request, at in zip(sampling, table["position"], strict=True)
+        ]
+        assert produced == step.lengths[: len(sampling)]
         for i, slot in enumerate(table["slot"]):
             self.last[slot] = hidden[i][-1]
         return [(r, hidden[i], len(step.drafts.get(r, ()))) for i, r in enumerate(sampling)]
@@ -141,7 +149,7 @@ class Device:
             self.rejected[slot] = first + end - start - length
             if self.states:
                 self.states[slot] = self.cell(slot, length - 1)
-            outputs[end - 1] = tokens
+            outputs[f["first_row"][0] + end - 1] = tokens
         return outputs
 
     def write(self, f, slot, index, t, back):
@@ -166,8 +174,10 @@ def check_budgets(scheduler, step):
     assert len({r.slot for r in scheduler.running}) == len(scheduler.running) <= limits.requests
     patches = sum(placed.image.patches for placed in step.encodes)
     assert patches <= limits.step_patches or len(step.encodes) == 1
-    held = {page for request in scheduler.running for page in request.pages}
-    assert len(held) + scheduler.cache.pages.available == limits.pages
+    tables = scheduler.cache.attention._tables
+    assert tables.keys() == set(scheduler.running)
+    held = {page for table in tables.values() for page in table.pages}
+    assert len(held) + scheduler.cache.attention.pool.available == limits.pages
 
 
 def guesser(limits, rng):
@@ -220,9 +230,7 @@ def random_case(rng):
         parts = [rng.choice(openings)]
         for _ in range(rng.randint(0, 3)):
             parts += [(rng.randrange(3), rng.choice([1, most_crops])), [7] * rng.choice([0, 2, 40])]
-        requests.append(make_request(parts, rng.choice([1, 2, 30, 140])))
-    for request in requests:
-        request.call = rng.randrange(4)
+        requests.append(make_request(parts, rng.choice([1, 2, 30, 140]), call=rng.randrange(4)))
     longest = max(request.max_length for request in requests)
     limits = SchedulerLimits(
         requests=rng.randint(1, min(6, step_tokens)),
@@ -254,15 +262,20 @@ def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
 
         assert not scheduler.running and not scheduler.waiting
         assert sorted(scheduler._free_slots) == list(range(limits.requests))
-        assert sorted(scheduler.cache.pages.take(limits.pages)) == list(range(limits.pages))
+        assert sorted(scheduler.cache.attention.pool.take(limits.pages)) == list(
+            range(limits.pages)
+        )
         assert sorted(scheduler.images.add(b"", limits.image_rows)) == [*range(limits.image_rows)]
-        snapshots = scheduler.cache.snapshots
+        assert not (scheduler.cache._hashes or scheduler.cache._long_context)
+        assert not (scheduler.cache.recurrent._stops or scheduler.cache.attention.take_new_rows())
+        snapshots = scheduler.cache.recurrent.pool
         entries = [*snapshots._blank, *snapshots._entry_of.values()]
         assert sorted(entries) == list(range(limits.requests, limits.requests + limits.snapshots))
         assert not (snapshots._latest or snapshots._last_turn or snapshots.take_copies())
         if limits.snapshots:
             snapshot_hits += sum(bool(request.cached_tokens) for request in requests)
         if scheduler.drafter:
+            assert not scheduler.drafter._records
             accepted += sum(scheduler.drafter.accepted_by_position)
             rejected += scheduler.drafter.drafted - sum(scheduler.drafter.accepted_by_position)
         preemptions += scheduler.preemptions
@@ -307,22 +320,53 @@ def test_pages_that_may_hold_nan_are_not_offered_again():
         scheduler.add(request := make_request([[1] * 200], 1))
         scheduler.schedule()
         scheduler.finish(request, may_hold_nan=True)
-        assert (request.cached_tokens, scheduler.cache.pages.available) == (0, 7)
+        assert (request.cached_tokens, scheduler.cache.attention.pool.available) == (0, 7)
 
 
 def test_pages_are_shared_only_under_the_same_salt():
     scheduler = Scheduler(SchedulerLimits(1, 500, 1, pages=20, image_rows=1))
 
     def hit(salt):
-        request = make_request([[1] * 200], 1)
-        if salt:
-            request.add_salt(salt)
-        scheduler.add(request)
+        scheduler.add(request := make_request([[1] * 200], 1, salt=salt))
         scheduler.schedule()
         scheduler.finish(request)
         return request.cached_tokens
 
-    assert [hit(salt) for salt in (None, b"a", b"b", b"a", None)] == [0, 0, 0, 192, 192]
+    assert [hit(salt) for salt in (b"", b"a", b"b", b"a", b"")] == [0, 0, 0, 192, 192]
+
+
+def test_a_step_is_packed_alike_after_its_requests_have_moved_on():
+    scheduler = Scheduler(SchedulerLimits(2, 64, 64, 10, 64))
+    buckets = Device(scheduler.limits).buckets
+    for parts in ([[1] * 5], [[2] * 40, (0, 2), [3] * 60]):
+        scheduler.add(make_request(parts, 99))
+    steps = []
+    for _ in range(4):
+        step = scheduler.schedule()
+        steps.append((step, pack_text(step, buckets)))
+        for request in step.sampling:
+            scheduler.append(request, 7)
+    scheduler.restart()
+    for step, calls in steps:
+        for call, again in zip(calls, pack_text(step, buckets), strict=True):
+            np.testing.assert_array_equal(call.buffer, again.buffer)
+
+
+def test_a_prompt_is_scored_in_whole_chunks_while_every_other_slot_decodes():
+    scheduler = Scheduler(SchedulerLimits(4, 256, 1, pages=20, image_rows=1))
+    for _ in range(3):
+        scheduler.add(make_request([[1]], 99))
+    scheduler.schedule()
+    ids = list(range(500))
+    scheduler.add(make_request([ids], 1, score_tops=0))
+    chunks = [chunk for _ in range(2) for chunk in scheduler.schedule().chunks]
+    assert [token for chunk in chunks for token in chunk.scored_ids] == ids[1:]
+
+
+def test_only_the_scheduler_writes_to_a_request():
+    writes = re.compile(r"request\.\w+(\.(append|extend)\(| [-+]?= )")
+    sources = [*ROOT.glob("jaxmm/**/*.py"), *ROOT.glob("serving/**/*.py")]
+    assert [path.name for path in sources if writes.search(path.read_text())] == ["scheduler.py"]
 
 
 def test_tiles_are_packed_with_little_padding():

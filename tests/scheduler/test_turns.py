@@ -10,9 +10,8 @@ from tests.scheduler.test_scheduler import CROP, make_request
 
 
 def add(scheduler, call, count=1, prompt=4, new_tokens=5):
-    requests = [make_request([[1] * prompt], new_tokens) for _ in range(count)]
+    requests = [make_request([[1] * prompt], new_tokens, call=call) for _ in range(count)]
     for request in requests:
-        request.call = call
         scheduler.add(request)
     return requests
 
@@ -20,11 +19,11 @@ def add(scheduler, call, count=1, prompt=4, new_tokens=5):
 def run_step(scheduler):
     """Returns the requests that it admitted."""
     step = scheduler.schedule()
-    for request in [*step.decodes, *(chunk.request for chunk in step.chunks if chunk.samples)]:
+    for request in step.sampling:
         scheduler.append(request, 0)
         if len(request.token_ids) == request.max_length:
             scheduler.finish(request)
-    return step.admitted
+    return [each.request for each in step.admitted]
 
 
 @pytest.mark.parametrize("slots", [1, 4])

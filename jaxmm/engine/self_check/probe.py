@@ -11,11 +11,14 @@ import numpy as np
 
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.media.processor import VISION, Crop, text_positions
-from jaxmm.runtime.runner import Runner, all_but
+from jaxmm.outputs.token_rules import token_bits
+from jaxmm.runtime.heads.head import NewTokens
+from jaxmm.runtime.runner import Runner
 from jaxmm.scheduler.buckets import Buckets, TextBucket
+from jaxmm.scheduler.cache.full_attention import slots_in
 from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
-from jaxmm.scheduler.scheduler import Chunk, PlacedUnit, Step
+from jaxmm.scheduler.step import CacheWork, Chunk, PlacedUnit, Step
 
 TEXT = (
     "Look at the picture, and say what it shows. It shows a dark shape with many small bumps on "
@@ -37,6 +40,7 @@ class Route(NamedTuple):
     prefill: TextBucket
     decode: TextBucket  # which may be a mixed one, or one for drafts
     copies: int
+    scores: bool = False  # whether the reply's first token is read as a prompt's would be
 
 
 class Probe:
@@ -76,40 +80,56 @@ class Probe:
         if not route.decode.drafts:
             sampled.append(route.copies)
         names += [f"sample_{self._buckets.sample_for(rows)}" for rows in sampled]
+        if route.scores:
+            names.append(f"score_{self._buckets.scored}")
         return list(dict.fromkeys(names))
 
     def run(self, route: Route) -> np.ndarray:
         """float32[copies, reply tokens, values]: that of the reply's token, then the highest."""
         runner = self._runner.with_buckets(self._only(route))
         images = [self._image(route.encoder, route.patches)] if route.encoder else []
-        requests = [self._request(slot, images) for slot in range(route.copies)]
+        requests = [self._request(images) for _ in range(route.copies)]
+        ids = self._prompt_ids + self._reply_ids
         first = []
         encodes = images
-        for batch in self._prefill_batches(route):
+        for slots in self._prefill_batches(route):
             for start in range(0, self._length, route.prefill.tokens):
                 end = min(start + route.prefill.tokens, self._length)
-                chunks = [
-                    Chunk(requests[i], start, end, images, end == self._length) for i in batch
-                ]
-                step = Step(chunks=chunks, encodes=encodes, tokens=len(batch) * (end - start))
+                samples = end == self._length
+                scored = ids[start + 1 : end + 1] if route.scores and samples else []
+                step = Step(
+                    chunks=[
+                        Chunk(requests[slot], start, ids[start:end], images, samples, scored)
+                        for slot in slots
+                    ],
+                    slots=slots,
+                    lengths=[end] * len(slots),
+                    cache=self._cache_work(slots, start, end),
+                    encodes=encodes,
+                )
                 first += self._values(runner, step, self._reply_ids[0])
                 encodes = []
 
         by_token = [first]
-        for count, token in enumerate(self._reply_ids[1:], 1):
+        slots = range(route.copies)
+        for start, token in enumerate(self._reply_ids[1:], self._length):
             # The draft is always wrong, as it is banned.
             drafts = [(token + 1) % runner.vocab] if route.decode.drafts else []
-            step = Step(decodes=requests, tokens=len(requests) * (1 + len(drafts)))
-            for request in requests:
-                request.computed = self._length + count + len(drafts)
-                if drafts:
-                    step.drafts[request] = drafts
+            end = start + 1 + len(drafts)
+            step = Step(
+                decodes=requests,
+                drafts=dict.fromkeys(requests, drafts) if drafts else {},
+                slots=slots,
+                lengths=[end] * len(slots),
+                cache=self._cache_work(slots, start, end),
+            )
             by_token.append(self._values(runner, step, token))
         return np.stack(by_token, axis=1)
 
     def _text_routes(self, first: Route) -> Iterator[Route]:
         buckets = self._buckets
         most = self._runner.limits.pages // self._pages_each
+        yield first._replace(scores=True)
         for bucket in buckets.mixed:
             copies = min(self._prefilled_at_once(bucket), most)
             yield first._replace(prefill=bucket, decode=bucket, copies=copies)
@@ -151,23 +171,30 @@ class Probe:
         image = MediaUnit(b"", [crop] * copies, indices, order, rows, encoder=encoder)
         return PlacedUnit(image, np.arange(pool_rows - rows, pool_rows))
 
-    def _request(self, slot: int, images: list[PlacedUnit]) -> Request:
+    def _request(self, images: list[PlacedUnit]) -> Request:
         positions = text_positions(self._length)
         prompt = Prompt(self._prompt_ids, positions, [placed.image for placed in images])
-        request = Request(prompt, self._length + _REPLY_TOKENS, Sampling(top_logprobs=_LIKELIEST))
-        request.slot = slot
-        last_page = self._runner.limits.pages - 1 - slot * self._pages_each
-        request.pages = [last_page - i for i in range(self._pages_each)]
-        return request
+        sampling = Sampling(top_logprobs=_LIKELIEST)
+        return Request(prompt, self._length + _REPLY_TOKENS, sampling, score_tops=_LIKELIEST)
+
+    def _cache_work(self, slots: range, start: int, end: int) -> CacheWork:
+        """Each copy's tokens from `start` to `end` go to pages of its own."""
+        pages = range(self._runner.limits.pages)[::-1]
+        return CacheWork(
+            np.concatenate([slots_in(pages[n * self._pages_each :], start, end) for n in slots])
+        )
 
     def _values(self, runner: Runner, step: Step, token: int) -> list[np.ndarray]:
         """Runs a step in which every request that samples takes `token`."""
-        forward = runner.forward(step)
-        bans = dict.fromkeys(range(len(forward.requests)), all_but(token, runner.vocab))
-        launched = runner.sample(forward, bans)
+        bans = dict.fromkeys(range(len(step.sampling)), ~token_bits([token], runner.vocab))
+        runner.prepare(step)
+        launched = runner.compute(step, lambda: bans)
         launched.wait()
-        results = launched.read()
-        values: dict[Request, np.ndarray] = {}
-        for request, row in zip(results.requests, results.sampled["logprobs"], strict=True):
-            values.setdefault(request, row[: 1 + _LIKELIEST])
-        return list(values.values())
+        rows: dict[Request, np.void] = {}
+        for reading in launched.read():
+            if isinstance(reading, NewTokens):
+                for request, row in zip(reading.requests, reading.sampled, strict=True):
+                    rows.setdefault(request, row)
+            else:  # the last score of the one copy is that of `token`
+                rows[step.sampling[0]] = reading.sampled[-1]
+        return [row["logprobs"][: 1 + _LIKELIEST] for row in rows.values()]

@@ -1,14 +1,16 @@
-"""The program for a step of decodes with drafts.
+"""A step of decodes with drafts, whose one program runs the decoder, samples and judges.
 
 Every token is sampled just as it would be alone: a draw depends only on its logits, its seed and
 its position. A draft is right if it is the token that was sampled before it, and only then does
 the next one count. So drafts change how soon tokens come, and never which.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxmm.models.families import Blueprint
 from jaxmm.models.step import Tokens
@@ -17,10 +19,57 @@ from jaxmm.ops.sampler import History, Options
 from jaxmm.ops.sampling_rows import COLUMNS, NO_SLOT, REJECTED, SAMPLED
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import reserve_result
-from jaxmm.runtime.resident import ints
+from jaxmm.runtime.heads.head import FindBans, Head, NewTokens, Pending
+from jaxmm.runtime.heads.sampling import as_sampled, packed_bans
+from jaxmm.runtime.program import Program
+from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
 from jaxmm.runtime.unpacking import unpack
-from jaxmm.scheduler.buckets import TextBucket
+from jaxmm.scheduler.buckets import Buckets, TextBucket
+from jaxmm.scheduler.drafter import Verdict
+from jaxmm.scheduler.packing import pack_text
+from jaxmm.scheduler.step import Step
 from jaxmm.scheduler.wire import FROM_DRAFT_LAYER, Layout
+
+
+class VerifyingHead(Head):
+    @staticmethod
+    def programs(
+        blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+    ) -> list[Program]:
+        def program(bucket: TextBucket) -> Program:
+            layout = buckets.text_layout(bucket)
+            bans = ban_bits(bucket.requests, blueprint.model.decoder.spec.vocab)
+            return Program(
+                name=bucket.name,
+                stage="verify",
+                function=partial(_verify, blueprint, selection, layout, bucket),
+                reads=("weights", "images"),
+                updates=("caches", "page_table", "last_tokens", "rejected", "history"),
+                inputs=(ints(layout.size), bans),
+            )
+
+        return [program(bucket) for bucket in buckets.verifies]
+
+    def launch(self, step: Step, find_bans: FindBans) -> list[Pending]:
+        [(bucket, buffer)] = pack_text(step, self._buckets)
+        banned = packed_bans(self._state, bucket.requests, find_bans())
+        return [Pending(self._state.call(bucket.name, buffer, banned), partial(_read, step))]
+
+
+def _read(step: Step, sampled: np.ndarray) -> NewTokens:
+    sampled = sampled[: step.tokens]
+    is_kept = sampled["ids"][:, 0] != REJECTED
+    requests = []
+    verdicts = []
+    start = 0
+    for request in step.decodes:
+        drafted = len(step.drafts.get(request, ()))
+        kept = int(is_kept[start : start + 1 + drafted].sum())
+        requests += [request] * kept
+        if drafted:
+            verdicts.append(Verdict(request, drafted, accepted=kept - 1))
+        start += 1 + drafted
+    return NewTokens(requests, sampled[is_kept], verdicts)
 
 
 class _Judged(NamedTuple):
@@ -30,7 +79,7 @@ class _Judged(NamedTuple):
     history: History
 
 
-def verify(
+def _verify(
     blueprint: Blueprint,
     selection: Selection,
     layout: Layout,
@@ -97,7 +146,7 @@ def _judge(
         ids, logprobs = ops.sample(jnp.take(logits, rows, 0, mode="clip"), table, history, banned)
         token = ids[:, 0]
         history = history.after(Options.from_table(table), token)
-        both = jnp.concat([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+        both = as_sampled(ids, logprobs)
         sampled = sampled.at[jnp.where(goes_on, rows, len(sampled))].set(both, mode="drop")
         last_tokens = jnp.where(goes_on, token, last_tokens)
         kept += goes_on.astype(jnp.int32)

@@ -1,22 +1,14 @@
-"""Decides which KV pages each request holds, and what a later request may reuse.
+"""The scheduler's one view of the caches. It asks each cache group in turn."""
 
-The scheduler asks it for room. What makes cached content valid is known only here.
+from collections.abc import Mapping, Sequence
 
-A model with recurrent state can go on from a prefix only if it has a snapshot of the state there.
-Snapshots are saved between steps, at three kinds of page boundary: near the end of a prompt, near
-the end of a reply, and where a request finds pages but no snapshot, since requests branch there.
-"""
-
-from jaxmm.common.units import PAGE, cdiv
-from jaxmm.scheduler.cache.pages import PagePool
-from jaxmm.scheduler.cache.snapshots import SnapshotPool
+from jaxmm.common.units import PAGE
+from jaxmm.scheduler.cache.full_attention import FullAttention
+from jaxmm.scheduler.cache.group import CacheGroup, Hit
+from jaxmm.scheduler.cache.hashes import PageHashes
+from jaxmm.scheduler.cache.recurrent import RecurrentState
 from jaxmm.scheduler.request import Request
-
-_LONG_CONTEXT_SALT = b"long context"
-# A prompt ends by opening the reply, which the next turn's history may spell differently.
-_OPENING_TOKENS = 8
-# Nobody is admitted behind a prefill that has stopped. If others wait, it must save this much.
-_TOKENS_WORTH_A_WAIT = 512
+from jaxmm.scheduler.step import CacheWork, Chunk
 
 
 class CacheManager:
@@ -24,47 +16,56 @@ class CacheManager:
         self, pages: int, snapshots: range, *, prefix_caching: bool, short_context: int | None
     ) -> None:
         """Past `short_context` tokens, if it is set, a model takes another rotary table."""
-        self.pages = PagePool(pages)
-        self.snapshots = SnapshotPool(snapshots)
-        self._prefix_caching = prefix_caching
-        self._needs_snapshots = prefix_caching and len(snapshots) > 0
+        self.attention = FullAttention(pages, prefix_caching=prefix_caching)
+        self.recurrent = RecurrentState(snapshots)
+        self._groups: list[CacheGroup] = [self.attention]
+        if prefix_caching and snapshots:
+            self._groups.append(self.recurrent)
         self._short_context = short_context
+        self._hashes: dict[Request, PageHashes] = {}
+        self._long_context: set[Request] = set()
 
-    def admit(self, request: Request) -> bool:
-        """Gives a request pages for all its known tokens, if there is room. Some may be a hit.
-
-        Taking them at once means that no prefill is begun only to be preempted.
-        """
+    def find_room(self, request: Request) -> Hit | None:
+        """The prefix from which a request would go on, or None if it must wait for room."""
         if self._has_outgrown_its_table(request):
-            request.long_context = True
-            request.add_salt(_LONG_CONTEXT_SALT)
-        found = self._cached_prefix(request)
-        cached = self._up_to_last_snapshot(request, found)
-        fresh = cdiv(request.known, PAGE) - len(cached)
-        if not self.pages.can_take(fresh, cached):
-            return False
-        request.pages = self.pages.take(fresh, cached)
-        request.published = len(cached)
-        request.computed = len(cached) * PAGE
-        request.branch = len(found) * PAGE if len(found) > len(cached) else 0
-        return True
+            self._long_context.add(request)
+            self._hashes[request] = PageHashes(request, long_context=True)
+        elif request not in self._hashes:
+            self._hashes[request] = PageHashes(request)
+        hashes = self._hashes[request]
+        # The last token is always computed, since its logits are needed.
+        pages = [0 if request.is_being_scored else (request.known - 1) // PAGE]
+        for group in self._groups:
+            pages.append(group.longest_hit(hashes, most=pages[-1]))
+        hit = Hit(hashes, usable=pages[-1], found=pages[1])
+        return hit if all(group.has_room(request, hit) for group in self._groups) else None
 
-    def start(self, request: Request, next_in_line: Request | None) -> None:
-        """For an admitted request that has its slot: restores its state, and plans to save it."""
-        if not self._needs_snapshots:
-            return
-        if request.computed > 0:
-            self.snapshots.restore(_hash_so_far(request), request)
-        near_end = (request.known - _OPENING_TOKENS) // PAGE * PAGE
-        gain = near_end - max(request.branch, request.computed)
-        holds_up_others = next_in_line is not None and next_in_line.prompt is not request.prompt
-        is_worthwhile = gain >= (_TOKENS_WORTH_A_WAIT if holds_up_others else PAGE)
-        request.near_end = near_end if is_worthwhile else 0
+    def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
+        for group in self._groups:
+            group.admit(request, hit, next_in_line)
 
     def next_stop(self, request: Request) -> int:
-        """The length beyond which a request's next chunk may not go."""
-        stops = request.branch, request.near_end, request.known
-        return next(stop for stop in stops if stop > request.computed)
+        return min(group.next_stop(request) for group in self._groups)
+
+    def turn_page(self, request: Request) -> bool:
+        return all(group.turn_page(request) for group in self._groups)
+
+    def publish(self, request: Request) -> None:
+        for group in self._groups:
+            group.publish(request)
+
+    def vouch_for_prompt(self, request: Request) -> None:
+        """Its logits were finite, so no page of its prompt holds NaN."""
+        self.attention.vouch_for_prompt(request)
+
+    def release(self, request: Request, *, may_hold_nan: bool) -> None:
+        for group in self._groups:
+            group.release(request, may_hold_nan=may_hold_nan)
+
+    def forget(self, request: Request) -> None:
+        """For one that has finished, and holds nothing."""
+        self._hashes.pop(request, None)
+        self._long_context.discard(request)
 
     def room_for_drafts(self, request: Request) -> int:
         """How many drafts may follow a request's last computed token.
@@ -72,47 +73,10 @@ class CacheManager:
         They stay in that token's page, and leave its last place empty. So they never need a page,
         and the host has read all their verdicts before it publishes one or saves a state.
         """
-        room = -request.computed % PAGE - 1
-        if self._short_context is not None and not request.long_context:
+        room = _free_slots_in_last_page(request) - 1
+        if self._short_context is not None and request not in self._long_context:
             room = min(room, self._short_context - request.known)
         return room
-
-    def turn_page(self, request: Request) -> bool:
-        """For a request whose computed tokens end with a page. False if no next page is free."""
-        if len(request.pages) * PAGE == request.computed:
-            if not self.pages.can_take(1):
-                return False
-            request.pages += self.pages.take(1)
-        self.publish(request)
-        if self._needs_snapshots and request.computed > 0:
-            self._save_state(request)
-        return True
-
-    def publish(self, request: Request) -> None:
-        """Offers a request's full pages to later ones."""
-        if not self._prefix_caching:
-            return
-        full_pages = min(request.computed, len(request.token_ids)) // PAGE
-        while request.published < full_pages:
-            index = request.published
-            self.pages.publish(request.pages[index], request.page_hash(index))
-            request.published += 1
-
-    def vouch_for_prompt(self, request: Request) -> None:
-        """Its logits were finite, so no page of its prompt holds NaN."""
-        self.pages.vouch_for(request.pages[: request.prompt_length // PAGE])
-
-    def release(self, request: Request, *, may_hold_nan: bool = False) -> None:
-        """Takes back a request's pages. If they `may_hold_nan`, only proven ones stay on offer."""
-        self.publish(request)
-        self.snapshots.forget(request)
-        if may_hold_nan:
-            self.pages.withdraw_unproven(request.pages)
-            for index in range(request.published):
-                self.snapshots.drop(request.page_hash(index))
-        self.pages.release(request.pages)
-        request.pages = []
-        request.computed = 0
 
     def outdated(self, running: list[Request]) -> list[Request]:
         """The requests whose cached keys no longer serve, and must all be computed again."""
@@ -120,41 +84,25 @@ class CacheManager:
             return []
         return [request for request in running if self._has_outgrown_its_table(request)]
 
-    def clear(self) -> None:
-        """Forgets all content. No request may hold a page."""
-        self.pages = PagePool(self.pages.size)
-        self.snapshots = SnapshotPool(self.snapshots.entries)
-
-    def _save_state(self, request: Request) -> None:
-        digest = _hash_so_far(request)
-        if request.decoding:
-            self.snapshots.save_reply(request, digest)
-        elif request.computed in (request.branch, request.near_end):
-            self.snapshots.save(request, digest, is_branch=request.computed == request.branch)
-
-    def _cached_prefix(self, request: Request) -> list[int]:
-        if not self._prefix_caching:
-            return []
-        # The last token is always computed, since its logits are needed.
-        reusable = (request.known - 1) // PAGE
-        if request.unscored:  # so are those of its other tokens
-            reusable = request.unscored.start // PAGE
-        return self.pages.cached_prefix(map(request.page_hash, range(reusable)))
-
-    def _up_to_last_snapshot(self, request: Request, pages: list[int]) -> list[int]:
-        count = len(pages)
-        while (
-            self._needs_snapshots and count and request.page_hash(count - 1) not in self.snapshots
-        ):
-            count -= 1
-        return pages[:count]
+    def take_work(
+        self,
+        decodes: Sequence[Request],
+        drafts: Mapping[Request, Sequence[int]],
+        chunks: Sequence[Chunk],
+    ) -> CacheWork:
+        """For the step that has just been scheduled."""
+        return CacheWork(
+            self.attention.kv_slots(decodes, drafts, chunks),
+            self.attention.take_new_rows(),
+            self.recurrent.pool.take_copies(),
+            frozenset(self._long_context),
+        )
 
     def _has_outgrown_its_table(self, request: Request) -> bool:
-        if self._short_context is None or request.long_context:
+        if self._short_context is None or request in self._long_context:
             return False
         return self._short_context < request.known < request.max_length
 
 
-def _hash_so_far(request: Request) -> bytes:
-    """Names the state of a request whose computed tokens end with a page."""
-    return request.page_hash(request.computed // PAGE - 1)
+def _free_slots_in_last_page(request: Request) -> int:
+    return -request.computed % PAGE

@@ -1,16 +1,9 @@
 """Saved recurrent states. A hybrid model needs one, as well as pages, to go on from a prefix."""
 
 from collections import OrderedDict
-from typing import NamedTuple
 
 from jaxmm.scheduler.request import Request
-
-
-class StateCopy(NamedTuple):
-    """Between two entries of the device's states. The slots' entries come first, then snapshots."""
-
-    source: int
-    target: int
+from jaxmm.scheduler.step import StateCopy
 
 
 class SnapshotPool:

@@ -1,0 +1,82 @@
+"""A scheduled step. It holds all that the runner needs, so requests may move on once it is made."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxmm.scheduler.prompt import MediaUnit
+from jaxmm.scheduler.request import Request
+
+
+class PlacedUnit(NamedTuple):
+    image: MediaUnit
+    rows: np.ndarray  # of the image pool
+
+
+class Chunk(NamedTuple):
+    """The part of a prefill that one step computes."""
+
+    request: Request
+    start: int
+    token_ids: Sequence[int]
+    images: Sequence[PlacedUnit]
+    samples: bool
+    scored_ids: Sequence[int] = ()  # for each of its first tokens, the next one, to be scored
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+class Admission(NamedTuple):
+    request: Request
+    slot: int
+    output_ids: Sequence[int]  # from before a preemption
+
+
+class TableRow(NamedTuple):
+    slot: int
+    pages: Sequence[int]
+
+
+class StateCopy(NamedTuple):
+    """Between two entries of the device's states. The slots' entries come first, then snapshots."""
+
+    source: int
+    target: int
+
+
+class CacheWork(NamedTuple):
+    """What a step does to the caches."""
+
+    kv_slots: np.ndarray  # for each of its tokens: page * PAGE + offset
+    table_rows: Sequence[TableRow] = ()  # of prefix hits, to whose pages no token is written
+    state_copies: Sequence[StateCopy] = ()  # to be made first, in this order
+    long_context: Set[Request] = frozenset()  # those whose keys the long rotary table turns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """Its tokens are those of the decodes, and then those of the chunks."""
+
+    decodes: Sequence[Request] = ()  # each with its last token, which the device holds
+    drafts: Mapping[Request, Sequence[int]] = field(default_factory=dict)  # to follow those
+    unjudged: Set[Request] = frozenset()  # decodes whose drafts of the step before are in flight
+    chunks: Sequence[Chunk] = ()
+    # For each decode and then each chunk:
+    slots: Sequence[int]
+    lengths: Sequence[int]  # of its request, up to its last token in this step
+    cache: CacheWork
+    encodes: Sequence[PlacedUnit] = ()
+    admitted: Sequence[Admission] = ()
+
+    @property
+    def tokens(self) -> int:
+        return len(self.cache.kv_slots)
+
+    @property
+    def sampling(self) -> list[Request]:
+        """In the order of the sampler's rows. Only the last chunk can fall short of sampling."""
+        return [*self.decodes, *(chunk.request for chunk in self.chunks if chunk.samples)]
