@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import jax
 from measurements.compare_transformers import dummy_qwen
+from measurements.session_forecast import measured_prompts, tokens_per_second
 
 from gpu_parts import plan_checks
 from gpu_parts.run import Finding, model_folder
 from jaxmm import AsyncLLM
 from jaxmm.bench.baselines import copy_bytes_per_second
-from jaxmm.bench.forecast import measured_prompts, tokens_per_second
 from jaxmm.bench.load import run_library
 from jaxmm.bench.workloads import Session, sessions
 from jaxmm.compat import keep_to_the_cpu

@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmm import AsyncLLM
-from jaxmm.bench.forecast import measured_prompts, tokens_per_second
 from jaxmm.bench.load import run_library
 from jaxmm.bench.workloads import sessions
 from jaxmm.common.units import PAGE
@@ -32,6 +31,7 @@ from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.work import Work, least_work
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from scripts.measurements.fit_rates import Timing, fit_from
+from scripts.measurements.session_forecast import measured_prompts, tokens_per_second
 
 LIMITS = {"max_image_tokens": 64, "max_model_len": 512}
 WORKLOADS = ("captioning", "documents")
