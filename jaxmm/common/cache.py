@@ -1,6 +1,7 @@
 """Files that save work at the next start. Losing or damaging one only costs that work.
 
-Entries are unpickled and run, so none is read that another user could have written.
+Entries are unpickled and run, so none is read that another user could have written. That is
+why this is not a library's cache: diskcache and JAX's own trust whatever their folder holds.
 """
 
 import contextlib
@@ -80,6 +81,7 @@ def _warn_once(root: Path, text: str) -> None:
 
 class DiskCache:
     def __init__(self, kind: str) -> None:
+        # The documented place on every system. platformdirs would choose another on macOS.
         default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmm"
         self.folder = Path(os.environ.get("JAXMM_CACHE_DIR") or default) / kind
 
@@ -97,14 +99,14 @@ class DiskCache:
         return content if entry.startswith(_seal(key, content)) else None
 
     def write(self, key: str, content: bytes) -> None:
-        draft = self.folder / f"draft-{uuid4().hex}"
+        unfinished = self.folder / f"unfinished-{uuid4().hex}"
         try:
-            with create_entry(draft) as file:
+            with create_entry(unfinished) as file:
                 file.writelines([_seal(key, content), content])
-            draft.replace(self._path(key))
+            unfinished.replace(self._path(key))
         except OSError as error:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                unfinished.unlink()
             _warn_once(
                 self.folder.parent,
                 f"Cannot write to {self.folder.parent} ({error.strerror}), so the next start "

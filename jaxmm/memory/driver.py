@@ -2,6 +2,9 @@
 
 JAX cannot answer this in time: it sizes its memory pool as it starts, and the right size depends
 on what is free.
+
+It uses ctypes, because NVIDIA's cuda-bindings is a compiled wheel for one major version of CUDA,
+which every GPU machine would need for the sake of these few calls.
 """
 
 import ctypes
@@ -24,14 +27,11 @@ class Driver:
         """`index` counts among the GPUs that JAX may use."""
         listed = compat.jax_gpu_indices()
         self._library = ctypes.CDLL("libcuda.so.1")
-        self._device = ctypes.c_int()
         self._call("cuInit", 0)
-        self._call("cuDeviceGet", ctypes.byref(self._device), listed[index] if listed else index)
+        self._device = self._ask("cuDeviceGet", listed[index] if listed else index)
 
     def count(self) -> int:
-        count = ctypes.c_int()
-        self._call("cuDeviceGetCount", ctypes.byref(count))
-        return count.value
+        return self._ask("cuDeviceGetCount")
 
     def name(self) -> str:
         text = ctypes.create_string_buffer(256)
@@ -39,9 +39,8 @@ class Driver:
         return text.value.decode()
 
     def cuda_version(self) -> str:
-        version = ctypes.c_int()
-        self._call("cuDriverGetVersion", ctypes.byref(version))
-        return f"{version.value // 1000}.{version.value % 1000 // 10}"
+        version = self._ask("cuDriverGetVersion")
+        return f"{version // 1000}.{version % 1000 // 10}"
 
     def chip(self) -> Chip:
         capability = 10 * self._attribute(_MAJOR) + self._attribute(_MINOR)
@@ -49,9 +48,7 @@ class Driver:
 
     def total_bytes(self) -> int:
         """Unlike `memory`, this makes no context, which could shut a child process out."""
-        total = ctypes.c_size_t()
-        self._call("cuDeviceTotalMem_v2", ctypes.byref(total), self._device)
-        return total.value
+        return self._ask("cuDeviceTotalMem_v2", self._device, result_type=ctypes.c_size_t)
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes, after making the context that JAX will share."""
@@ -65,9 +62,13 @@ class Driver:
         return free.value, total.value
 
     def _attribute(self, which: int) -> int:
-        value = ctypes.c_int()
-        self._call("cuDeviceGetAttribute", ctypes.byref(value), which, self._device)
-        return value.value
+        return self._ask("cuDeviceGetAttribute", which, self._device)
+
+    def _ask(self, function: str, *arguments: int, result_type: Any = ctypes.c_int) -> int:
+        """The number that a function writes through its first argument."""
+        result = result_type()
+        self._call(function, ctypes.byref(result), *arguments)
+        return result.value
 
     def _call(self, function: str, *arguments: Any) -> None:
         if status := getattr(self._library, function)(*arguments):
