@@ -7,11 +7,11 @@ from typing import Any
 from jaxmm.bench.machine import Machine
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.handover import MOST_RUNS
-from jaxmm.ops.kernel import Site
+from jaxmm.ops.kernel import Chip, Site
 from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child, ChildError
-from jaxmm.tuning.trial import prepare, run_trial
+from jaxmm.tuning.trial import TrialTiming, prepare, run_trial
 
 _PRODUCT = Site("scaled_product", "bfloat16", 1024, outputs=256)
 _EXPERTS = Site("grouped_product", "bfloat16", 768, heads=8, group=2, outputs=256)
@@ -79,7 +79,8 @@ def check_site(child: Child, machine: Machine, site: Site) -> list[dict[str, Any
             if choice in failures:
                 continue
             try:
-                errors[choice] = max(errors[choice], _error(child, case, choice, machine))
+                error = try_kernel(child, case, choice, machine.chip).error
+                errors[choice] = max(errors[choice], error)
             except ChildError as failure:
                 failures[choice] = str(failure)
     return [
@@ -107,9 +108,9 @@ def variant(site: Site) -> str:
     return "fp8 KV" if site.fp8_kv else ""
 
 
-def _error(child: Child, case: Case, choice: Choice, machine: Machine) -> float:
+def try_kernel(child: Child, case: Case, choice: Choice, chip: Chip) -> TrialTiming:
     try:
-        child.set_up(partial(prepare, case))
+        child.set_up(partial(prepare, case))  # outside the kernel's own time limit
     except ChildError as failure:
         raise ChildError(f"it could not be checked, as the reference failed: {failure}") from None
-    return child.call(partial(run_trial, case, choice, machine.chip)).error
+    return child.call(partial(run_trial, case, choice, chip))

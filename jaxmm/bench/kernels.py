@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxmm.bench import baselines
 from jaxmm.bench.baselines import Dense
+from jaxmm.bench.checks import try_kernel
 from jaxmm.bench.machine import Machine
 from jaxmm.bench.published import vllm_seconds
 from jaxmm.common.units import cdiv
@@ -18,7 +19,7 @@ from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.ops.work import stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child, ChildError
-from jaxmm.tuning.trial import TrialTiming, prepare, run_trial
+from jaxmm.tuning.trial import TrialTiming
 
 _DTYPE = "bfloat16"
 _ITEM_BYTES = 2
@@ -263,14 +264,8 @@ def _contenders(
 
 
 def _time_ours(child: Child, benchmark: Benchmark, choice: Choice, chip: Chip) -> TrialTiming:
-    calls = [(benchmark.case, choice)]
+    seconds = try_kernel(child, benchmark.case, choice, chip).seconds
     for case in benchmark.following:
-        calls.append((case, backends.choices(choice.backend, case.site, chip)[0]))
-    seconds = 0.0
-    for case, case_choice in calls:
-        try:
-            child.set_up(partial(prepare, case))  # outside the kernel's own time limit
-        except ChildError as failure:
-            raise ChildError(f"the reference failed: {failure}") from None
-        seconds += child.call(partial(run_trial, case, case_choice, chip)).seconds
+        default = backends.choices(choice.backend, case.site, chip)[0]
+        seconds += try_kernel(child, case, default, chip).seconds
     return TrialTiming(seconds)

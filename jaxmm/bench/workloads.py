@@ -34,11 +34,15 @@ def _text_page(rng: random.Random, width: int, height: int) -> Image.Image:
     return page
 
 
-def _part(image: Image.Image, kind: str) -> dict[str, Any]:
+def _media_part(kind: str, container: str, data: io.BytesIO) -> dict[str, Any]:
+    url = f"data:{kind}/{container};base64,{base64.b64encode(data.getvalue()).decode()}"
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
+
+def _image_part(image: Image.Image, container: str) -> dict[str, Any]:
     data = io.BytesIO()
-    image.save(data, kind, quality=90)
-    url = f"data:image/{kind};base64,{base64.b64encode(data.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    image.save(data, container, quality=90)
+    return _media_part("image", container, data)
 
 
 def _text(text: str) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def _text(text: str) -> dict[str, Any]:
 
 
 def photo_part(rng: random.Random, width: int, height: int) -> dict[str, Any]:
-    return _part(_photo(rng, width, height), "jpeg")
+    return _image_part(_photo(rng, width, height), "jpeg")
 
 
 def _captioning(rng: random.Random) -> Session:
@@ -56,7 +60,7 @@ def _captioning(rng: random.Random) -> Session:
 
 def _documents(rng: random.Random) -> Session:
     page = _text_page(rng, *rng.choice([(1240, 1754), (1275, 1650)]))  # A4 and Letter at 150 dpi
-    return Session([[_part(page, "png"), _text("Transcribe this page as Markdown.")]], 256)
+    return Session([[_image_part(page, "png"), _text("Transcribe this page as Markdown.")]], 256)
 
 
 def _many_images(rng: random.Random) -> Session:
@@ -66,7 +70,10 @@ def _many_images(rng: random.Random) -> Session:
 
 def _screenshots(rng: random.Random) -> Session:
     turns = [
-        [_part(_text_page(rng, 1280, 720), "png"), _text(f"Step {step}: what should I click next?")]
+        [
+            _image_part(_text_page(rng, 1280, 720), "png"),
+            _text(f"Step {step}: what should I click next?"),
+        ]
         for step in range(1, 5)
     ]
     return Session(turns, 32)
@@ -84,7 +91,7 @@ def _videos(rng: random.Random) -> Session:
             frame = av.VideoFrame.from_ndarray(scene[:, left : left + 640], "rgb24")
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
-    return Session([[_clip_part("video", "mp4", data), _text("What happens in this video?")]], 64)
+    return Session([[_media_part("video", "mp4", data), _text("What happens in this video?")]], 64)
 
 
 def _audio(rng: random.Random) -> Session:
@@ -93,12 +100,7 @@ def _audio(rng: random.Random) -> Session:
     with wave.open(data, "wb") as file:
         file.setparams((1, 2, 16_000, 0, "NONE", ""))
         file.writeframes(rng.randbytes(2 * 30 * 16_000))
-    return Session([[_clip_part("audio", "wav", data), _text("Transcribe this.")]], 128)
-
-
-def _clip_part(kind: str, container: str, data: io.BytesIO) -> dict[str, Any]:
-    url = f"data:{kind}/{container};base64,{base64.b64encode(data.getvalue()).decode()}"
-    return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+    return Session([[_media_part("audio", "wav", data), _text("Transcribe this.")]], 128)
 
 
 WORKLOADS: dict[str, Callable[[random.Random], Session]] = {

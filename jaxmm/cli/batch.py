@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
+from jaxmm.common.progress import console
 from jaxmm.errors import SettingsError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
@@ -109,8 +110,6 @@ def batch(
 
 
 def _check_paths(source: Path, out: Path, tables: dict[str, Path]) -> None:
-    from jaxmm.common.progress import console
-
     if not source.exists():
         raise SettingsError(f"{source} is neither a file nor a folder.")
     for name, table in tables.items():
@@ -182,8 +181,6 @@ def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _summarise(out: Path, results: "Results", outcome: "Outcome") -> None:
-    from jaxmm.common.progress import console
-
     answered, failed, cut_off = results.counts
     lines = [
         f"{out} holds {len(results):,} results, {outcome.from_before:,} from before: "

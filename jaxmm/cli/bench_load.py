@@ -12,6 +12,7 @@ from rich import box
 from rich.table import Table
 
 from jaxmm.cli.options import AsJson, ModelArgument, with_engine_flags
+from jaxmm.common.progress import console
 from jaxmm.options.settings import DEFAULT_MODEL
 
 # The table's rows: each title with its key in a result.
@@ -115,7 +116,6 @@ def _measure(
     output_tokens: int | None,
 ) -> dict[str, dict[str, Any]]:
     from jaxmm.bench.workloads import sessions
-    from jaxmm.common.progress import console
 
     results = {}
     for name in dict.fromkeys(names or [each for each in WorkloadName if each not in _OF_CLIPS]):

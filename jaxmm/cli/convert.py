@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.common.progress import console
 from jaxmm.options.settings import Settings
 
 
@@ -18,7 +19,6 @@ def convert(
     settings: dict[str, Any],
 ) -> None:
     """Write an Orbax checkpoint that every command takes as MODEL, on any number of devices."""
-    from jaxmm.common.progress import console
     from jaxmm.compat import keep_to_the_cpu
     from jaxmm.engine.setup import open_model
     from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied

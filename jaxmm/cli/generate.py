@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
+from jaxmm.common.progress import console
 from jaxmm.options.settings import DEFAULT_MODEL
 from jaxmm.params import SamplingParams
 
@@ -43,7 +44,6 @@ def generate(
     _check_files(parts)
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]
 
-    from jaxmm.common.progress import console
     from jaxmm.llm import LLM
     from jaxmm.memory.report import render
 

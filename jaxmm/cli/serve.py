@@ -90,9 +90,9 @@ def serve(
             "max_queued_requests": max_queued_requests,
             "max_queued_bytes": total_bytes,
         }
-        launches = _launches(data_parallel_size, model, settings, own_flags)
+        commands = _replica_commands(data_parallel_size, model, settings, own_flags)
         with _bind(host, port, keys) as listener:
-            return run_front(launches, listener, room.connections, keys, origins, limits)
+            return run_front(commands, listener, room.connections, keys, origins, limits)
 
     if replica_socket:
         end_with_the_front(replica_socket)
@@ -109,13 +109,13 @@ def serve(
             run(app, listener, room.connections, Health(lambda: llm.stats.error))
 
 
-def _launches(
+def _replica_commands(
     count: int, model: str, settings: dict[str, Any], own_flags: dict[str, Any]
 ) -> list["ReplicaCommand"]:
     """The keys and origins are left out, because the front checks them."""
     from jaxmm_serving.replicas.supervisor import ReplicaCommand
 
-    launches = []
+    commands = []
     for number, gpus in enumerate(_devices_of_replicas(count, Settings.parse(settings))):
         flags = settings | own_flags
         if "seed" in settings:  # or all would draw the same samples
@@ -123,8 +123,8 @@ def _launches(
         variables = {name: value for name, value in os.environ.items() if name not in _KEY_NAMES}
         if gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpus
-        launches.append(ReplicaCommand([*as_flags(flags), "--", model], variables))
-    return launches
+        commands.append(ReplicaCommand([*as_flags(flags), "--", model], variables))
+    return commands
 
 
 def _devices_of_replicas(count: int, settings: Settings) -> list[str | None]:

@@ -117,8 +117,8 @@ def _model_among_values(options: list[_Given]) -> list[str]:
 
 
 def _given(word: str, own: OwnFlags) -> _Given:
-    if joined := re.fullmatch(r"(-O)(\d)|(-q)([a-z]\S+)", word):
-        word = "=".join(filter(None, joined.groups()))
+    if re.fullmatch(r"-O\d|-q[a-z]\S+", word):  # a letter and its value, as in -O3 and -qfp8
+        word = f"{word[:2]}={word[2:]}"
     spelling, has_value, value = word.partition("=")
     head, *keys = spelling.split(".")
     head = own[head].opts[0] if head in own else vllm_options.SHORT_FLAGS.get(head, head)
@@ -149,7 +149,8 @@ def _read_config(path: str, own: OwnFlags) -> Iterator[_Given]:
         option = _given(f"--{key}", own)
         is_own_switch = option.name in own and own[option.name].is_flag
         if is_own_switch and value is False:
-            yield _Given(f"no-{option.name}".removeprefix("no-no-"))
+            name = option.name
+            yield _Given(name.removeprefix("no-") if name.startswith("no-") else f"no-{name}")
         elif value is True and (is_own_switch or option.values):
             yield option
         elif value is not None:

@@ -24,24 +24,3 @@ from jaxmm.compat.startup import (
 from jaxmm.compat.toolchain import use_the_wheels_tools
 from jaxmm.compat.triton_compiler import PTX_VERSION, jax_triton
 from jaxmm.compat.triton_interpreter import interpret_triton
-
-__all__ = [
-    "HAS_MOSAIC_INTERPRETER",
-    "HOW_TO_USE_THE_CPU",
-    "ONE_ROW_COPIES_WEIGHTS",
-    "POOL_VARIABLES",
-    "PTX_VERSION",
-    "MosaicCall",
-    "direct_call",
-    "has_nvidia_driver",
-    "interpret_triton",
-    "jax_gpu_indices",
-    "jax_has_started",
-    "jax_triton",
-    "keep_to_gpus",
-    "keep_to_the_cpu",
-    "lower_mosaic",
-    "mosaic_interpreter",
-    "start_jax",
-    "use_the_wheels_tools",
-]

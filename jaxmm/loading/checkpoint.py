@@ -180,10 +180,9 @@ def unmatched(blueprint: Blueprint, names: Collection[str]) -> tuple[set[str], s
     missing = blueprint.tensors.keys() - names
     extra = set()
     for name in set(names) - blueprint.tensors.keys():
-        is_left_out = blueprint.settings.language_model_only and not name.startswith(
-            decoder.prefixes
-        )
-        if not is_left_out and not any(fnmatch(name, pattern) for pattern in unused):
+        if blueprint.settings.language_model_only and not name.startswith(decoder.prefixes):
+            continue
+        if not any(fnmatch(name, pattern) for pattern in unused):
             extra.add(name)
     return missing, extra
 

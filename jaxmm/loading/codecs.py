@@ -22,7 +22,7 @@ _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble in which each of a word's o
 _ONE_IN_EACH_NIBBLE = np.uint32(0x11111111)
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """A tensor of a module. Its axes of size 1 may be absent, or be elsewhere."""
 
     suffixes: tuple[str, ...]  # any one of these
@@ -31,48 +31,50 @@ class Slot(NamedTuple):
     optional: bool = False
 
 
-def slots(encoding: Encoding, n: int, k: int) -> dict[str, Slot]:
+def tensor_specs(encoding: Encoding, n: int, k: int) -> dict[str, TensorSpec]:
     """By the part that each plays."""
     format = encoding.format
     g = cdiv(k, format.group) if format.group else 1
     if format.kind == "fp8":
         scales = (1, 1) if encoding.per_tensor else (cdiv(n, format.shared_by), g)
         return {
-            "codes": Slot(("weight",), (n, k), _FP8),
+            "codes": TensorSpec(("weight",), (n, k), _FP8),
             # Despite its name, `weight_scale_inv` multiplies.
-            "scales": Slot(("weight_scale_inv", "weight_scale"), scales, FLOAT_TYPES),
+            "scales": TensorSpec(("weight_scale_inv", "weight_scale"), scales, FLOAT_TYPES),
         }
     if format.kind == "nvfp4":
         is_modelopt = encoding.method == "modelopt"
         return {
-            "codes": Slot(("weight" if is_modelopt else "weight_packed",), (n, k // 2), ("U8",)),
-            "scales": Slot(("weight_scale",), (n, g), _FP8),
-            "gain": Slot(
+            "codes": TensorSpec(
+                ("weight" if is_modelopt else "weight_packed",), (n, k // 2), ("U8",)
+            ),
+            "scales": TensorSpec(("weight_scale",), (n, g), _FP8),
+            "gain": TensorSpec(
                 ("weight_scale_2" if is_modelopt else "weight_global_scale",), (), FLOAT_TYPES
             ),
         }
     if encoding.method == "compressed-tensors":
         found = {
-            "codes": Slot(("weight_packed",), (n, cdiv(k, 8)), _WORDS),
-            "scales": Slot(("weight_scale",), (n, g), FLOAT_TYPES),
-            "shape": Slot(("weight_shape",), (2,), ("I64", "I32"), optional=True),
-            "groups": Slot(("weight_g_idx",), (k,), _WORDS, optional=not encoding.ordered),
+            "codes": TensorSpec(("weight_packed",), (n, cdiv(k, 8)), _WORDS),
+            "scales": TensorSpec(("weight_scale",), (n, g), FLOAT_TYPES),
+            "shape": TensorSpec(("weight_shape",), (2,), ("I64", "I32"), optional=True),
+            "groups": TensorSpec(("weight_g_idx",), (k,), _WORDS, optional=not encoding.ordered),
         }
         if not encoding.symmetric:
-            found["zeros"] = Slot(("weight_zero_point",), (cdiv(n, 8), g), _WORDS)
+            found["zeros"] = TensorSpec(("weight_zero_point",), (cdiv(n, 8), g), _WORDS)
         return found
     codes = (k, cdiv(n, 8)) if encoding.method == "awq" else (cdiv(k, 8), n)
     return {
-        "codes": Slot(("qweight",), codes, _WORDS),
-        "scales": Slot(("scales",), (g, n), FLOAT_TYPES),
-        "zeros": Slot(("qzeros",), (g, cdiv(n, 8)), _WORDS),
-        "groups": Slot(("g_idx",), (k,), _WORDS, optional=not encoding.ordered),
+        "codes": TensorSpec(("qweight",), codes, _WORDS),
+        "scales": TensorSpec(("scales",), (g, n), FLOAT_TYPES),
+        "zeros": TensorSpec(("qzeros",), (g, cdiv(n, 8)), _WORDS),
+        "groups": TensorSpec(("g_idx",), (k,), _WORDS, optional=not encoding.ordered),
     }
 
 
 def decode(encoding: Encoding, n: int, k: int, stored: Mapping[str, Stored]) -> Coded:
-    """`stored` fills the slots, and has been checked against them."""
-    wanted = slots(encoding, n, k)
+    """`stored` has been checked against `tensor_specs`."""
+    wanted = tensor_specs(encoding, n, k)
     arrays = {
         role: tensor.read_array().reshape(wanted[role].shape) for role, tensor in stored.items()
     }

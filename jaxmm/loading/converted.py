@@ -42,29 +42,29 @@ def check_destination(out: Path) -> None:
 def write_converted(blueprint: Blueprint, arrays: Iterable[np.ndarray], out: Path) -> None:
     """`out` appears whole or not at all. What a killed run leaves beside it has no config.json."""
     out = out.resolve()
-    draft = out.with_name(f".{out.name}.unfinished-{uuid4().hex[:8]}")
+    unfinished = out.with_name(f".{out.name}.unfinished-{uuid4().hex[:8]}")
     try:
-        draft.mkdir(parents=True)
+        unfinished.mkdir(parents=True)
         parts = []
         for index, part in enumerate(_in_parts(blueprint, arrays)):
-            parts.append(_write_part(_part_path(draft, index), part))
+            parts.append(_write_part(_part_path(unfinished, index), part))
         encoders = [encoder.name for encoder in blueprint.encoders]
         manifest = {"format_version": FORMAT_VERSION, "encoders": encoders, "parts": parts}
         if blueprint.precision.on_load:
             manifest["quantization"] = blueprint.precision.on_load
         if blueprint.folder.adapter_name:
             manifest["adapter"] = blueprint.folder.adapter_name
-        (draft / MANIFEST).write_text(json.dumps(manifest))
+        (unfinished / MANIFEST).write_text(json.dumps(manifest))
         # config.json comes last, so that an unfinished folder cannot be loaded.
         for name, content in blueprint.folder.small_files().items():
-            (draft / name).write_bytes(content)
-        for path in (*draft.rglob("*"), draft):
+            (unfinished / name).write_bytes(content)
+        for path in (*unfinished.rglob("*"), unfinished):
             _flush_to_disk(path)
-        draft.rename(out)
+        unfinished.rename(out)
     except (OSError, ValueError) as error:  # Orbax reports a full disk as the second
         raise SettingsError(f"Cannot write {out}: {first_line(error):.300}") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def read_converted(blueprint: Blueprint) -> Iterator[np.ndarray]:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from jaxmm.errors import ModelError
-from jaxmm.loading.codecs import Slot, decode, slots
+from jaxmm.loading.codecs import TensorSpec, decode, tensor_specs
 from jaxmm.loading.coded import Coded, joined
 from jaxmm.loading.stored import FLOAT_TYPES, QUANTISED, Stored, expert_pieces, transposed_experts
 from jaxmm.models.schemes.scheme import Encoding, Scheme
@@ -27,12 +27,14 @@ def gather_quantised(
     """Changes `found` so that it holds one entry for each of the `wanted` that is quantised."""
     transposed = transposed_experts(found, wanted)
     for name, shape in wanted.items():
-        pieces = expert_pieces(name, shape)
         if name.endswith((".k_scale", ".v_scale")):
             found[name] = _kv_scale(found, name)
-        elif not (pieces or len(shape) == 2) or not (encoding := scheme.encoding(name)):
             continue
-        elif pieces and name in found:
+        pieces = expert_pieces(name, shape)
+        encoding = scheme.encoding(name) if pieces or len(shape) == 2 else None
+        if encoding is None:
+            continue
+        if pieces and name in found:
             _gather_fused_experts(found, name, shape, encoding, name in transposed)
         else:
             for piece, piece_shape in (pieces or {name: shape}).items():
@@ -49,14 +51,14 @@ def _gather(
     """A matrix that is plain or absent is left for the caller to judge."""
     prefix = name.removesuffix("weight")
     outputs, inputs = shape
-    layout = slots(encoding, outputs, inputs)
-    codes = found.get(prefix + layout["codes"].suffixes[0])
-    has_scales = any(prefix + suffix in found for suffix in layout["scales"].suffixes)
+    specs = tensor_specs(encoding, outputs, inputs)
+    codes = found.get(prefix + specs["codes"].suffixes[0])
+    has_scales = any(prefix + suffix in found for suffix in specs["scales"].suffixes)
     if (codes and codes.dtype in FLOAT_TYPES) or not (codes or has_scales):
         return
     stored = {}
-    for role, slot in layout.items():
-        if tensor := _take(found, prefix, slot):
+    for role, spec in specs.items():
+        if tensor := _take(found, prefix, spec):
             stored[role] = tensor
     found[name] = Stored(
         stored["codes"].name, shape, QUANTISED, partial(decode, encoding, outputs, inputs, stored)
@@ -67,22 +69,22 @@ def _gather(
         del found[bias]
 
 
-def _take(found: dict[str, Stored], prefix: str, slot: Slot) -> Stored | None:
-    names = [prefix + suffix for suffix in slot.suffixes]
+def _take(found: dict[str, Stored], prefix: str, spec: TensorSpec) -> Stored | None:
+    names = [prefix + suffix for suffix in spec.suffixes]
     tensor = next((found.pop(name) for name in names if name in found), None)
     if tensor is None:
-        if slot.optional:
+        if spec.optional:
             return None
         raise ModelError(f"The checkpoint is missing {' or '.join(names)}.")
-    if _without_ones(tensor.shape) != _without_ones(slot.shape):
+    if _without_ones(tensor.shape) != _without_ones(spec.shape):
         raise ModelError(
             f"The checkpoint has {tensor.name} of shape {tensor.shape}; its quantization config "
-            f"needs {slot.shape}."
+            f"needs {spec.shape}."
         )
-    if tensor.dtype not in slot.dtypes:
+    if tensor.dtype not in spec.dtypes:
         raise ModelError(
             f"The checkpoint has {tensor.name} as {tensor.dtype}; its quantization config needs "
-            f"{' or '.join(slot.dtypes)}."
+            f"{' or '.join(spec.dtypes)}."
         )
     return tensor
 
@@ -108,10 +110,10 @@ def _gather_fused_experts(
         )
     experts, outputs, inputs = shape
     stored = {}
-    for role, slot in slots(encoding, outputs, inputs).items():
+    for role, spec in tensor_specs(encoding, outputs, inputs).items():
         suffixes = ("",) if role == "codes" else ("_scale_inv", "_scale", "_weight_scale")
-        matrix_shape = slot.shape[::-1] if is_transposed else slot.shape
-        tensor = _take(found, name, Slot(suffixes, (experts, *matrix_shape), slot.dtypes))
+        matrix_shape = spec.shape[::-1] if is_transposed else spec.shape
+        tensor = _take(found, name, TensorSpec(suffixes, (experts, *matrix_shape), spec.dtypes))
         assert tensor
         stored[role] = tensor._replace(shape=(experts, *matrix_shape))
 

@@ -139,8 +139,7 @@ def _read(file: Path, name: str, offset: int, shape: tuple[int, ...], dtype: str
     if dtype not in _NUMPY_TYPES:
         raise ModelError(f"{file} has {name} as {dtype}, which jaxmm does not read.")
     try:
-        return np.fromfile(file, _NUMPY_TYPES[dtype], math.prod(shape), offset=offset).reshape(
-            shape
-        )
+        flat = np.fromfile(file, _NUMPY_TYPES[dtype], math.prod(shape), offset=offset)
+        return flat.reshape(shape)
     except (OSError, ValueError) as error:
         raise ModelError(f"{file} is damaged or cut short: {error}") from error

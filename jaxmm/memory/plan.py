@@ -32,9 +32,7 @@ class Plan:
     adapter: str | None = None  # the name of the one that is merged into it
     tensor_parallel_size: int = 1
     dtype: str
-    quantization: str | None = (
-        None  # of the decoder's matrices: fp8, int4, nvfp4, or like fp8+nvfp4
-    )
+    quantization: str | None = None  # of the decoder: fp8, int4, nvfp4, or like fp8+nvfp4
     kv_cache_dtype: str = "auto"  # which is `dtype`, or fp8
     device_bytes: int  # all that it has
     budget_bytes: int

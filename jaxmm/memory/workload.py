@@ -10,7 +10,8 @@ from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.memory.plan import Plan
 
 EXAMPLE = "image=1920x1080,in=200,out=300"
-_IMAGES = re.compile(r"(?:image=)?(?:(\d{1,9})x)?(\d{1,9})x(\d{1,9})")
+_SIZE = r"0*([1-9]\d{0,8})"
+_IMAGES = re.compile(rf"(?:image=)?(?:{_SIZE}x)?{_SIZE}x{_SIZE}")
 _VIDEO = re.compile(r"video=([1-9]\d{0,4})x([1-9]\d{0,4})x([1-9]\d{0,5})s?")
 _AUDIO = re.compile(r"audio=([1-9]\d{0,5})s?")
 _TOKENS = re.compile(r"(?P<side>in|out)(?:put)?=(?P<count>\d{1,9})")
@@ -37,9 +38,9 @@ class RequestShape(NamedTuple):
         tokens = {"in": 0, "out": 0}
         at_once = None
         for item in text.lower().replace(" ", "").split(","):
-            sizes = _image_sizes(item)
-            if sizes:
-                images.append(sizes)
+            if match := _IMAGES.fullmatch(item):
+                count, width, height = map(int, match.groups(default="1"))
+                images.append((count, width, height))
             elif match := _VIDEO.fullmatch(item):
                 videos.append(tuple(map(int, match.groups())))
             elif match := _AUDIO.fullmatch(item):
@@ -71,15 +72,6 @@ class RequestShape(NamedTuple):
         return ", ".join(
             [*parts, f"{self.input_tokens:,} tokens in", f"{self.output_tokens:,} out"]
         )
-
-
-def _image_sizes(item: str) -> tuple[int, int, int] | None:
-    """The count, width and height that an item gives. None unless all are above zero."""
-    match = _IMAGES.fullmatch(item)
-    if match is None:
-        return None
-    count, width, height = (int(number or 1) for number in match.groups())
-    return (count, width, height) if count and width and height else None
 
 
 class Occupancy(NamedTuple):

@@ -243,8 +243,9 @@ class ModelFolder:
     @property
     def _layers(self) -> list[Files]:
         """An adapter's files come first, as they are those that it was trained with."""
-        is_apart = self.adapter and self.adapter is not self._base
-        return [self.adapter, self._base] if self.adapter and is_apart else [self._base]
+        if self.adapter and self.adapter is not self._base:
+            return [self.adapter, self._base]
+        return [self._base]
 
     def _holder(self, *files: str) -> Files:
         if self.adapter and files[0] not in _OF_THE_WEIGHTS and self.adapter.has(*files):

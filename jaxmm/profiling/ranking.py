@@ -98,13 +98,12 @@ def deployment(row: Row) -> str:
     if outcome.cards is None:
         return f"No count of {row.study.name} holds {wanted}, for {outcome.occupancy.limited_by}."
     text = f"For {wanted}, use {outcome.cards:,} x {row.study.name}"
-    if outcome.cards > 1:
-        each = (
-            f", each over {outcome.tensor_parallel_size}"
-            if outcome.tensor_parallel_size != 1
-            else ""
-        )
-        text += f" ({outcome.replicas:,} replicas{each})" if outcome.replicas != 1 else " together"
+    if outcome.replicas != 1:
+        size = outcome.tensor_parallel_size
+        each = f", each over {size}" if size != 1 else ""
+        text += f" ({outcome.replicas:,} replicas{each})"
+    elif outcome.cards > 1:
+        text += " together"
     if outcome.image_scaled_down:
         text += ", with the images scaled down"
     if outcome.cards > MOST_DEVICES:

@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxmm.common.units import cdiv
@@ -11,6 +11,7 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import Occupancy, RequestShape
 from jaxmm.ops.backends import LOOPED_IN_XLA
+from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings, as_flags
 from jaxmm.profiling.deployment import Deployment, deploy
 from jaxmm.profiling.speed import Speed, SpeedModel
@@ -170,10 +171,10 @@ def _command(question: Question, deployment: Deployment) -> str:
     """The user's own flags, with what the search has changed."""
     asked = Settings.parse(question.given)
     flags = dict(question.given)
-    for field in fields(Settings):
-        value = getattr(deployment.planner.settings, field.name)
-        if value != getattr(asked, field.name):
-            flags[field.name] = value
+    for name in declared(Settings):
+        value = getattr(deployment.planner.settings, name)
+        if value != getattr(asked, name):
+            flags[name] = value
     if deployment.replicas > 1:
         flags["data_parallel_size"] = deployment.replicas
     return shlex.join(["jaxmm", "serve", question.model, *as_flags(flags)])

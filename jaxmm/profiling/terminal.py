@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
@@ -15,16 +15,9 @@ from jaxmm.profiling.study import Study
 MOST_SIDE_BY_SIDE = 4  # with more cards and precisions, each one's details are left to the JSON
 
 
-class _Command(str):
-    """A line to be copied, which must not be wrapped."""
-
-
 def show(studies: Sequence[Study], console: Console) -> None:
-    for part in _alone(studies[0]) if len(studies) == 1 else _compared(studies):
-        if isinstance(part, _Command):
-            console.print(Text(f"  {part}", "cyan"), soft_wrap=True)
-        else:
-            console.print(part)
+    parts = _alone(studies[0]) if len(studies) == 1 else _compared(studies)
+    console.print(Group(*parts), crop=False)  # a command to be copied must stay whole
 
 
 def _alone(study: Study) -> Iterator[RenderableType]:
@@ -77,4 +70,4 @@ def _table(ranked: Ranking) -> Table:
 def _deployment(row: Row) -> Iterator[RenderableType]:
     yield Text(ranking.deployment(row))
     if row.outcome.command:
-        yield _Command(row.outcome.command)
+        yield Text(f"  {row.outcome.command}", "cyan", no_wrap=True, overflow="ignore")
