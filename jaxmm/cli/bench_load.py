@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Coroutine
+from collections.abc import Iterator
 from enum import Enum
 from typing import Annotated, Any
 
@@ -70,13 +70,10 @@ def throughput(
     from jaxmm.llm import AsyncLLM
 
     with AsyncLLM(model, **settings) as llm:
-        results = _measure(
-            lambda work: run_library(llm, work, concurrency, temperature),
-            workload,
-            sessions,
-            seed,
-            output_tokens,
-        )
+        results = {
+            name: asyncio.run(run_library(llm, work, concurrency, temperature))
+            for name, work in _workloads(workload, sessions, seed, output_tokens)
+        }
     about = {"model": model, "device": llm.plan.device, "seed": seed, "temperature": temperature}
     _show(about, results, as_json)
 
@@ -98,31 +95,22 @@ def serve(
     """Time a running server, of any make, on the same workloads."""
     from jaxmm.bench.load import run_server
 
-    results = _measure(
-        lambda work: run_server(url, model, api_key, work, concurrency, temperature),
-        workload,
-        sessions,
-        seed,
-        output_tokens,
-    )
+    results = {
+        name: asyncio.run(run_server(url, model, api_key, work, concurrency, temperature))
+        for name, work in _workloads(workload, sessions, seed, output_tokens)
+    }
     _show({"url": url, "seed": seed, "temperature": temperature}, results, as_json)
 
 
-def _measure(
-    run: Callable[[Any], Coroutine[Any, Any, dict[str, Any]]],
-    names: list[WorkloadName] | None,
-    count: int,
-    seed: int,
-    output_tokens: int | None,
-) -> dict[str, dict[str, Any]]:
+def _workloads(
+    names: list[WorkloadName] | None, count: int, seed: int, output_tokens: int | None
+) -> Iterator[tuple[str, list[Any]]]:
+    """Each one's name and sessions, which are drawn when its turn comes."""
     from jaxmm.bench.workloads import sessions
 
-    results = {}
     for name in dict.fromkeys(names or [each for each in WorkloadName if each not in _OF_CLIPS]):
         console.print(f"Running {name.value}...")
-        work = sessions(name.value, count, seed, output_tokens)
-        results[name.value] = asyncio.run(run(work))
-    return results
+        yield name.value, sessions(name.value, count, seed, output_tokens)
 
 
 def _show(about: dict[str, Any], results: dict[str, dict[str, Any]], as_json: bool) -> None:

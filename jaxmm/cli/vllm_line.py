@@ -197,9 +197,7 @@ def _as_object(option: _Given) -> dict[str, Any]:
 
 
 def _judge(others: Mapping[str, str], ours: Mapping[str, list[str]]) -> None:
-    """Gives all the refusals at once."""
-    reasons = vllm_options.refusals(others)
-    reasons += [
+    reasons = [
         f"--{name}: there is no such option. See jaxmm serve --help."
         for name in others
         if not vllm_options.is_known(name)
@@ -217,9 +215,7 @@ def _judge(others: Mapping[str, str], ours: Mapping[str, list[str]]) -> None:
                 setting.parser.read(flag(name), values[0])
         except ValueError as error:
             reasons.append(str(error))
-    if reasons:
-        raise SettingsError(reasons[0] if len(reasons) == 1 else vllm_options.refusal_text(reasons))
-    vllm_options.give_notice(list(others))
+    vllm_options.accept(others, reasons)
 
 
 def _spelled(option: _Given, own: OwnFlags) -> list[str]:

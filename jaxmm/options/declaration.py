@@ -16,7 +16,7 @@ class Option(NamedTuple):
     # With another value of the setting, a batch's new answers would not belong beside its old.
     shapes_answers: bool = False
     is_path: bool = False  # the setting may name a file or a folder
-    in_bodies: bool = True  # every protocol takes a request's option under this name and type
+    in_bodies: bool = True  # OpenAI's and Anthropic's routes take a request's option as it is
 
 
 def option(help: str, parser: Parser, **traits: Any) -> Any:

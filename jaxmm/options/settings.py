@@ -185,13 +185,11 @@ class Settings:
         """The settings for a caller's keywords, among which may be vLLM's."""
         known = declared(Settings)
         others = {name.replace("_", "-"): given[name] for name in given if name not in known}
-        if reasons := vllm_options.refusals(others):
-            raise SettingsError(vllm_options.refusal_text(reasons))
         for name in given:
             if name not in known and not vllm_options.is_known(name.replace("_", "-")):
                 raise SettingsError(f"{name} is not a setting. They are: {', '.join(known)}.")
+        vllm_options.accept(others)
         settings = cls(**{name: given[name] for name in known if given.get(name) is not None})
-        vllm_options.give_notice(list(others))
         notice_idle_keys(settings.speculative_config or {})
         return settings
 

@@ -5,9 +5,11 @@ refused if it would change the results, the devices, the memory or who can reach
 """
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
+
+from jaxmm.errors import SettingsError
 
 logger = logging.getLogger("jaxmm")
 
@@ -131,19 +133,23 @@ def is_switch(name: str) -> bool:
     return _matches(name, _SWITCHES)
 
 
-def refusals(given: Mapping[str, Any]) -> list[str]:
-    """By the names of options. No value is shown, since one may be a secret."""
-    found = []
+def accept(given: Mapping[str, Any], other_refusals: Sequence[str] = ()) -> None:
+    """Gives notice of known options, or else all the refusals at once.
+
+    No value is shown, since one may be a secret.
+    """
+    reasons = []
     for name, value in given.items():
         for patterns, advice, harmless in _LACKING:
             if _matches(name, patterns) and str(value).lower() not in (*harmless, *_OFF):
-                found.append(f"--{name}: {advice}.")
+                reasons.append(f"--{name}: {advice}.")
                 break
-    return found
-
-
-def refusal_text(reasons: list[str]) -> str:
-    return "\n  ".join(["These options cannot be honoured:", *reasons])
+    reasons += other_refusals
+    if len(reasons) > 1:
+        reasons.insert(0, "These options cannot be honoured:")
+    if reasons:
+        raise SettingsError("\n  ".join(reasons))
+    give_notice(list(given))
 
 
 def give_notice(names: list[str]) -> None:

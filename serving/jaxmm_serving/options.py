@@ -73,12 +73,12 @@ OF_TEMPLATE_AND_MEDIA = frozenset(
 )
 
 
-def body_fields(options: type) -> Any:
-    """A base for bodies, with those of the library's options that every protocol spells alike."""
+def body_fields(options: type, only: Collection[str] | None = None) -> Any:
+    """A base for bodies, with those of the library's options that the protocols spell alike."""
     fields: dict[str, Any] = {
         name: (each.parser.written_as | None, Field(None, description=each.help))
         for name, each in declared(options).items()
-        if each.in_bodies
+        if each.in_bodies and (only is None or name in only)
     }
     return create_model(options.__name__, **fields)
 

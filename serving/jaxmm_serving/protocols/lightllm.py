@@ -15,7 +15,7 @@ from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving.body import Body, Unsupported
 from jaxmm_serving.delivery import Json, event, send_result, send_stream, send_whole
-from jaxmm_serving.options import NOT_OF_THE_PROMPT
+from jaxmm_serving.options import NOT_OF_THE_PROMPT, body_fields
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.service import Bursts, Service, ServiceParameter
 
@@ -37,6 +37,7 @@ _SAMPLING_FIELDS = (
     "ignore_eos",
     "skip_special_tokens",
 )
+_SharedFields: Any = body_fields(SamplingParams, only=_SAMPLING_FIELDS)
 
 
 class NullableBody(Body):
@@ -50,7 +51,7 @@ class NullableBody(Body):
         return {name: value for name, value in given.items() if value is not None}
 
 
-class Parameters(NullableBody):
+class Parameters(NullableBody, _SharedFields):
     unsupported: ClassVar[Unsupported] = {
         "allowed_token_ids": ([],),
         "disable_prompt_cache": (False,),
@@ -65,21 +66,12 @@ class Parameters(NullableBody):
     max_new_tokens: int | None = None
     min_new_tokens: int = 1  # it counts the end token
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    thinking_token_budget: int | None = None
     cache_salt: str | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
     n: int | None = None
     best_of: int | None = None
     seed: int | None = None
     stop_sequences: str | list[str] | None = None
-    ignore_eos: bool | None = None
     skip_special_tokens: bool = False
     add_special_tokens: bool = True
     regular_constraint: str | None = None
