@@ -19,6 +19,7 @@ from jaxmm.options.parsers import (
     SIZE,
     SWITCH,
     TEXT,
+    Parser,
     integer,
     one_of,
     real,
@@ -63,6 +64,15 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
         elif value is not None:
             words += [flag(name), str(value)]
     return words
+
+
+def _read_quantization(name: str, value: Any) -> str:
+    if value not in list(QUANTIZATIONS):
+        raise SettingsError(
+            f"{name} is fp8 or int4, or else names the checkpoint's own format: "
+            f"{', '.join(list(QUANTIZATIONS)[2:])}. It cannot be {value!r:.40}."
+        )
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +150,7 @@ class Settings:
     )
     quantization: str | None = option(
         "fp8 or int4: quantise the decoder as it loads. Default: as stored.",
-        one_of(*QUANTIZATIONS),
+        Parser(str, _read_quantization),
         short="-q",
         shapes_answers=True,
     )
