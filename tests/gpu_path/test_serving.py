@@ -86,12 +86,14 @@ with LLM(sys.argv[1], **json.loads(sys.argv[2])) as llm:
 """
 
 
-def library_load(card, model, settings, sides=(100, 200)):
+def library_load(card, model, settings, sides=(100, 200), collectives=0):
+    """`collectives` is the most in one graph. XLA captures each of them again at every launch."""
     done = card.run("-c", LIBRARY_LOAD, model, json.dumps(settings), json.dumps(sides))
     assert done.returncode == 0, done.output[-4000:]
     load = json.loads(done.stdout)
     print(load)
-    assert load["graph_builds"] == load["captures"] == 0
+    assert load["graph_builds"] == 0
+    assert load["captures"] <= collectives * load["graph_launches"]
     assert load["live"] == load["resident"]
     assert load["peak"] <= load["planned"] + ALLOCATOR_BYTES
     return load
@@ -122,9 +124,10 @@ def test_drafts_and_lower_precision_leave_the_graphs_alone(cards, settings):
 
 
 @pytest.mark.matrix
-def test_two_cards_leave_their_graphs_alone(cards):
-    load = library_load(cards(gpus=2), MODEL, {**LIMITS, "tensor_parallel_size": 2})
-    assert load["node_updates"] <= 3 * load["graph_launches"]
+def test_two_cards_leave_their_graphs_alone_but_for_nccls_calls(cards):
+    settings = {**LIMITS, "tensor_parallel_size": 2}
+    load = library_load(cards(gpus=2), MODEL, settings, collectives=2 * 3 + 1)  # of three layers
+    assert load["node_updates"] - load["captures"] <= 3 * load["graph_launches"]
 
 
 @pytest.mark.matrix
