@@ -21,8 +21,8 @@ from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.engine.startup import start_engine
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import RequestError
+from jaxmm.intake.call import CallOptions, Event, Feed
 from jaxmm.intake.collector import Collector
-from jaxmm.intake.feed import CallOptions, Event, Feed
 from jaxmm.intake.mailbox import Inbox, mailbox
 from jaxmm.intake.vllm_prompts import raw_prompts
 from jaxmm.media.kinds.image import ImageSizer

@@ -9,7 +9,7 @@ from typing import Any
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import EngineError
-from jaxmm.intake.feed import CallOptions, Feed
+from jaxmm.intake.call import CallOptions, Feed
 from jaxmm.intake.intake import Intake
 from jaxmm.memory.plan import Plan
 from jaxmm.params import PromptOptions, SamplingParams

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Self
 
 from jaxmm.errors import JaxmmError
-from jaxmm.intake.feed import Feed
+from jaxmm.intake.call import Feed
 from jaxmm.reply import Reply, join
 
 

@@ -15,8 +15,8 @@ from typing import Any
 from jaxmm.chat.messages import Conversation
 from jaxmm.errors import EngineError, as_request_failure
 from jaxmm.intake.backlog import Backlog, Claim
+from jaxmm.intake.lane import TurnTakingPool
 from jaxmm.intake.opening import has_pages, open_part, pixels_to_decode
-from jaxmm.intake.turns import TurnTakingPool
 from jaxmm.isolation.turns import Turns, pause
 from jaxmm.media.decoders import Decoders
 from jaxmm.media.fetch import Fetcher

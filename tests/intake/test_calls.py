@@ -10,7 +10,7 @@ import pytest
 
 from jaxmm import AsyncLLM, RawPrompt, RequestError, SamplingParams
 from jaxmm.intake.job_builder import JobBuilder
-from jaxmm.intake.turns import TurnTakingPool
+from jaxmm.intake.lane import TurnTakingPool
 from jaxmm.outputs.job import Job
 from tests.support import SMALL, TINY, assert_same, encoded, is_idle, noise, user, wait_until
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.intake.backlog import Backlog
-from jaxmm.intake.turns import TurnTakingPool
+from jaxmm.intake.lane import TurnTakingPool
 from jaxmm.intake.workers import Workers
 from jaxmm.isolation.channel import never
 from jaxmm.isolation.turns import Turns, long_job, pause
