@@ -1,40 +1,34 @@
-"""The library: `LLM`, `AsyncLLM` and `plan`.
-
-Their settings are the fields of `config.Settings`, and a call's options those of
-`params.PromptOptions`.
-"""
+"""The library: `LLM`, `AsyncLLM` and `plan`. Their settings are the fields of `Settings`."""
 
 import asyncio
-import contextlib
 import os
 import queue
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
+from contextlib import aclosing, closing
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Self, Unpack, cast, overload
 
 from jaxmm.chat.messages import Messages
-from jaxmm.chat.nesting import has_many_values
-from jaxmm.common.progress import console, progress
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.engine.startup import start_engine
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import RequestError
-from jaxmm.intake.call import CallOptions, Event, Feed
+from jaxmm.intake.call import Call, Event, Signal
 from jaxmm.intake.collector import Collector
+from jaxmm.intake.intake import CallOptions
+from jaxmm.intake.keywords import ChatKeywords, PromptKeywords, spelled_out
 from jaxmm.intake.mailbox import Inbox, mailbox
-from jaxmm.intake.vllm_prompts import raw_prompts
+from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts
 from jaxmm.media.kinds.image import ImageSizer
 from jaxmm.memory.plan import Plan
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 
-_LONG_LIST = 4  # of conversations, from which a terminal shows a bar
-
 type Model = str | os.PathLike[str]
 type PromptInput = Messages | RawPrompt
+type Prompts = Sequence[PromptInput]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -64,7 +58,7 @@ class _Client:
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of some tokens, special ones included."""
-        return self._engine.detokenize(token_ids)
+        return self._engine.tokenizer.decode(token_ids)
 
     def __enter__(self) -> Self:
         return self
@@ -72,136 +66,176 @@ class _Client:
     def __exit__(self, *_: object) -> None:
         self._close()
 
-    def _tokenize(self, messages: PromptInput, options: Mapping[str, Any]) -> Future[list[int]]:
-        return self._engine.tokenize(messages, PromptOptions.parse(options))
-
-    def _feed(
-        self, messages: Any, params: Params, options: Mapping[str, Any], **delivery: bool
-    ) -> Feed:
-        """`delivery` has the last fields of `CallOptions`."""
-        options = dict(options)
-        if (vllm_params := options.pop("sampling_params", None)) is not None:
-            if params is not None:
-                raise RequestError("params and sampling_params are the same. Give one of them.")
-            params = vllm_params
-        batch = _is_batch(messages)
-        prompts = messages if batch else [messages]
-        given = params if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(given) != len(prompts):
-            raise RequestError(f"{len(prompts)} conversations have {len(given)} params.")
-        each = [SamplingParams() if own is None else own for own in given]
-        if wrong := [own for own in each if not isinstance(own, SamplingParams)]:
-            raise RequestError(f"params must be a SamplingParams, not {type(wrong[0]).__name__}.")
-        pairs = list(zip(prompts, each, strict=True))
-        call = CallOptions(PromptOptions.parse(options), batch, **delivery)
-        return self._engine.open_call(pairs, call)
+    def _new_call(
+        self,
+        messages: Any,
+        sampling_params: Params,
+        options: Mapping[str, Any],
+        *,
+        return_exceptions: bool = False,
+        joins_pieces: bool = False,
+    ) -> Call:
+        is_list = _is_list(messages)
+        prompts = messages if is_list else [messages]
+        params = _params_for_each(len(prompts), sampling_params)
+        call_options = CallOptions(
+            PromptOptions.parse(options), is_list, return_exceptions, joins_pieces
+        )
+        return self._engine.new_call(prompts, params, call_options)
 
 
 class LLM(_Client):
     """A model that is planned, compiled and loaded. Any number of threads may call it."""
 
     @overload
-    def chat(self, messages: PromptInput, params: Params = None, **options: Any) -> Reply: ...
+    def chat(
+        self, messages: PromptInput, sampling_params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> Reply: ...
     @overload
     def chat(
-        self, messages: Sequence[PromptInput], params: Params = None, **options: Any
+        self, messages: Prompts, sampling_params: Params = None, **options: Unpack[ChatKeywords]
     ) -> list[Reply]: ...
-    def chat(self, messages: Any, params: Params = None, **options: Any) -> Any:
+    @spelled_out
+    def chat(
+        self,
+        messages: PromptInput | Prompts,
+        sampling_params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        use_tqdm: bool = True,
+        **options: Unpack[PromptKeywords],
+    ) -> Reply | list[Reply]:
         """The reply to a conversation, or the replies to a list of them, which run together.
 
-        With `return_exceptions=True`, a conversation that fails gives its error in its place.
+        With `return_exceptions`, a conversation that fails gives its error in its place. With
+        `use_tqdm`, a long list shows a progress bar on a terminal.
         """
-        return_exceptions = bool(options.pop("return_exceptions", False))
-        shows_bar = options.pop("use_tqdm", True)
-        feed = self._prepare(
-            messages, params, options, return_exceptions=return_exceptions, joins_pieces=True
+        call = self._new_call(
+            messages,
+            sampling_params,
+            options,
+            return_exceptions=return_exceptions,
+            joins_pieces=True,
         )
-        with Collector(feed) as collector, _bar(feed, shows_bar) as advance:
-            for piece in self._pieces(feed):
-                collector.add(piece)
-                if piece.finish_reason:
-                    advance(1)
-        return collector.results() if _is_batch(messages) else collector.results()[0]
+        collector = Collector(call)
+        with collector.collecting(shows_bar=use_tqdm) as add, closing(self._pieces(call)) as pieces:
+            for piece in pieces:
+                add(piece)
+        return collector.result()
 
-    def generate(self, prompts: Any, sampling_params: Params = None, **options: Any) -> list[Reply]:
+    @spelled_out
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> list[Reply]:
         """As in vLLM: a list of replies, to text that has been through any chat template."""
-        raw, own_options = raw_prompts(prompts)
-        if not raw:
-            return []
-        replies = self.chat(raw, sampling_params=sampling_params, **own_options | options)
-        for reply, prompt in zip(replies, raw, strict=True):
-            if isinstance(reply, Reply) and isinstance(prompt.text, str):
-                reply.prompt = prompt.text
-        return replies
+        raw, keywords = raw_prompts(prompts)
+        keywords.update(options)
+        return with_prompts(self.chat(raw, sampling_params, **keywords), raw) if raw else []
 
+    @spelled_out
     def stream(
-        self, messages: PromptInput | Sequence[PromptInput], params: Params = None, **options: Any
+        self,
+        messages: PromptInput | Prompts,
+        sampling_params: Params = None,
+        **options: Unpack[PromptKeywords],
     ) -> Generator[Reply]:
         """The reply, a token at a time. Closing or dropping the iterator aborts the request."""
-        return self._pieces(self._prepare(messages, params, options))
+        return self._pieces(self._new_call(messages, sampling_params, options))
 
-    def tokenize(self, messages: PromptInput, **options: Any) -> list[int]:
+    @spelled_out
+    def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
         """The prompt's ids, however long it is. Of each image, only the header is read."""
-        return self._tokenize(messages, options).result()
+        with self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids:
+            return token_ids.result()
 
     def close(self) -> None:
         """Fails the requests in progress, and frees the device's memory."""
         self._close()
 
-    def _prepare(self, messages: Any, params: Params, options: Any, **delivery: bool) -> Feed:
-        feed = self._feed(messages, params, options, **delivery)
-        with feed.preparing() as futures:
-            for future in futures:
-                with feed.tolerating():
-                    future.result()
-        return feed
+    def _pieces(self, call: Call) -> Generator[Reply]:
+        """It raises a refusal at once, and starts the call when the first piece is asked for."""
 
-    def _pieces(self, feed: Feed) -> Generator[Reply]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        with feed.running(events.put):
-            while feed.unfinished:
-                self._engine.check_process()  # a stream may be carried into a forked child
-                if piece := feed.take(events.get()):
-                    yield piece
+        def read() -> Generator[Event]:
+            events = queue.SimpleQueue[Event]()
+            with call.running(events.put):
+                while (event := events.get()) is not Signal.ENDED:
+                    yield event
+                    self._engine.check_process()  # a stream may be carried into a forked child
+                    if event is Signal.ACCEPTED:
+                        call.start()
+
+        pieces = read()
+        next(pieces)  # ACCEPTED
+        return cast(Generator[Reply], pieces)
 
 
 class AsyncLLM(_Client):
-    """`LLM` for asyncio. Cancelling a call aborts its requests."""
+    """`LLM` for asyncio, with the same methods. Cancelling a call aborts its requests."""
 
-    @overload
-    async def chat(self, messages: PromptInput, params: Params = None, **options: Any) -> Reply: ...
     @overload
     async def chat(
-        self, messages: Sequence[PromptInput], params: Params = None, **options: Any
+        self, messages: PromptInput, sampling_params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> Reply: ...
+    @overload
+    async def chat(
+        self, messages: Prompts, sampling_params: Params = None, **options: Unpack[ChatKeywords]
     ) -> list[Reply]: ...
-    async def chat(self, messages: Any, params: Params = None, **options: Any) -> Any:
-        return_exceptions = bool(options.pop("return_exceptions", False))
-        feed = await self._prepare(
-            messages, params, options, return_exceptions=return_exceptions, joins_pieces=True
+    @spelled_out
+    async def chat(
+        self,
+        messages: PromptInput | Prompts,
+        sampling_params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        use_tqdm: bool = False,
+        **options: Unpack[PromptKeywords],
+    ) -> Reply | list[Reply]:
+        call = self._new_call(
+            messages,
+            sampling_params,
+            options,
+            return_exceptions=return_exceptions,
+            joins_pieces=True,
         )
-        with Collector(feed) as collector:
-            async for pieces in _bursts(feed):
-                for piece in pieces:
-                    collector.add(piece)
-        return collector.results() if _is_batch(messages) else collector.results()[0]
+        collector = Collector(call)
+        with collector.collecting(shows_bar=use_tqdm) as add:
+            async with aclosing(_bursts(call)) as bursts:
+                async for pieces in bursts:
+                    for piece in pieces:
+                        add(piece)
+        return collector.result()
 
+    @spelled_out
+    async def generate(
+        self, prompts: Any, sampling_params: Params = None, **options: Unpack[ChatKeywords]
+    ) -> list[Reply]:
+        raw, keywords = raw_prompts(prompts)
+        keywords.update(options)
+        return with_prompts(await self.chat(raw, sampling_params, **keywords), raw) if raw else []
+
+    @spelled_out
     async def stream(
-        self, messages: PromptInput | Sequence[PromptInput], params: Params = None, **options: Any
+        self,
+        messages: PromptInput | Prompts,
+        sampling_params: Params = None,
+        **options: Unpack[PromptKeywords],
     ) -> AsyncGenerator[Reply]:
-        feed = await self._prepare(messages, params, options)
-        async with contextlib.aclosing(_bursts(feed)) as bursts:
+        async with aclosing(_bursts(self._new_call(messages, sampling_params, options))) as bursts:
             async for pieces in bursts:
                 for piece in pieces:
                     yield piece
 
-    async def tokenize(self, messages: PromptInput, **options: Any) -> list[int]:
-        future = await _parsing(messages, partial(self._tokenize, messages, options))
-        return await asyncio.wrap_future(future)
+    @spelled_out
+    async def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
+        with self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids:
+            # Awaiting it outright would pass a closing engine off as this task's own cancelling.
+            await asyncio.gather(asyncio.wrap_future(token_ids), return_exceptions=True)
+            return token_ids.result()
 
-    def close(self) -> "_Done":
+    def close(self) -> Awaitable[None]:
         """As `LLM.close`. Awaiting the result is allowed but not needed."""
         self._close()
-        return _Done()
+        return _Closed()
 
     async def __aenter__(self) -> Self:
         return self
@@ -209,25 +243,10 @@ class AsyncLLM(_Client):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self._close)
 
-    async def _prepare(self, messages: Any, params: Params, options: Any, **delivery: bool) -> Feed:
-        open_feed = partial(self._feed, messages, params, options, **delivery)
-        feed = await _parsing(messages, open_feed)
-        with feed.preparing() as futures:
-            for future in futures:
-                with feed.tolerating():
-                    await asyncio.wrap_future(future)
-        return feed
-
-
-def _bar(feed: Feed, is_wanted: Any) -> contextlib.AbstractContextManager[Callable[[int], None]]:
-    if is_wanted and console.is_terminal and len(feed.choices) >= _LONG_LIST:
-        return progress(f"Answering {len(feed.choices):,} prompts", sum(feed.choices))
-    return contextlib.nullcontext(lambda _: None)
-
 
 def tokenizer_info(llm: AsyncLLM) -> dict[str, Any]:
     """For the server's /tokenizer_info."""
-    return llm._engine.tokenizer_info
+    return llm._engine.tokenizer.info
 
 
 def image_sizer(llm: AsyncLLM) -> ImageSizer | None:
@@ -235,7 +254,7 @@ def image_sizer(llm: AsyncLLM) -> ImageSizer | None:
     return llm._engine.image_sizer
 
 
-async def stream_bursts(
+def stream_bursts(
     llm: AsyncLLM,
     messages: Any,
     params: Params,
@@ -247,50 +266,45 @@ async def stream_bursts(
     A piece may hold several tokens. The first list is empty if the prompts have been accepted and
     have then waited for `patience_seconds`.
     """
-    feed = await llm._prepare(messages, params, options, joins_pieces=True)
-    async with contextlib.aclosing(_bursts(feed, patience_seconds)) as bursts:
-        async for pieces in bursts:
-            yield pieces
+    return _bursts(llm._new_call(messages, params, options, joins_pieces=True), patience_seconds)
 
 
-async def _bursts(feed: Feed, patience_seconds: float | None = None) -> AsyncGenerator[list[Reply]]:
+async def _bursts(call: Call, patience_seconds: float | None = None) -> AsyncGenerator[list[Reply]]:
     inbox = Inbox[Event]()
-    with feed.running(partial(mailbox().post, inbox.put)):
-        events = []
-        if patience_seconds is not None:
-            with contextlib.suppress(TimeoutError):
-                events = await asyncio.wait_for(inbox.take(), patience_seconds)
-            if not events:
-                yield []
-        while feed.unfinished:
-            pieces = []
+    call.start()
+    with call.running(partial(mailbox().post, inbox.put)):
+        events = await inbox.take()
+        if patience_seconds is not None and events == [Signal.ACCEPTED]:
             try:
-                for event in events or await inbox.take():
-                    if piece := feed.take(event):
-                        pieces.append(piece)
-            except Exception:
-                if pieces:  # they came before the failure
-                    yield pieces
-                raise
-            events = []
-            if pieces:
+                events = await asyncio.wait_for(inbox.take(), patience_seconds)
+            except TimeoutError:
+                yield []
+        while True:
+            if pieces := [event for event in events if isinstance(event, Reply)]:
                 yield pieces
+            if len(pieces) < len(events) and Signal.ENDED in events:
+                break
+            events = await inbox.take()
 
 
-class _Done:
+class _Closed:
     def __await__(self) -> Generator[None]:
         yield from ()
 
 
-async def _parsing[T](messages: Any, parse: Callable[[], T]) -> T:
-    """Calls `parse`, on a thread if the prompts are large enough to hold up the event loop."""
-    prompts = messages if _is_batch(messages) else [messages]
-    contents = [vars(prompt) if isinstance(prompt, RawPrompt) else prompt for prompt in prompts]
-    if has_many_values(contents):
-        return await asyncio.to_thread(parse)
-    return parse()
+def _params_for_each(count: int, given: Params) -> list[SamplingParams]:
+    listed = given if isinstance(given, Sequence) else [given] * count
+    if len(listed) != count:
+        raise RequestError(f"{count} conversations have {len(listed)} sampling_params.")
+    unset = SamplingParams()
+    params = [unset if each is None else each for each in listed]
+    for each in params:
+        if not isinstance(each, SamplingParams):
+            kind = type(each).__name__
+            raise RequestError(f"sampling_params must be a SamplingParams, not {kind}.")
+    return params
 
 
-def _is_batch(messages: Any) -> bool:
-    is_list = isinstance(messages, list | tuple) and bool(messages)
-    return is_list and isinstance(messages[0], list | tuple | RawPrompt)
+def _is_list(messages: Any) -> bool:
+    is_filled = isinstance(messages, list | tuple) and bool(messages)
+    return is_filled and isinstance(messages[0], list | tuple | RawPrompt)

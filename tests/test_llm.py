@@ -1,7 +1,6 @@
 import asyncio
 import gc
 import json
-import queue
 import shutil
 import threading
 import weakref
@@ -169,15 +168,15 @@ def test_a_bad_conversation_in_a_batch_is_named_and_starts_nothing(tiny_llm):
 def test_a_long_list_holds_few_images_at_once_and_keeps_its_order(tiny_llm, monkeypatch):
     asks = [user(f"Say {i}", *[noise(9, 9, i)] * (i % 5 > 0)) for i in range(100)]
     params = [replace(SHORT, max_tokens=2, n=1 + i % 2) for i in range(100)]
-    real, live, counts = PromptBuilder.finish, weakref.WeakValueDictionary(), []
+    real, live, counts = PromptBuilder.decode, weakref.WeakValueDictionary(), []
 
-    def finish(builder, draft):
-        prompt = real(builder, draft)
+    def decode(builder, measured):
+        prompt = real(builder, measured)
         live.update({id(image): image for image in prompt.images})
         counts.append(len(live))
         return prompt
 
-    monkeypatch.setattr(PromptBuilder, "finish", finish)
+    monkeypatch.setattr(PromptBuilder, "decode", decode)
     replies = tiny_llm.chat(asks, params)
     assert max(counts) <= 30
     for i in range(0, 100, 9):
@@ -211,38 +210,43 @@ def test_vast_images_hold_up_no_other_request(tiny_llm, monkeypatch):
     assert all(future.result().image_tokens for future in vast)
 
 
+def abandon(llm, has_begun, may_go_on):
+    """Leaves a call of three images, while a worker thread is held at the first."""
+    call = llm._new_call(user(*[noise(9, 9)] * 3), SHORT, {})
+    with pytest.raises(KeyboardInterrupt), call.running(lambda _: None):
+        assert has_begun.wait(60)
+        raise KeyboardInterrupt
+    assert llm.chat(user("a"), SHORT).token_ids  # which comes after the abort
+    may_go_on.set()
+    assert llm.chat(user("a"), SHORT).token_ids
+    wait_until(lambda: is_idle(llm))
+
+
 def test_an_abandoned_request_stops_being_decoded(tiny_llm, monkeypatch):
-    real, outcomes, futures = Picture.decode, [], queue.SimpleQueue()
+    real, outcomes, has_begun, may_go_on = Picture.decode, [], threading.Event(), threading.Event()
 
     def decode(picture, least):
-        if not outcomes:
-            futures.get(timeout=60).cancel()
+        has_begun.set()
+        may_go_on.wait(60)
         outcomes.append("tried")
         return real(picture, least)
 
     monkeypatch.setattr(Picture, "decode", decode)
-    feed = tiny_llm._feed(user(*[noise(9, 9)] * 3), SHORT, {}, return_exceptions=False)
-    with feed.preparing() as [future]:
-        futures.put(future)
-        wait_until(lambda: outcomes and is_idle(tiny_llm))
+    abandon(tiny_llm, has_begun, may_go_on)
     assert outcomes == ["tried"]
 
 
 def test_an_abandoned_request_stops_having_its_headers_read(tiny_llm, monkeypatch):
-    real, opened, futures = Picture.__init__, [], queue.SimpleQueue()
+    real, opened, has_begun, may_go_on = Picture.__init__, [], threading.Event(), threading.Event()
 
     def open_picture(picture, source, decoders):
-        if not opened:
-            futures.get(timeout=60).cancel()
+        has_begun.set()
+        may_go_on.wait(60)
         opened.append(picture)
         real(picture, source, decoders)
 
     monkeypatch.setattr(Picture, "__init__", open_picture)
-    feed = tiny_llm._feed(user(*[noise(9, 9)] * 3), SHORT, {}, return_exceptions=False)
-    with feed.preparing() as [future]:
-        futures.put(future)
-        wait_until(lambda: opened and is_idle(tiny_llm))
-    assert tiny_llm.chat(user("a"), SHORT).token_ids
+    abandon(tiny_llm, has_begun, may_go_on)
     assert len(opened) == 1
 
 

@@ -28,10 +28,9 @@ class Conversation[Media](NamedTuple):
     turns: list[Turn]
     media: list[Media]  # each a `MediaPart`, or later an `OpenedPart`
     raw: RawPrompt | None = None  # in place of turns
-    owner: object = None  # the call that it belongs to, which owns its claims on host memory
 
     def with_media[Other](self, media: list[Other]) -> "Conversation[Other]":
-        return Conversation(self.turns, media, self.raw, self.owner)
+        return Conversation(self.turns, media, self.raw)
 
 
 def parse_prompt(prompt: Any) -> Conversation[MediaPart]:

@@ -3,14 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import EngineError
-from jaxmm.intake.call import CallOptions, Feed
-from jaxmm.intake.intake import Intake
+from jaxmm.intake.call import Call
+from jaxmm.intake.intake import CallOptions, Intake
 from jaxmm.memory.plan import Plan
 from jaxmm.params import PromptOptions, SamplingParams
 
@@ -24,7 +25,7 @@ class Engine:
         self.plan = plan
         self.generation_config = generation_config
         self.image_sizer = intake.image_sizer
-        self.tokenizer_info = intake.tokenizer_info
+        self.tokenizer = intake.tokenizer
         self._intake = intake
         self._loop = loop
         self._process = os.getpid()
@@ -40,24 +41,20 @@ class Engine:
                 "forked. Call it from there, or use multiprocessing's spawn method."
             )
 
-    def open_call(
-        self,
-        prompts: Sequence[tuple[Any, SamplingParams]],
-        options: CallOptions,
-    ) -> Feed:
-        """Checks the form of a call's prompts."""
+    def new_call(
+        self, prompts: Sequence[Any], params: Sequence[SamplingParams], options: CallOptions
+    ) -> Call:
         self.check_running()
-        return Feed(self._intake, self._loop, prompts, options, self.plan.max_num_seqs)
+        return Call(self._intake, self._loop, prompts, params, options, self.plan.max_num_seqs)
 
-    def tokenize(self, prompt: Any, options: PromptOptions) -> Future[list[int]]:
+    def tokenizing(
+        self, prompt: Any, options: PromptOptions
+    ) -> AbstractContextManager[Future[list[int]]]:
         self.check_running()
-        return self._intake.tokenize(self._intake.parse(prompt), options)
-
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._intake.detokenize(token_ids)
+        return self._intake.loop.running(self._intake.tokenize(prompt, options))
 
     def stats(self) -> Stats:
-        return replace(self._loop.stats(), queued_bytes=self._intake.queued_bytes)
+        return replace(self._loop.stats(), queued_bytes=self._intake.backlog.held)
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child has no threads to wait for

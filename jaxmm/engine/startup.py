@@ -74,6 +74,7 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     )
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()
+    intake.loop.start()
     return Engine(plan, generation_config, intake, loop)
 
 

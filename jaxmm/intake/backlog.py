@@ -1,6 +1,7 @@
 """Bounds the host memory that unfinished requests hold."""
 
 import threading
+from typing import Self
 
 from jaxmm.common.units import format_bytes
 from jaxmm.errors import OverloadedError
@@ -29,7 +30,7 @@ class Backlog:
 
 
 class Claim:
-    """A part of what one call holds. It takes nothing more once it has been released."""
+    """A part of what one owner holds. It takes nothing more once it has been released."""
 
     def __init__(self, backlog: Backlog, owner: object = None) -> None:
         self._backlog = backlog
@@ -50,5 +51,8 @@ class Claim:
         if size:
             self._backlog.change(self._owner, -size)
 
-    def __del__(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self.release()

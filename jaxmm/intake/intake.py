@@ -1,95 +1,110 @@
 """The way in: prepares conversations on worker threads, within the host's memory."""
 
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from functools import partial
-from threading import Event
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxmm.chat.messages import Conversation, parse_prompt
+from jaxmm.chat.nesting import has_many_values
 from jaxmm.intake.backlog import Backlog, Claim
+from jaxmm.intake.event_loop import EventLoopThread
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.workers import Workers
+from jaxmm.isolation.channel import Cancelled
 from jaxmm.media.fetch import Fetcher
 from jaxmm.outputs.job import Job
-from jaxmm.params import PromptOptions, SamplingParams
+from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 
 
-class Prepared(NamedTuple):
-    """One prompt, ready to run."""
+@dataclass(frozen=True)
+class CallOptions:
+    prompt: PromptOptions
+    is_list: bool = False  # then an error says which conversation it is about
+    return_exceptions: bool = False  # a prompt's error is kept, and the rest go on
+    joins_pieces: bool = False  # when the host is busy, a piece may hold several tokens
+    # By this the call's memory is counted and its turns are taken.
+    identity: object = field(default_factory=object)
 
-    jobs: list[Job]  # one for each choice
-    claim: Claim  # on the host memory that the prompt holds
+
+class Entry(NamedTuple):
+    """One of a call's prompts, whose form has been checked."""
+
+    conversation: Conversation
+    params: SamplingParams
+    number: int = 0  # its place in the call
+    first_index: int = 0  # of its choices, which are numbered through the whole call
 
 
 class Intake:
+    """Its coroutines run on `loop`."""
+
     def __init__(self, builder: JobBuilder, fetcher: Fetcher, max_queued_bytes: int | None) -> None:
-        self._builder = builder
+        self.loop = EventLoopThread()
         self.image_sizer = builder.prompts.image_sizer
-        self.tokenizer_info = builder.tokenizer.info
-        self._backlog = Backlog(max_queued_bytes)
-        self._workers = Workers(fetcher, self._backlog)
+        self.tokenizer = builder.tokenizer
+        self.backlog = Backlog(max_queued_bytes)
+        self._builder = builder
+        self._workers = Workers(fetcher, self.backlog)
 
-    @property
-    def queued_bytes(self) -> int:
-        return self._backlog.held
-
-    def parse(self, prompt: Any, owner: object = None) -> Conversation:
-        """Checks what can be checked at once. `owner` is the call that the prompt belongs to."""
-        conversation = parse_prompt(prompt)._replace(owner=owner)
+    def parse(self, prompt: Any) -> Conversation:
+        """Checks what can be checked at once."""
+        conversation = parse_prompt(prompt)
         self._builder.prompts.check_count(conversation.media)
         return conversation
 
-    def prepare(
-        self,
-        conversation: Conversation,
-        params: SamplingParams,
-        options: PromptOptions,
-        first_index: int,
-    ) -> Future[Prepared]:
-        ended = Event()
+    @asynccontextmanager
+    async def prepared(self, entry: Entry, options: CallOptions) -> AsyncIterator[list[Job]]:
+        """A job for each choice. The prompt's host memory is counted until the block ends."""
+        call = options.identity
 
-        def build(opened: Conversation) -> Prepared:
-            claim = Claim(self._backlog, opened.owner)
-            try:
-                jobs = self._builder.build(
-                    opened, params, options, first_index, claim, ended.is_set
-                )
-            except BaseException:
-                claim.release()
-                raise
-            return Prepared(jobs, claim)
+        def build(opened: Conversation, cancelled: Cancelled) -> list[Job]:
+            return self._builder.build(
+                opened,
+                entry.params,
+                options.prompt,
+                entry.first_index,
+                claim,
+                cancelled,
+                call,
+                options.joins_pieces,
+            )
 
-        future = self._workers.submit(
-            conversation, build, decodes=True, may_compile=_may_compile(params, options)
+        may_compile = _may_compile(entry.params, options.prompt)
+        with Claim(self.backlog, call) as claim:
+            yield await self._workers.run(
+                entry.conversation, build, call, decodes=True, may_compile=may_compile
+            )
+
+    async def check(self, entry: Entry, options: CallOptions) -> None:
+        """Refuses what `prepared` would, but decodes no pixels and keeps nothing."""
+
+        def check(opened: Conversation, cancelled: Cancelled) -> None:
+            self._builder.check(opened, entry.params, options.prompt, cancelled)
+
+        may_compile = _may_compile(entry.params, options.prompt)
+        await self._workers.run(
+            entry.conversation, check, options.identity, decodes=False, may_compile=may_compile
         )
-        future.add_done_callback(lambda _: ended.set())
-        return future
 
-    def check(
-        self, conversation: Conversation, params: SamplingParams, options: PromptOptions
-    ) -> Future[None]:
-        """Refuses what `prepare` would, but decodes no pixels and keeps nothing."""
-        ended = Event()
-        check = partial(self._builder.check, params=params, options=options, cancelled=ended.is_set)
-        future = self._workers.submit(
-            conversation, check, decodes=False, may_compile=_may_compile(params, options)
-        )
-        future.add_done_callback(lambda _: ended.set())
-        return future
-
-    def tokenize(self, conversation: Conversation, options: PromptOptions) -> Future[list[int]]:
-        def token_ids(opened: Conversation) -> list[int]:
+    async def tokenize(self, prompt: Any, options: PromptOptions) -> list[int]:
+        def token_ids(opened: Conversation, _: Cancelled) -> list[int]:
             return self._builder.prompts.measure(opened, options).token_ids
 
-        return self._workers.submit(conversation, token_ids, decodes=False)
-
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._builder.tokenizer.decode(token_ids)
+        conversation = await parsing([prompt], lambda: self.parse(prompt))
+        return await self._workers.run(conversation, token_ids, object(), decodes=False)
 
     def close(self) -> None:
+        self.loop.close()
         self._workers.close()
         self._builder.close()
+
+
+async def parsing[T](prompts: Sequence[Any], parse: Callable[[], T]) -> T:
+    """Calls `parse`, on a thread if the prompts are large enough to hold up the event loop."""
+    contents = [vars(prompt) if isinstance(prompt, RawPrompt) else prompt for prompt in prompts]
+    return await asyncio.to_thread(parse) if has_many_values(contents) else parse()
 
 
 def _may_compile(params: SamplingParams, options: PromptOptions) -> bool:

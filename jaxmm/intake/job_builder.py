@@ -86,6 +86,8 @@ class JobBuilder:
         first_index: int = 0,
         claim: Claim | None = None,
         cancelled: Cancelled = never,
+        call: object = None,
+        joins_pieces: bool = False,
     ) -> list[Job]:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
         choices = params.n or 1
@@ -105,9 +107,8 @@ class JobBuilder:
 
         def request(choice: int) -> Request:
             own_sampling = sampling._replace(seed=sampling.seed + choice)
-            return Request(
-                prompt, max_length, own_sampling, score_tops=params.prompt_logprobs, salt=salt
-            )
+            tops = params.prompt_logprobs
+            return Request(prompt, max_length, own_sampling, score_tops=tops, salt=salt, call=call)
 
         return [
             Job(
@@ -119,6 +120,7 @@ class JobBuilder:
                 first_index + choice,
                 measured.expected,
                 rules,
+                joins_pieces,
             )
             for choice in range(choices)
         ]

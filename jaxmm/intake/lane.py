@@ -1,48 +1,45 @@
-"""A pool of threads on which calls take turns, so that a long list delays others by one task."""
+"""Threads on which calls take turns, so that a long list delays another call by one prompt."""
 
-import threading
-from collections import Counter, OrderedDict, deque
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from weakref import WeakValueDictionary
 
-type Task = Callable[[], None]
+from jaxmm.errors import as_request_failure
 
 
-class TurnTakingPool:
+class Lane:
     def __init__(self, threads: int, name: str, threads_per_call: int | None = None) -> None:
         self._executor = ThreadPoolExecutor(threads, name)
+        self._free_threads = asyncio.Semaphore(threads)  # whose waiters are the line
         self._threads_per_call = threads_per_call or threads
-        self._by_call: OrderedDict[object, deque[Task]] = OrderedDict()  # in the order of turns
-        self._running: Counter[object] = Counter()  # tasks, by call
-        self._lock = threading.RLock()  # the collector may end a stream while it is held
+        # Both are by call, and last while one of its prompts is here.
+        self._shares = WeakValueDictionary[object, asyncio.Semaphore]()
+        self._places_in_line = WeakValueDictionary[object, asyncio.Lock]()
 
-    def submit(self, call: object, task: Task) -> None:
-        """A call's own tasks start in order. Raises RuntimeError after `shut_down`."""
-        with self._lock:
-            self._by_call.setdefault(call, deque()).append(task)
-        self._executor.submit(self._run_tasks)  # which may be another call's
+    async def run[T](self, call: object, work: Callable[..., T], *arguments: Any) -> T:
+        """A call has one place in the line for a thread, so calls are served in rotation."""
+        async with self._shares.setdefault(call, asyncio.Semaphore(self._threads_per_call)):
+            async with self._places_in_line.setdefault(call, asyncio.Lock()):
+                await self._free_threads.acquire()
+            try:
+                result, error = await asyncio.wrap_future(
+                    self._executor.submit(_result_or_error, work, arguments)
+                )
+            finally:
+                self._free_threads.release()
+        if error:
+            raise as_request_failure(error)
+        return result
 
-    def shut_down(self) -> None:
+    def close(self) -> None:
         self._executor.shutdown(wait=False)
 
-    def _run_tasks(self) -> None:
-        """Until none may start. The thread that ends a call's task may then start its next."""
-        while taken := self._take():
-            call, task = taken
-            try:
-                task()
-            finally:
-                with self._lock:
-                    self._running -= Counter([call])
 
-    def _take(self) -> tuple[object, Task] | None:
-        with self._lock:
-            for call in list(self._by_call):
-                if self._running[call] < self._threads_per_call:
-                    tasks = self._by_call.pop(call)
-                    task = tasks.popleft()
-                    if tasks:
-                        self._by_call[call] = tasks
-                    self._running[call] += 1
-                    return call, task
-        return None
+def _result_or_error(work: Callable[..., Any], arguments: Any) -> tuple[Any, BaseException | None]:
+    """Were they raised, asyncio would take some errors for its own, and end a task or its loop."""
+    try:
+        return work(*arguments), None
+    except BaseException as error:
+        return None, error

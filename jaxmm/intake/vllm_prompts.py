@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxmm.errors import RequestError
 from jaxmm.params import RawPrompt
+from jaxmm.reply import Reply
 
 _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 _OPTIONS = ("mm_processor_kwargs", "cache_salt")  # which vLLM takes for each prompt
@@ -21,6 +22,14 @@ def raw_prompts(given: Any) -> tuple[list[RawPrompt], dict[str, Any]]:
     if any(each != options[0] for each in options):
         raise RequestError(f"The prompts of one call must agree in {' and '.join(_OPTIONS)}.")
     return [_raw(each) for each in prompts], options[0] if options else {}
+
+
+def with_prompts(replies: list[Reply], prompts: list[RawPrompt]) -> list[Reply]:
+    """vLLM's replies carry their prompts' text."""
+    for reply, prompt in zip(replies, prompts, strict=True):
+        if isinstance(reply, Reply) and isinstance(prompt.text, str):
+            reply.prompt = prompt.text
+    return replies
 
 
 def _raw(prompt: Any) -> RawPrompt:

@@ -6,14 +6,12 @@ import ipaddress
 import re
 import socket
 import ssl
-import threading
 import zlib
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import httpx
@@ -29,7 +27,6 @@ CLIP_SECONDS = 120  # for all of its videos, recordings and PDFs
 CLIP_BYTES = GIB  # for each of those, and for all
 _AT_ONCE = 8
 _REDIRECTS = 5
-_BLOCKING_THREADS = 32  # for DNS and files
 _CONNECT_SECONDS = 5  # then the host's next address is tried
 _URL = re.compile("(https?|file):", re.IGNORECASE)
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": "jaxmm"}
@@ -40,10 +37,8 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _PROTOCOL_USE = ipaddress.ip_network("192.0.0.0/24")  # which early versions of Python 3.12 miss
 
 
-class Claim(Protocol):
-    """Counts the host memory that a request holds, and may refuse more."""
-
-    def add(self, size: int) -> None: ...
+# Counts more host memory for a request, or refuses it.
+type CountBytes = Callable[[int], None]
 
 
 def is_url(source: Any) -> bool:
@@ -70,14 +65,14 @@ def is_public(text: str) -> bool:
 class _Allowance:
     """The time and the bytes that one request may still spend on its images, or on its clips."""
 
-    def __init__(self, claim: Claim, *, for_images: bool) -> None:
+    def __init__(self, count: CountBytes, *, for_images: bool) -> None:
         self.for_images = for_images
         self.seconds = SECONDS if for_images else CLIP_SECONDS
         self.deadline = asyncio.get_running_loop().time() + self.seconds
         self.each_bytes = IMAGE_BYTES if for_images else CLIP_BYTES
         self._all_bytes = REQUEST_BYTES if for_images else CLIP_BYTES
         self._spent = 0
-        self._claim = claim
+        self._count = count
 
     def spend(self, more: int, file_total: int) -> None:
         """Counts `more` bytes of a file, which is now known to have `file_total` at least."""
@@ -88,47 +83,24 @@ class _Allowance:
         if self._spent > self._all_bytes:
             limit = format_bytes(self._all_bytes)
             raise RequestError(f"the request's {noun} URLs are over the limit of {limit} in all")
-        self._claim.add(more)
+        self._count(more)
 
 
 class Fetcher:
-    """Its work runs on an event loop of its own, so it holds up neither a server nor a caller."""
-
     def __init__(self, domains: Sequence[str], folder: str | None) -> None:
         self._domains = {_normalize_host(domain) for domain in domains}
         self._folder = Path(folder).expanduser().resolve() if folder else None
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None  # the first URL starts it
-        self._closed = False
-
-    def fetch(self, parts: list[MediaPart], claim: Claim) -> Future[list[MediaPart]]:
-        """The parts with bytes in place of URLs. Cancelling the future ends the transfers."""
-        result: Future[list[MediaPart]] = Future()
-        if not has_urls(parts):
-            result.set_result(parts)
-            return result
-        with self._lock:
-            if self._closed:
-                result.cancel()
-                return result
-            if self._loop is None:
-                self._loop = _start_loop()
-            return asyncio.run_coroutine_threadsafe(self._fetch_all(parts, claim), self._loop)
-
-    def close(self) -> None:
-        """Cancels every transfer, and any that is asked for later."""
-        with self._lock:
-            if self._loop is not None and not self._closed:
-                asyncio.run_coroutine_threadsafe(_stop_loop(), self._loop)
-            self._closed = True
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         return httpx.create_ssl_context()
 
-    async def _fetch_all(self, parts: list[MediaPart], claim: Claim) -> list[MediaPart]:
-        for_images = _Allowance(claim, for_images=True)
-        for_clips = _Allowance(claim, for_images=False)
+    async def fetch(self, parts: list[MediaPart], count: CountBytes) -> list[MediaPart]:
+        """The parts with bytes in place of URLs."""
+        if not has_urls(parts):
+            return parts
+        for_images = _Allowance(count, for_images=True)
+        for_clips = _Allowance(count, for_images=False)
         at_once = asyncio.Semaphore(_AT_ONCE)
 
         async def fetch_one(part: MediaPart, url: str) -> bytes | Path:
@@ -221,26 +193,6 @@ class Fetcher:
         allowance.spend(size, size)
         with path.open("rb") as file:
             return file.read(size)
-
-
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_BLOCKING_THREADS))
-
-    def run() -> None:
-        loop.run_forever()
-        loop.close()
-
-    threading.Thread(target=run, name="jaxmm-fetch", daemon=True).start()
-    return loop
-
-
-async def _stop_loop() -> None:
-    others = asyncio.all_tasks() - {asyncio.current_task()}
-    for task in others:
-        task.cancel()
-    await asyncio.gather(*others, return_exceptions=True)
-    asyncio.get_running_loop().stop()
 
 
 @contextmanager

@@ -33,11 +33,12 @@ class Job:
         index: int = 0,
         expected: Expectation = Expectation(),  # noqa: B008
         rules: TokenRules | None = None,
+        joins_pieces: bool = False,
     ) -> None:
         self.request = request
         self.matcher = matcher
         self.index = index
-        self.joins_pieces = False  # whether its listener takes several tokens in one piece
+        self.joins_pieces = joins_pieces  # whether its listener takes several tokens in one piece
         self._budget = ThoughtBudget.of(  # None again once the thought is over
             request, params.thinking_token_budget, tokenizer, expected, has_grammar=bool(matcher)
         )

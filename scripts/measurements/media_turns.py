@@ -7,6 +7,7 @@ It exits with status 1 if the PDF ever takes over three times as long as alone, 
 """
 
 import argparse
+import asyncio
 import io
 import statistics
 import sys
@@ -18,7 +19,7 @@ from PIL import Image, ImageDraw
 
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
-from jaxmm.intake.intake import Intake
+from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.fetch import Fetcher
@@ -37,19 +38,20 @@ def one_page():
     return data.getvalue()
 
 
-def prepare(intake, kind, source):
+async def prepare(intake, kind, source):
     conversation = intake.parse([{"role": "user", "content": [{"type": kind, kind: source}]}])
-    return intake.prepare(conversation, SamplingParams(), PromptOptions(), 0)
+    async with intake.prepared(Entry(conversation, SamplingParams()), CallOptions(PromptOptions())):
+        pass
 
 
-def seconds_for(intake, pdf):
-    time.sleep(0.33)
+async def seconds_for(intake, pdf):
+    await asyncio.sleep(0.33)
     began = time.perf_counter()
-    prepare(intake, "file", pdf).result()
+    await prepare(intake, "file", pdf)
     return time.perf_counter() - began
 
 
-def main():
+async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     processors = open_model(parser.parse_args().model, Settings()).processors
@@ -60,15 +62,14 @@ def main():
         minute, clip = Path(folder, "minute.mp4"), Path(folder, "clip.mp4")
         write_scene(minute, key_seconds=2)
         write_repeated(minute, clip, 5)
-        seconds_for(intake, pdf)  # which starts the decoders
-        alone = statistics.median(seconds_for(intake, pdf) for _ in range(TIMES))
+        await seconds_for(intake, pdf)  # which starts the decoders
+        alone = statistics.median([await seconds_for(intake, pdf) for _ in range(TIMES)])
         began = time.perf_counter()
-        clips = [prepare(intake, "video", clip) for _ in range(2)]
-        beside = [seconds_for(intake, pdf) for _ in range(TIMES)]
+        clips = [asyncio.create_task(prepare(intake, "video", clip)) for _ in range(2)]
+        beside = [await seconds_for(intake, pdf) for _ in range(TIMES)]
         if any(each.done() for each in clips):
             sys.exit("A clip ended before the last PDF did.")
-        for each in clips:
-            each.result()
+        await asyncio.gather(*clips)
     print(
         f"The PDF took {alone:.2f} s alone. Beside the clips it took a median of "
         f"{statistics.median(beside):.2f} s, and at most {max(beside):.2f} s. "
@@ -79,4 +80,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

@@ -1,6 +1,9 @@
 """One call harms neither another call, nor its own finished replies."""
 
 import asyncio
+import inspect
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -8,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxmm import AsyncLLM, RawPrompt, RequestError, SamplingParams
+from jaxmm import LLM, AsyncLLM, EngineError, RawPrompt, RequestError, SamplingParams
 from jaxmm.intake.job_builder import JobBuilder
-from jaxmm.intake.lane import TurnTakingPool
+from jaxmm.intake.lane import Lane
+from jaxmm.media.picture import Picture
 from jaxmm.outputs.job import Job
+from jaxmm.params import PromptOptions
 from tests.support import SMALL, TINY, assert_same, encoded, is_idle, noise, user, wait_until
 
 SHORT = SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True)
@@ -23,16 +28,19 @@ def pictures(count):
 
 
 def test_calls_take_turns_on_the_worker_threads():
-    pool = TurnTakingPool(1, "test")
-    started, all_queued = threading.Event(), threading.Event()
-    pool.submit("gate", lambda: (started.set(), all_queued.wait()))
-    started.wait()
-    order = []
-    for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
-        pool.submit(name[0], lambda name=name: order.append(name))
-    all_queued.set()
-    wait_until(lambda: len(order) == 6)
-    pool.shut_down()
+    lane, order = Lane(1, "test"), []
+
+    async def main():
+        all_queued = threading.Event()
+        tasks = [asyncio.create_task(lane.run("gate", all_queued.wait, 60))]
+        for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
+            tasks.append(asyncio.create_task(lane.run(name[0], order.append, name)))
+        await asyncio.sleep(0)
+        all_queued.set()
+        await asyncio.gather(*tasks)
+
+    asyncio.run(main())
+    lane.close()
     assert order == ["a1", "b1", "c1", "a2", "b2", "a3"]
 
 
@@ -113,7 +121,95 @@ def test_async_calls_return_errors_in_place_too():
         failed, reply = asyncio.run(
             llm.chat([CUT_SHORT, user("Hi")], SHORT, return_exceptions=True)
         )
+        refused, raw = asyncio.run(llm.generate(["a" * 5000, "ab"], SHORT, return_exceptions=True))
     assert "cut short" in str(failed) and len(reply.token_ids) == 2
+    assert "context length" in str(refused) and (raw.prompt, len(raw.token_ids)) == ("ab", 2)
+
+
+def test_both_clients_have_each_method_with_named_keywords():
+    def methods(client):
+        found = inspect.getmembers(client, inspect.isfunction)
+        return {k: list(inspect.signature(v).parameters) for k, v in found if k[0] != "_"}
+
+    assert methods(AsyncLLM) == methods(LLM)
+    options = list(inspect.signature(PromptOptions).parameters)
+    assert methods(LLM)["tokenize"] == ["self", "messages", *options]
+    for name in ("chat", "generate"):
+        sampling, *keywords = methods(LLM)[name][2:]
+        assert sampling == "sampling_params"
+        assert set(keywords) == {"return_exceptions", "use_tqdm", *options}
+
+
+def test_the_first_bad_conversation_is_named_though_a_later_one_fails_sooner(tiny_llm):
+    slow = user(encoded(noise(900, 900), "JPEG")[:-128])
+    with pytest.raises(RequestError, match=r"cut short.*conversation 0"):
+        tiny_llm.chat([slow, user("x" * 5000)], SHORT)
+
+
+def test_a_stream_starts_when_it_is_first_read(tiny_llm):
+    before = tiny_llm.stats.generated_tokens
+    stream = tiny_llm.stream(user("Unread"), SHORT)
+    tiny_llm.chat(user("Hi"), SHORT)
+    assert tiny_llm.stats.generated_tokens == before + 2
+    assert len(list(stream)) == 2
+
+
+def test_the_plain_client_works_inside_an_event_loop(tiny_llm):
+    async def main():
+        return tiny_llm.chat(user("Hi"), SHORT)
+
+    assert_same(asyncio.run(main()), tiny_llm.chat(user("Hi"), SHORT))
+
+
+def test_ctrl_c_aborts_a_call(tiny_llm):
+    def interrupt():
+        wait_until(lambda: tiny_llm.stats.running)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("signals reach only the main thread")
+    before = tiny_llm.stats.generated_tokens
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with ThreadPoolExecutor(1) as thread, pytest.raises(KeyboardInterrupt):
+            thread.submit(interrupt)
+            tiny_llm.chat(pictures(40), SamplingParams(ignore_eos=True))
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    wait_until(lambda: is_idle(tiny_llm))
+    assert tiny_llm.stats.generated_tokens - before < 2000
+
+
+def test_closing_fails_calls_that_are_being_prepared_and_ends_their_thread(monkeypatch):
+    def loop_threads():
+        return {thread for thread in threading.enumerate() if thread.name == "jaxmm-calls"}
+
+    begun, may_end = threading.Semaphore(0), threading.Event()
+
+    def open_slowly(*_):
+        begun.release()
+        may_end.wait(60)
+        raise RequestError("Too late.")
+
+    async def main(llm):
+        calls = asyncio.gather(
+            llm.tokenize(*pictures(1)),
+            llm.chat(pictures(1), SHORT, return_exceptions=True),
+            return_exceptions=True,
+        )
+        for _ in range(2):
+            assert await asyncio.to_thread(begun.acquire, timeout=60)
+        llm.close()
+        return await calls
+
+    earlier = loop_threads()
+    with AsyncLLM(TINY, **SMALL) as llm:
+        assert len(loop_threads() - earlier) == 1
+        monkeypatch.setattr(Picture, "__init__", open_slowly)
+        raised, [returned] = asyncio.run(main(llm))
+    may_end.set()
+    assert all(isinstance(e, EngineError) and "closed" in str(e) for e in (raised, returned))
+    wait_until(lambda: not loop_threads() - earlier)
 
 
 def test_a_request_whose_text_fails_leaves_the_shared_prefix_cached(tiny_llm, monkeypatch):

@@ -1,7 +1,10 @@
 """Long media take turns, so no request waits for the whole of another's."""
 
+import asyncio
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +12,8 @@ from PIL import Image
 
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.intake.backlog import Backlog
-from jaxmm.intake.lane import TurnTakingPool
+from jaxmm.intake.event_loop import EventLoopThread
+from jaxmm.intake.lane import Lane
 from jaxmm.intake.workers import Workers
 from jaxmm.isolation.channel import never
 from jaxmm.isolation.turns import Turns, long_job, pause
@@ -44,8 +48,18 @@ def workers(monkeypatch):
     monkeypatch.setattr("jaxmm.isolation.turns._MOST_OVERDUE", 0)
     monkeypatch.setattr("jaxmm.media.shared_file._LONG_SECONDS", 0)
     monkeypatch.setattr("jaxmm.intake.workers._THREADS", 2)
-    workers = Workers(Fetcher([], None), Backlog(None))
-    yield workers
+    workers, loop = Workers(Fetcher([], None), Backlog(None)), EventLoopThread()
+    loop.start()
+    with ExitStack() as running:
+
+        def submit(conversation, work, decodes):
+            run = workers.run(
+                conversation, lambda opened, _: work(opened), object(), decodes=decodes
+            )
+            return running.enter_context(loop.running(run))
+
+        yield SimpleNamespace(submit=submit)
+    loop.close()
     workers.close()
 
 
@@ -148,13 +162,15 @@ def test_a_long_job_that_waits_goes_before_one_that_comes_later():
 
 
 def test_one_call_takes_only_its_share_of_the_threads():
-    pool = TurnTakingPool(4, "test", threads_per_call=1)
-    may_end, order = threading.Event(), []
-    pool.submit("a", lambda: (may_end.wait(60), order.append("a1")))
-    pool.submit("a", lambda: order.append("a2"))
-    pool.submit("b", lambda: order.append("b1"))
-    wait_until(lambda: order)
-    may_end.set()
-    wait_until(lambda: len(order) == 3)
-    pool.shut_down()
+    lane, order = Lane(4, "test", threads_per_call=1), []
+
+    async def main():
+        may_end = threading.Event()
+        first = asyncio.create_task(lane.run("a", lambda: (may_end.wait(60), order.append("a1"))))
+        second = asyncio.create_task(lane.run("a", order.append, "a2"))
+        await asyncio.create_task(lane.run("b", order.append, "b1"))
+        may_end.set()
+        await asyncio.gather(first, second)
+
+    asyncio.run(main())
     assert order == ["b1", "a1", "a2"]

@@ -1,16 +1,15 @@
 """Only servers that these tests start are ever connected to."""
 
+import asyncio
 import shutil
 import socket
 import ssl
 import subprocess
-import threading
 import time
 
 import pytest
 
 from jaxmm import RequestError
-from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.media import fetch
 from jaxmm.media.parts import MediaPart
 from tests.media_server import PICTURE, media_server
@@ -23,12 +22,9 @@ def site():
 
 
 def get(*urls, domains=("127.0.0.1",), folder=None):
-    fetcher = fetch.Fetcher(domains, folder)
-    try:
-        parts = [MediaPart(f"part {index}", url) for index, url in enumerate(urls)]
-        return [part.source for part in fetcher.fetch(parts, Claim(Backlog(None))).result(30)]
-    finally:
-        fetcher.close()
+    parts = [MediaPart(f"part {index}", url) for index, url in enumerate(urls)]
+    fetching = fetch.Fetcher(domains, folder).fetch(parts, lambda size: None)
+    return [part.source for part in asyncio.run(asyncio.wait_for(fetching, 30))]
 
 
 NOT_PUBLIC = """
@@ -48,26 +44,6 @@ def test_addresses_that_are_not_public(address):
 )
 def test_addresses_that_are_public(address):
     assert fetch.is_public(address)
-
-
-def test_the_first_url_starts_the_thread_and_closing_ends_it(site):
-    def fetch_threads():
-        return {thread for thread in threading.enumerate() if thread.name == "jaxmm-fetch"}
-
-    earlier = fetch_threads()
-    fetcher = fetch.Fetcher(["127.0.0.1"], None)
-    claim = Claim(Backlog(None))
-    fetcher.fetch([MediaPart("part", PICTURE)], claim).result(30)
-    assert not fetch_threads() - earlier
-
-    parts = [MediaPart("part", f"{site.url}/picture")]
-    for _ in range(2):
-        assert fetcher.fetch(parts, claim).result(30)[0].source == PICTURE
-    [thread] = fetch_threads() - earlier
-    fetcher.close()
-    thread.join(30)
-    assert fetcher.fetch(parts, claim).cancelled()
-    assert not fetch_threads() - earlier
 
 
 def test_redirects_are_followed_and_a_repeated_url_is_fetched_once(site):

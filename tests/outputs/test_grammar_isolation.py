@@ -18,7 +18,7 @@ from jaxmm.chat.formats.json_calls import JsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
-from jaxmm.intake.intake import Intake
+from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.isolation.children import Child, ForkServer
@@ -139,10 +139,18 @@ def test_compiling_ends_when_its_future_is_cancelled(tokenizer, forks, stopped, 
     builder = JobBuilder(PromptBuilder(tokenizer, Processors(), 2048, 0, {}), {}, tokenizer.size)
     intake = Intake(builder, Fetcher((), None), None)
     params = SamplingParams(structured_outputs={"json": SLOW})
-    arguments = [intake.parse(user("Hi")), params, PromptOptions()]
-    future = intake.prepare(*arguments, 0) if method == "prepare" else intake.check(*arguments)
-    wait_until(stopped.is_set)
-    assert future.cancel()
+    arguments = Entry(intake.parse(user("Hi")), params), CallOptions(PromptOptions())
+
+    async def prepare():
+        async with intake.prepared(*arguments):
+            pass
+
+    intake.loop.start()
+    with intake.loop.running(
+        prepare() if method == "prepare" else intake.check(*arguments)
+    ) as work:
+        wait_until(stopped.is_set)
+        assert work.cancel()
     wait_until(lambda: not faults.is_alive(forks[0]))
     intake.close()
     assert faults.descendants() <= before
