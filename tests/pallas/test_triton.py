@@ -40,6 +40,10 @@ def sample_for(site):
         return samples.routed(site, 37, 19)
     if site.op == "route":
         return samples.routing(site, 37, 19)
+    if site.op == "router_norm":
+        return samples.router_norm(site, 8, 5)
+    if site.op == "delta_conv":
+        return samples.convolved(site, 3, requests=5)
     if site.op == "delta_verify":
         return samples.drafted(site, (3, 1, 4), 5, 12)
     if site.op.startswith("delta"):
@@ -81,7 +85,9 @@ def batch_of(decodes, chunks=()):
         Site("gated_silu", "bfloat16", 1100),
         Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144),
         Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144, gated=True),
+        Site("router_norm", "bfloat16", 1152, outputs=7, shared_expert=True),
         Site("route", "float32", 12, group=4),
+        Site("delta_conv", "bfloat16", 640, 2, 3, outputs=4),
         Site("delta_prefill", "bfloat16", 128, 1, 2, outputs=128),
         Site("delta_decode", "bfloat16", 128, 1, 2, outputs=128),
         Site("delta_verify", "bfloat16", 128, 1, 2, outputs=128),
