@@ -14,7 +14,8 @@ from jaxmm.ops.samples import Sample
 from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.runtime.sites import SiteCall
 
-PAST_THE_CACHE = 128 * MIB  # well over any card's L2, so that timings are of device memory
+PAST_THE_CACHE = 256 * MIB  # of a product's weights: twice the largest L2, which Blackwell has
+_TIMED_BYTES = 128 * MIB  # what sizes the cases of decode attention and the row-wise kernels
 
 
 class Case(NamedTuple):
@@ -49,7 +50,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
                 Case(site, samples.paged, ((), follow_up, 8, 32 if tiny else 128), timed=False),
             ]
         case "decode_attention":
-            longest = 150 if tiny else min(8192, PAST_THE_CACHE // 32 // row_bytes)
+            longest = 150 if tiny else min(8192, _TIMED_BYTES // 32 // row_bytes)
             count = 3 if tiny else 64
             batch = tuple(longest * (i + 1) // count for i in range(count - 1))
             one_long = (300 if tiny else 16_000,)  # which is split across blocks
@@ -111,7 +112,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             rows = 8 if tiny else 8192
             return [Case(site, samples.rotary, (rows, rows - 3))]
         case _:
-            rows = 8 if tiny else PAST_THE_CACHE // max(2, site.terms) // row_bytes
+            rows = 8 if tiny else _TIMED_BYTES // max(2, site.terms) // row_bytes
             return [Case(site, samples.rowwise, (rows, rows - 3))]
 
 

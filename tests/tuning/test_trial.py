@@ -27,11 +27,11 @@ def test_several_calls_a_launch_each_update_a_state_of_their_own(monkeypatch):
     assert check_and_time(case, backends.REFERENCES["delta_decode"]).error < 1e-6
 
 
-@pytest.mark.parametrize("weight_mib", [2, 12, 48, 600])
+@pytest.mark.parametrize("weight_mib", [4, 12, 48, 128, 600])
 def test_a_products_weight_has_left_the_cache_before_it_is_read_again(monkeypatch, weight_mib):
     monkeypatch.setattr(trial, "on_gpu", lambda: True)
     calls, copies = trial._calls_and_copies(MIB, weight_mib * MIB, weight_mib * MIB)
-    assert calls % copies == 0 and 128 <= copies * weight_mib <= 2048
+    assert calls % copies == 0 and 2 * 128 <= copies * weight_mib <= 2048  # the largest L2
 
 
 def test_each_copy_of_a_weight_has_memory_of_its_own(monkeypatch):
