@@ -260,6 +260,15 @@ def test_a_norm_scores_the_experts(card):
 
 
 @every_card
+def test_a_norm_that_scores_the_experts_rounds_to_fp8_too(card):
+    site = Site("router_norm", "bfloat16", 1152, outputs=7, terms=MOST_RUNS, shared_expert=True)
+    site = site._replace(fp8_result="also")
+    norm = site._replace(op="rms_norm")
+    result = run("triton", card, site, samples.router_norm(site, 4, 3))
+    check_rounded(norm, samples.rowwise(norm, 4, 3), result)
+
+
+@every_card
 def test_delta_rule_with_drafts(card):
     site = Site("delta_verify", "bfloat16", 128, 1, 2, outputs=128)
     check("triton", card, site, samples.drafted(site, [4, 1, 4, 3, 2], requests=7, tokens=20))
