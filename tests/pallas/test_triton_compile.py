@@ -23,7 +23,7 @@ from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
 from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import MOST_RUNS, Terms
-from jaxmm.ops.kernel import Site
+from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
@@ -367,6 +367,18 @@ def test_attention_temporaries_are_small_whatever_the_pool(op):
     programs = (compiled(*operation(site, "h100", pool_bytes=size)) for size in (GIB, 16 * GIB))
     small, large = (program.memory_analysis().temp_size_in_bytes for program in programs)
     assert small == large < (10 if op == "prefill_attention" else 2) * MIB  # a part for each SM
+
+
+def test_the_delta_rules_prefill_declares_its_temporaries_to_the_cost_model():
+    """They are written and read, as are the errors, which lie in the result's place."""
+    site = Site("delta_prefill", "bfloat16", 128, 16, 3, outputs=128)
+    run, args = operation(site, "h100")
+    temporaries = compiled(run, args, donate_argnums=2).memory_analysis().temp_size_in_bytes
+    errors, queries_and_keys = TOKENS * 48 * 128 * 2, TOKENS * 16 * 256 * 2
+    tiles, load = choices(site, "h100")[0].tiles, Load(chunks=((TOKENS, TOKENS),))
+    kernel = backends.kernels_of("triton")[site.op]
+    declared = kernel.extra_bytes(site, tiles, CARDS["h100"].chip, TOKENS, load)
+    assert declared == pytest.approx(2 * (temporaries + errors) + queries_and_keys, rel=0.005)
 
 
 def test_a_norm_with_no_residual_does_not_copy_its_input():

@@ -34,7 +34,9 @@ KERNELS: dict[str, Kernel] = {
     "route": Kernel(routing.route, routing.tilings),
     "grouped_product": Kernel(experts.grouped_product, experts.tilings, experts.extra_bytes),
     "delta_conv": Kernel(delta_conv.delta_conv, delta_conv.tilings),
-    "delta_prefill": Kernel(delta_prefill.delta_prefill, delta_prefill.tilings),
+    "delta_prefill": Kernel(
+        delta_prefill.delta_prefill, delta_prefill.tilings, delta_prefill.extra_bytes
+    ),
     "delta_decode": Kernel(delta.delta_decode, delta.tilings),
     "delta_verify": Kernel(delta.delta_verify, delta.tilings),
     "sample": Kernel(sampler.sample, sampler.tilings, sampler.extra_bytes),

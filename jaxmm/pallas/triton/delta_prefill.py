@@ -27,7 +27,7 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxmm.common.units import cdiv
 from jaxmm.ops import layout
-from jaxmm.ops.kernel import HELPER_SCOPE, Chip, Launch, Site, Tiles
+from jaxmm.ops.kernel import HELPER_SCOPE, Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import StateBatch
 from jaxmm.pallas.shares import number_items
 from jaxmm.pallas.triton.call import call
@@ -340,6 +340,19 @@ def delta_prefill(
             **constants,
         )
     return out, state
+
+
+def extra_bytes(site: Site, tiles: Tiles, chip: Chip, rows: float, load: Load) -> float:
+    """What each kernel writes and a later one reads, and a second reading of queries and keys."""
+    item_bytes = jnp.dtype(site.dtype).itemsize
+    tokens = sum(count for count, _ in load.chunks)
+    whole_chunks = sum(count // layout.CHUNK for count, _ in load.chunks)
+    mixes = tokens * (layout.CHUNK + site.width) * item_bytes
+    scales = tokens * 3 * jnp.dtype(jnp.float32).itemsize
+    befores = whole_chunks * site.width * site.outputs * item_bytes
+    errors = whole_chunks * layout.CHUNK * site.outputs * item_bytes
+    queries_and_keys = tokens * 2 * site.width * item_bytes
+    return site.heads * (2 * site.group * (mixes + scales + befores + errors) + queries_and_keys)
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
