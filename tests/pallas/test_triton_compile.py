@@ -429,16 +429,17 @@ def test_every_float32_candidate_fits(card, site, variant):
 def print_table(cards=("a100-80gb", "l4", "h100", "b200")):
     print("| Kernel |", *(f"sm_{CARDS[card].chip.capability} |" for card in cards))
     print("|---" * (len(cards) + 1) + "|")
-    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 10, 13, 17)] + LARGE_MODELS:
+    for row in ATTENTIONS + [ROWWISE[i] for i in (0, 4, 6, 7, 8, 10, 13, 17)] + LARGE_MODELS:
         (site, variant), cells = row.values, []
         for card in cards:
             tiles, kernel = (
                 choices(site, card)[0].tiles,
                 build(site, card, **variant)[site.op == "delta_prefill"],
             )
-            shape = "/".join(str(size) for size in tiles if size)
+            shape = "/".join(map(str, tiles.sizes.values()))
             cells.append(f"{shape}, {kernel.registers}, {cdiv(kernel.shared_bytes, 1024)} |")
-        print(f"| {row.id.replace('-1x1', '').replace('-', ' ')} |", *cells)
+        title = re.sub(r"-1x1\b", "", row.id).replace("-", " ")
+        print(f"| {title} |", *cells)
 
 
 if __name__ == "__main__":
