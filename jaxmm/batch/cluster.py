@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import batched
 from typing import Any, NamedTuple
 
-from jaxmm.batch.inputs import BatchInput, Call, Item
+from jaxmm.batch.inputs import BatchInput, Item, Question
 from jaxmm.batch.results import OnResult, Record
 from jaxmm.batch.weights import weights_of
 from jaxmm.errors import EngineError, SettingsError, first_line
@@ -34,8 +34,8 @@ class _Reader:
     def items(self, share: int) -> tuple[Item, ...]:
         return self._shares[share]
 
-    def call(self, item: Item, sizer: Any) -> Call:
-        return self._inputs.call(item, sizer)
+    def question(self, item: Item, sizer: Any) -> Question:
+        return self._inputs.question(item, sizer)
 
 
 class _Actor:
@@ -52,8 +52,8 @@ class _Actor:
     def __call__(self, batch: dict[str, Any]) -> Iterator[dict[str, list[str]]]:
         import ray
 
-        def read(item: Item, sizer: Any) -> Call:
-            return ray.get(self._reader.call.remote(item, sizer))
+        def read(item: Item, sizer: Any) -> Question:
+            return ray.get(self._reader.question.remote(item, sizer))
 
         for share in batch["id"].tolist():
             items = ray.get(self._reader.items.remote(share))

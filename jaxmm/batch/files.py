@@ -15,8 +15,8 @@ from PIL import Image
 
 from jaxmm.batch.inputs import (
     CHAT_ROUTE,
-    Call,
     Item,
+    Question,
     SeenFile,
     Skipped,
     identity,
@@ -37,7 +37,7 @@ _OPEN_DOCUMENTS = 8
 
 
 @dataclass(frozen=True)
-class Pages:
+class PageRanges:
     """What --pages selects, as ranges that include both ends."""
 
     ranges: tuple[tuple[int, float], ...] = ((1, float("inf")),)
@@ -75,7 +75,7 @@ class Documents:
     prompt: str
     defaults: dict[str, Any]
     system: str | None = None
-    pages: Pages = Pages()
+    pages: PageRanges = PageRanges()
     dpi: int | None = None
     outputs: tuple[Path, ...] = ()  # the batch's own, which may lie in the folder
     is_local: bool = False  # whether the engine can read these files itself
@@ -92,26 +92,26 @@ class Documents:
         assert item.file
         return _stamp(self._root / item.file.name) != item.file.stamp
 
-    def call(self, item: Item, sizer: ImageSizer | None = None) -> Call:
+    def question(self, item: Item, sizer: ImageSizer | None = None) -> Question:
         assert item.file
         if self.has_changed(item):
-            return Call(item.source, has_changed=True)
+            return Question(item.source, has_changed=True)
         if item.file.problem:
-            return Call(item.source, problem=item.file.problem)
+            return Question(item.source, problem=item.file.problem)
         try:
             url = self._url(item.file, item.page, sizer)
             kind = self._part_kind(item.file)
         except (RequestError, OverloadedError) as error:
-            return Call(item.source, problem=str(error).removesuffix("."))
+            return Question(item.source, problem=str(error).removesuffix("."))
         except OSError as error:
-            return Call(item.source, problem=error.strerror or str(error))
+            return Question(item.source, problem=error.strerror or str(error))
         parts = [
             {"type": f"{kind}_url", f"{kind}_url": {"url": url}},
             {"type": "text", "text": self.prompt},
         ]
         messages = [*system_turns(self.system), {"role": "user", "content": parts}]
         body = json.dumps({**self.defaults, "messages": messages})
-        return Call(item.source, CHAT_ROUTE, body.encode())
+        return Question(item.source, CHAT_ROUTE, body.encode())
 
     @property
     def _root(self) -> Path:

@@ -1,4 +1,4 @@
-"""What every kind of input gives a batch: items to list, and the call for each when it is due."""
+"""What every kind of input gives a batch: items to list, and each one's question when due."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class Call(NamedTuple):
+class Question(NamedTuple):
     """A request that is ready to send, or the problem that keeps it from being sent."""
 
     custom_id: Any
@@ -49,7 +49,7 @@ class Call(NamedTuple):
 class BatchInput(Protocol):
     def items(self) -> Iterator[Item | Skipped]: ...
 
-    def call(self, item: Item, sizer: "ImageSizer | None" = None) -> Call:
+    def question(self, item: Item, sizer: "ImageSizer | None" = None) -> Question:
         """`sizer` says at what size the model takes a page."""
 
     def has_changed(self, item: Item) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxmm.batch.inputs import CHAT_ROUTE, Call, Item, identity, stamp_of, system_turns
+from jaxmm.batch.inputs import CHAT_ROUTE, Item, Question, identity, stamp_of, system_turns
 from jaxmm.errors import SettingsError
 
 _ROUTES = (CHAT_ROUTE, "/v1/completions")
@@ -70,39 +70,43 @@ class Lines:
                 start = end
 
     def has_changed(self, item: Item) -> bool:
-        return False  # `call` has checked the very bytes that it sent
+        return False  # `question` has checked the very bytes that it sent
 
-    def call(self, item: Item, sizer: object = None) -> Call:
+    def question(self, item: Item, sizer: object = None) -> Question:
         data = self._line(item)
         if data is None:
             self._relist()
             data = self._line(item)
         if data is None:
-            return Call(None, has_changed=True)
+            return Question(None, has_changed=True)
         try:
             record = json.loads(_trimmed(data.decode(self._encoding)))
         except (ValueError, RecursionError) as error:
-            return Call(None, problem=f"it is not JSON in {self._encoding.upper()}: {error!s:.200}")
+            return Question(
+                None, problem=f"it is not JSON in {self._encoding.upper()}: {error!s:.200}"
+            )
         if not isinstance(record, dict):
-            return Call(None, problem="it is not a JSON object")
+            return Question(None, problem="it is not a JSON object")
         custom_id = record.get("custom_id")
         url = record.get("url", CHAT_ROUTE)
         if url not in _ROUTES or record.get("method", "POST") != "POST":
-            return Call(custom_id, problem=f"it must be a POST to {' or '.join(_ROUTES)}")
+            return Question(custom_id, problem=f"it must be a POST to {' or '.join(_ROUTES)}")
         body = record.get("body")
         if not isinstance(body, dict) or body.get("stream"):
-            return Call(
+            return Question(
                 custom_id, problem="its body must be an object that does not ask for a stream"
             )
         given = {key: value for key, value in body.items() if value is not None}
         if self._system is not None:
             turns = given.get("messages")
             if not isinstance(turns, list):
-                return Call(custom_id, problem="--system needs messages, and it has none")
+                return Question(custom_id, problem="--system needs messages, and it has none")
             if not any(isinstance(t, dict) and t.get("role") in _SYSTEM_ROLES for t in turns):
                 given["messages"] = system_turns(self._system) + turns
         # A file names whatever model it was written for. The command's is the one that answers.
-        return Call(custom_id, url, json.dumps({**self._defaults, **given, "model": None}).encode())
+        return Question(
+            custom_id, url, json.dumps({**self._defaults, **given, "model": None}).encode()
+        )
 
     @property
     def _lenience(self) -> str:

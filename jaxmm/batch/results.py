@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
-from jaxmm.batch.inputs import Call, Item
+from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.replacing import replacing
 from jaxmm.errors import SettingsError
 
@@ -29,11 +29,11 @@ type Record = dict[str, Any]  # one line of the file
 type OnResult = Callable[[Record], None]
 
 
-def result(item: Item, call: Call, status: int = 400, body: Any = None) -> Record:
-    """The record of a call's response, or of the problem that kept it from being sent."""
+def result(item: Item, question: Question, status: int = 400, body: Any = None) -> Record:
+    """The record of a question's response, or of the problem that kept it from being sent."""
     error = None
-    if call.problem:
-        error = {"code": "invalid_request", "message": f"{item.source}: {call.problem}."}
+    if question.problem:
+        error = {"code": "invalid_request", "message": f"{item.source}: {question.problem}."}
     elif status != 200:
         error = {
             "code": body["error"]["type"],
@@ -42,8 +42,8 @@ def result(item: Item, call: Call, status: int = 400, body: Any = None) -> Recor
     response = {"status_code": status, "request_id": item.id, "body": body}
     record = {
         "id": item.id,
-        "custom_id": call.custom_id,
-        "response": None if call.problem else response,
+        "custom_id": question.custom_id,
+        "response": None if question.problem else response,
         "error": error,
         "source": item.source,
         "format_version": FORMAT_VERSION,
@@ -255,8 +255,8 @@ class Results:
 
     def _keep_only(self, sources: set[str]) -> None:
         kept = {}
-        with replacing(self._path) as draft, self._path.open("rb") as old:
-            new = self._locked(draft)
+        with replacing(self._path) as new_path, self._path.open("rb") as old:
+            new = self._locked(new_path)
             new.truncate(0)
             for source, done in self._done.items():
                 if source in sources:
@@ -265,7 +265,7 @@ class Results:
                     new.write(old.readline())
             new.flush()
             os.fsync(new.fileno())
-            shutil.copymode(self._path, draft)
+            shutil.copymode(self._path, new_path)
         self._file = new
         self._done = kept
 

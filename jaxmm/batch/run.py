@@ -71,7 +71,7 @@ def answering_here(
 
             llm = stack.enter_context(AsyncLLM(model, **settings))
             worker = Worker(llm, model, weights_of(model, settings))
-            return lambda items, on_result: worker.run(items, inputs.call, on_result)
+            return lambda items, on_result: worker.run(items, inputs.question, on_result)
 
         yield start
 

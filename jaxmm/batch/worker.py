@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import httpx
 
-from jaxmm.batch.inputs import Call, Item
+from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.results import OnResult, Record, result
 from jaxmm.errors import EngineError
 from jaxmm.llm import AsyncLLM, image_sizer
@@ -15,7 +15,7 @@ from jaxmm_serving.app import create_app
 
 _EXTRA_CLIENTS = 16  # their requests are prepared while others run, so the device never waits
 
-type Read = Callable[[Item, ImageSizer | None], Call]
+type Read = Callable[[Item, ImageSizer | None], Question]
 
 
 class Worker:
@@ -32,9 +32,9 @@ class Worker:
 
         async def client() -> None:
             for item in waiting:
-                call = await asyncio.to_thread(read, item, sizer)  # which may draw a page
-                if not call.has_changed:
-                    record = await self._answer(item, call)
+                question = await asyncio.to_thread(read, item, sizer)  # which may draw a page
+                if not question.has_changed:
+                    record = await self._answer(item, question)
                     on_result(record | self._about_engine)
 
         async def clients() -> None:
@@ -47,11 +47,11 @@ class Worker:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _answer(self, item: Item, call: Call) -> Record:
-        if call.problem:
-            return result(item, call)
+    async def _answer(self, item: Item, question: Question) -> Record:
+        if question.problem:
+            return result(item, question)
         while True:
-            request = httpx.Request("POST", f"http://batch{call.url}", content=call.body)
+            request = httpx.Request("POST", f"http://batch{question.url}", content=question.body)
             response = await self._transport.handle_async_request(request)
             await response.aread()
             error = self._llm.stats.error
@@ -59,5 +59,5 @@ class Worker:
                 raise EngineError(error)
             # A full queue passes, but a file may get its decoder killed every time.
             if response.status_code != 429 or KILLED in response.text:
-                return result(item, call, response.status_code, response.json())
+                return result(item, question, response.status_code, response.json())
             await asyncio.sleep(1)

@@ -57,7 +57,7 @@ def batch(
     """Answer a batch. Run the same command again to carry on after a stop."""
     from jaxmm.batch.as_csv import write_csv
     from jaxmm.batch.as_xlsx import write_xlsx
-    from jaxmm.batch.files import Documents, Pages
+    from jaxmm.batch.files import Documents, PageRanges
     from jaxmm.batch.inputs import BatchInput, Item
     from jaxmm.batch.lines import Lines
     from jaxmm.batch.results import Results
@@ -79,7 +79,7 @@ def batch(
     if prompt is None:
         inputs = Lines(source, defaults, system)
     else:
-        selected = Pages() if pages is None else Pages.parse(pages)
+        selected = PageRanges() if pages is None else PageRanges.parse(pages)
         outputs = out, *tables.values()
         inputs = Documents(
             source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray

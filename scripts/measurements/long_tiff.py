@@ -19,7 +19,7 @@ def seconds_for(folder, count):
     page.save(path, compression="group4", save_all=True, append_images=[page] * (count - 1))
     files = Documents(path, "Read it.", {})
     began = time.perf_counter()
-    problems = [files.call(item).problem for item in files.items()]
+    problems = [files.question(item).problem for item in files.items()]
     assert problems == [None] * count
     return time.perf_counter() - began
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from jaxmm import SamplingParams, SettingsError
-from jaxmm.batch.inputs import Call, Item
+from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
 from tests.support import SMALL, TINY, encoded, flags_of, jaxmm, noise, user, wait_until
@@ -50,7 +50,9 @@ def assert_whole(out, tiny_llm, count, tokens):
 def test_files_are_read_as_people_save_them(tmp_path, encoding, ending):
     (tmp_path / "in").write_bytes(ending.join([line(0), "", "  ", line(1)]).encode(encoding))
     inputs = Lines(tmp_path / "in", {})
-    found = {item.source: json.loads(inputs.call(item).body)["messages"] for item in inputs.items()}
+    found = {
+        item.source: json.loads(inputs.question(item).body)["messages"] for item in inputs.items()
+    }
     assert found == {"line 1": user("Nº 0"), "line 4": user("Nº 1")}
 
 
@@ -62,7 +64,7 @@ def test_a_line_with_damaged_bytes_fails_alone(tmp_path, encoding, damage):
     data = ("\ufeff" + "\n".join(map(line, range(3)))).encode(encoding)
     (tmp_path / "in").write_bytes(data.replace("º 1".encode(encoding), damage))
     inputs = Lines(tmp_path / "in", {})
-    first, damaged, last = (inputs.call(item) for item in inputs.items())
+    first, damaged, last = (inputs.question(item) for item in inputs.items())
     assert f"not JSON in {encoding.upper()}" in damaged.problem
     assert json.loads(first.body)["messages"] == user("Nº 0")
     assert json.loads(last.body)["messages"] == user("Nº 2")
@@ -125,7 +127,7 @@ def test_results_of_version_1_are_read_and_other_files_are_left_alone(tmp_path):
     with Results(out) as results:
         items = [Item("line 1", "batch_req_1"), Item("line 2", "batch_req_2")]
         assert list(results.pending(items)) == items[1:]
-        assert [results.add(result(item, Call("x", problem="no"))) for item in items] == [
+        assert [results.add(result(item, Question("x", problem="no"))) for item in items] == [
             False,
             True,
         ]

@@ -17,8 +17,8 @@ import pytest
 from PIL import Image
 
 from jaxmm import AsyncLLM, SamplingParams, SettingsError
-from jaxmm.batch.files import Documents, Pages
-from jaxmm.batch.inputs import Call, Item, Skipped
+from jaxmm.batch.files import Documents, PageRanges
+from jaxmm.batch.inputs import Item, Question, Skipped
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
 from jaxmm.batch.run import run
@@ -61,7 +61,7 @@ def fill(folder, files):
 
 def answered(item, text, reason="stop"):
     choice = {"message": {"content": text}, "finish_reason": reason}
-    return result(item, Call(item.source), 200, {"choices": [choice]})
+    return result(item, Question(item.source), 200, {"choices": [choice]})
 
 
 def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
@@ -69,11 +69,13 @@ def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
 
     def answer(items, on_result):
         for item in items:
-            call = inputs.call(item)
+            question = inputs.question(item)
             meanwhile()
-            if not call.has_changed:
+            if not question.has_changed:
                 on_result(
-                    result(item, call) if call.problem else answered(item, call.body.decode())
+                    result(item, question)
+                    if question.problem
+                    else answered(item, question.body.decode())
                 )
 
     with Results(out, engine) as results:
@@ -165,13 +167,13 @@ def test_the_time_counts_from_before_the_first_answer(tmp_path, monkeypatch, cap
 
 def test_pages_are_selected(tmp_path):
     path = fill(tmp_path, {"a.pdf": pdf_of(list("abcdefg"))}) / "a.pdf"
-    items = Documents(path, "", {}, pages=Pages.parse("2-3, 6-,1")).items()
+    items = Documents(path, "", {}, pages=PageRanges.parse("2-3, 6-,1")).items()
     assert [item.page for item in items] == [1, 2, 3, 6, 7]
-    [none] = Documents(path, "", {}, pages=Pages.parse("9")).items()
+    [none] = Documents(path, "", {}, pages=PageRanges.parse("9")).items()
     assert none == ("a.pdf", "--pages selects none of its 7")
     for wrong in ("0", "3-1", "a", "", "1,,2"):
         with pytest.raises(SettingsError, match="--pages is like"):
-            Pages.parse(wrong)
+            PageRanges.parse(wrong)
 
 
 @needs_shared
@@ -250,7 +252,7 @@ def test_a_file_that_changes_while_it_is_answered_is_answered_again(tmp_path):
 def test_null_takes_the_default(tmp_path):
     (tmp_path / "in").write_text(line(0, tokens=None))
     inputs = Lines(tmp_path / "in", {"max_tokens": 7}, "Be brief.")
-    body = json.loads(inputs.call(next(inputs.items())).body)
+    body = json.loads(inputs.question(next(inputs.items())).body)
     assert (body["max_tokens"], body["messages"][0]["content"]) == (7, "Be brief.")
 
 
@@ -291,7 +293,7 @@ def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeyp
     monkeypatch.setattr(image_decoder, "decode", faults.be_killed)
     found = []
     with AsyncLLM(TINY, **SMALL) as llm:
-        Worker(llm, "tiny").run(inputs.items(), inputs.call, found.append)
+        Worker(llm, "tiny").run(inputs.items(), inputs.question, found.append)
     assert ["decoder was killed" in record["error"]["message"] for record in found] == [True]
 
 

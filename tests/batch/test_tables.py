@@ -11,7 +11,7 @@ from jaxmm import SettingsError
 from jaxmm.batch import as_xlsx
 from jaxmm.batch.as_csv import write_csv
 from jaxmm.batch.as_xlsx import write_xlsx
-from jaxmm.batch.inputs import Call, Item
+from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.results import Results, result
 from jaxmm.batch.table import Table
 from tests.batch.test_documents import answered
@@ -52,7 +52,7 @@ def test_columns_order_and_errors(results, tmp_path):
     for source, text in answers.items():
         results.add(answered(Item(source, "1"), text))
     results.add(answered(Item("b.png", "1"), '{"name": "A', "length"))
-    results.add(result(Item("-c.png", "1"), Call("-c.png", problem="it is empty")))
+    results.add(result(Item("-c.png", "1"), Question("-c.png", problem="it is empty")))
     assert results.counts == (3, 1, 1)
     assert as_csv(Table(results, schema), tmp_path) == [
         ["custom_id", "name", "to.city", "total", "answer.error", "'=new", "answer", "error"],

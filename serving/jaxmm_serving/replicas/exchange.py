@@ -38,15 +38,15 @@ class Exchange:
         self._writer = writer
         self._http = h11.Connection(h11.CLIENT)
 
-    async def begin(self, call: Forwarded) -> None:
+    async def begin(self, request: Forwarded) -> None:
         """Sends the request, and waits for the response's status and headers."""
-        headers = [*call.headers, (b"content-length", b"%d" % len(call.body))]
+        headers = [*request.headers, (b"content-length", b"%d" % len(request.body))]
         if all(name != b"host" for name, _ in headers):
             headers.append((b"host", b"localhost"))
-        head = h11.Request(method=call.method, target=call.target, headers=headers)
+        head = h11.Request(method=request.method, target=request.target, headers=headers)
         await self._send(self._http.send(head))
-        for start in range(0, len(call.body), _PIECE_BYTES):
-            await self._send(call.body[start : start + _PIECE_BYTES])
+        for start in range(0, len(request.body), _PIECE_BYTES):
+            await self._send(request.body[start : start + _PIECE_BYTES])
         while not isinstance(response := self._http.next_event(), h11.Response):
             await self._receive()
         self.status = response.status_code
@@ -78,13 +78,13 @@ class Exchange:
 
 
 @asynccontextmanager
-async def exchange(socket: Path, call: Forwarded) -> AsyncIterator[Exchange]:
+async def exchange(socket: Path, request: Forwarded) -> AsyncIterator[Exchange]:
     """Leaving the block closes the connection, so the replica ends any work that is left."""
     try:
         reader, writer = await asyncio.open_unix_connection(str(socket))
         try:
             response = Exchange(reader, writer)
-            await response.begin(call)
+            await response.begin(request)
             yield response
         finally:
             writer.transport.abort()

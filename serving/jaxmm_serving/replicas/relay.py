@@ -32,7 +32,7 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
     state["is_logged"] = True  # by the replica, which knows its tokens
     has_begun = False
     try:
-        async with exchange(socket, _call(scope, body)) as response:
+        async with exchange(socket, _forwarded(scope, body)) as response:
             has_begun = True
             await _relay_response(response, send, state.get("chunk_writer"))
     except ReplicaLostError:
@@ -41,7 +41,7 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
             raise
 
 
-def _call(scope: Scope, body: bytes | bytearray) -> Forwarded:
+def _forwarded(scope: Scope, body: bytes | bytearray) -> Forwarded:
     headers = _without(scope["headers"], _NOT_SENT_ON)
     if scope.get("client"):  # for the log
         headers.append((b"x-forwarded-for", scope["client"][0].encode("latin-1")))
