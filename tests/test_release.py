@@ -128,7 +128,7 @@ def test_what_we_use_privately_stops_at_the_tested_versions(extra):
     def admits(name, version):
         return all(version in each.specifier for each in wanted if each.name == name)
 
-    for name in ("jax", "flax", "triton", "jax-triton"):
+    for name in ("jax", "flax", "triton", "jax-triton", "uvicorn"):
         major, minor, _ = Version(pinned[name]).release
         assert admits(name, pinned[name]) and not admits(name, f"{major}.{minor + 1}.0")
     assert not admits("jax", "0.12.2")  # beside which Flax fails to import

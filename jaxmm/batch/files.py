@@ -1,9 +1,6 @@
 """A batch's requests from a folder or one document: the same prompt, of each file or page."""
 
-import base64
 import hashlib
-import io
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -99,19 +96,16 @@ class Documents:
         if item.file.problem:
             return Question(item.source, problem=item.file.problem)
         try:
-            url = self._url(item.file, item.page, sizer)
+            page = self._draw(item.file, item.page, sizer) if item.page else None
+            media = page or self._whole(item.file)
             kind = self._part_kind(item.file)
         except (RequestError, OverloadedError) as error:
             return Question(item.source, problem=str(error).removesuffix("."))
         except OSError as error:
             return Question(item.source, problem=error.strerror or str(error))
-        parts = [
-            {"type": f"{kind}_url", f"{kind}_url": {"url": url}},
-            {"type": "text", "text": self.prompt},
-        ]
+        parts = [{"type": kind, kind: media}, {"type": "text", "text": self.prompt}]
         messages = [*system_turns(self.system), {"role": "user", "content": parts}]
-        body = json.dumps({**self.defaults, "messages": messages})
-        return Question(item.source, CHAT_ROUTE, body.encode())
+        return Question(item.source, CHAT_ROUTE, {**self.defaults, "messages": messages}, page)
 
     @property
     def _root(self) -> Path:
@@ -158,25 +152,21 @@ class Documents:
             return "video" if has_video(self._root / file.name, self._open.decoders) else "audio"
         return "audio" if file.kind == "audio" else "image"
 
-    def _url(self, file: SeenFile, page: int | None, sizer: ImageSizer | None) -> str:
+    def _whole(self, file: SeenFile) -> bytes | Path:
         path = self._root / file.name
-        if page is not None:
-            drawn = io.BytesIO()
-            image = self._draw(self._open.document(path, file.kind, file.stamp), page - 1, sizer)
-            image.save(drawn, "PNG", compress_level=1)
-            return _data_url(drawn.getvalue())
         is_clip = file.kind in ("video", "audio")
         if is_clip and self.is_local:
-            return path.as_uri()
+            return path
         limit = _SENT_CLIP_BYTES if is_clip else IMAGE_BYTES
         if path.stat().st_size > limit:
             raise RequestError(f"it is not a file of up to {format_bytes(limit)}")
-        return _data_url(path.read_bytes())
+        return path.read_bytes()
 
-    def _draw(self, document: Pdf | Tiff, index: int, sizer: ImageSizer | None) -> Image.Image:
+    def _draw(self, file: SeenFile, number: int, sizer: ImageSizer | None) -> Image.Image:
+        document = self._open.document(self._root / file.name, file.kind, file.stamp)
         if isinstance(document, Tiff):
-            return document.page(index).decode()
-        page = document.page(index)
+            return document.page(number - 1).decode()
+        page = document.page(number - 1)
         if self.dpi:
             return page.at_dpi(self.dpi)
         return page.decode(sizer.usual_size(page) if sizer else None)
@@ -191,7 +181,3 @@ def _stamp(path: Path) -> tuple[int, ...]:
         return stamp_of(path)
     except OSError:
         return ()
-
-
-def _data_url(data: bytes) -> str:
-    return f"data:;base64,{base64.b64encode(data).decode()}"

@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from jaxmm.media.kinds.image import ImageSizer
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -41,7 +43,8 @@ class Question(NamedTuple):
 
     custom_id: Any
     url: str = ""
-    body: bytes = b""
+    body: Mapping[str, Any] = {}  # as the server takes it, but its media need not be URLs
+    page: "Image | None" = None  # the one that was drawn for the body
     problem: str | None = None
     has_changed: bool = False  # since it was listed. It gets no result, and is listed again.
 

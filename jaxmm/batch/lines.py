@@ -104,9 +104,7 @@ class Lines:
             if not any(isinstance(t, dict) and t.get("role") in _SYSTEM_ROLES for t in turns):
                 given["messages"] = system_turns(self._system) + turns
         # A file names whatever model it was written for. The command's is the one that answers.
-        return Question(
-            custom_id, url, json.dumps({**self._defaults, **given, "model": None}).encode()
-        )
+        return Question(custom_id, url, {**self._defaults, **given, "model": None})
 
     @property
     def _lenience(self) -> str:

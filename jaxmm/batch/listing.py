@@ -13,7 +13,8 @@ _SUFFIXES = {
     "pdf": ".pdf",
 }
 _KINDS = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in suffixes.split()}
-# Each is an offset, the bytes found there, and the kind. They come before the suffix.
+# A library such as filetype knows other formats with each release, and a resumed batch must find
+# the same files. Each entry is an offset, the bytes there, and the kind. They precede the suffix.
 _SURE_MARKS = (
     (0, (b"%PDF-",), "pdf"),
     (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"), "tiff"),

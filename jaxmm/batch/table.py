@@ -1,10 +1,11 @@
 """The results as a table for a spreadsheet: a row for each, and a column for each field."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+from natsort import natsort_keygen
 
 from jaxmm.batch.results import Record, Results, is_cut_off
 
@@ -39,15 +40,9 @@ class Table:
             yield [row.get(column) for column in self._columns]
 
     def _contents(self) -> Iterator[dict[_Column, Cell]]:
-        for record in self._results.records(_in_natural_order):
+        for record in self._results.records(natsort_keygen()):  # page 2 before page 10
             custom_id = _cell(_parsed(json.dumps(record["custom_id"])))
             yield {_ID: custom_id, **_content(record, has_fields=self._has_fields)}
-
-
-def _in_natural_order(source: str) -> list[Any]:
-    """Page 2 comes before page 10."""
-    pieces = re.split("([0-9]{1,18})", source)
-    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 
 
 def _content(record: Record, *, has_fields: bool) -> dict[_Column, Cell]:

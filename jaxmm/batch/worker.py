@@ -1,19 +1,30 @@
-"""Answers a batch's requests through the server's own routes, in this process, with no socket."""
+"""Answers a batch's questions with an engine in this process, as the server's routes would."""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
 
-import httpx
+from fastapi.exceptions import RequestValidationError
 
-from jaxmm.batch.inputs import Item, Question
+from jaxmm.batch.inputs import CHAT_ROUTE, Item, Question
 from jaxmm.batch.results import OnResult, Record, result
-from jaxmm.errors import EngineError
+from jaxmm.errors import EngineError, JaxmmError
+from jaxmm.intake.backlog import Backlog
 from jaxmm.llm import AsyncLLM, image_sizer
 from jaxmm.media.decoders import KILLED
 from jaxmm.media.kinds.image import ImageSizer
-from jaxmm_serving.app import create_app
+from jaxmm.reply import join
+from jaxmm_serving.delivery import collect
+from jaxmm_serving.errors import error_response
+from jaxmm_serving.parsing import validated
+from jaxmm_serving.protocols.openai.chat import ChatRequest
+from jaxmm_serving.protocols.openai.completions import CompletionRequest
+from jaxmm_serving.reply_memory import ReplyMemory
+from jaxmm_serving.service import Service
 
-_EXTRA_CLIENTS = 16  # their requests are prepared while others run, so the device never waits
+_LOOK_AHEAD = 16  # questions that are prepared while others run, so the device never waits
 
 type Read = Callable[[Item, ImageSizer | None], Question]
 
@@ -22,24 +33,22 @@ class Worker:
     def __init__(self, llm: AsyncLLM, model_name: str, weights: str | None = None) -> None:
         """`weights` is their fingerprint."""
         self._llm = llm
+        self._model_name = model_name
         self._about_engine = {"max_image_tokens": llm.plan.max_image_tokens, "weights": weights}
-        self._transport = httpx.ASGITransport(create_app(llm, model_name))
 
     def run(self, items: Iterable[Item], read: Read, on_result: OnResult) -> None:
         """Answers the items, and reads them only as fast as it answers."""
         waiting = iter(items)
-        sizer = image_sizer(self._llm)
+        room_for_pages = asyncio.Semaphore(_LOOK_AHEAD)
 
         async def client() -> None:
             for item in waiting:
-                question = await asyncio.to_thread(read, item, sizer)  # which may draw a page
-                if not question.has_changed:
-                    record = await self._answer(item, question)
+                if record := await self._answer(item, read, room_for_pages):
                     on_result(record | self._about_engine)
 
         async def clients() -> None:
             async with asyncio.TaskGroup() as group:
-                for _ in range(self._llm.plan.max_num_seqs + _EXTRA_CLIENTS):
+                for _ in range(self._llm.plan.max_num_seqs + _LOOK_AHEAD):
                     group.create_task(client())
 
         try:
@@ -47,17 +56,38 @@ class Worker:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _answer(self, item: Item, question: Question) -> Record:
-        if question.problem:
-            return result(item, question)
+    async def _answer(self, item: Item, read: Read, room: asyncio.Semaphore) -> Record | None:
+        """None if the item has changed since it was listed."""
         while True:
-            request = httpx.Request("POST", f"http://batch{question.url}", content=question.body)
-            response = await self._transport.handle_async_request(request)
-            await response.aread()
-            error = self._llm.stats.error
-            if error:  # not this request's fault, so it stays to be done
+            # A scan's pixels can be far larger than the model takes them. So only a few pages are
+            # held, and each only until the engine has its own copy.
+            with ExitStack() as page_held:
+                if item.page:
+                    await room.acquire()
+                    page_held.callback(room.release)
+                question = await asyncio.to_thread(read, item, image_sizer(self._llm))
+                if question.has_changed or question.problem:
+                    return None if question.has_changed else result(item, question)
+                if question.page:
+                    page_held.callback(question.page.close)
+                status, body = await self._ask(question, page_held.close)
+            if error := self._llm.stats.error:  # not this request's fault, so it stays to be done
                 raise EngineError(error)
             # A full queue passes, but a file may get its decoder killed every time.
-            if response.status_code != 429 or KILLED in response.text:
-                return result(item, question, response.status_code, response.json())
+            if status != 429 or KILLED in body["error"]["message"]:
+                return result(item, question, status, body)
             await asyncio.sleep(1)
+
+    async def _ask(self, question: Question, on_progress: Callable[[], None]) -> tuple[int, Any]:
+        """The status and the body of the response."""
+        memory = ReplyMemory(Backlog(None))
+        service = Service(
+            self._llm, [self._model_name], question.url, memory, lambda _: on_progress()
+        )
+        kind = ChatRequest if question.url == CHAT_ROUTE else CompletionRequest
+        try:
+            envelope = validated(kind, question.body).translate(service)
+            return 200, envelope.whole(join(await collect(envelope.bursts, memory)))
+        except (JaxmmError, RequestValidationError) as error:
+            response = error_response(error)
+            return response.status_code, json.loads(bytes(response.body))

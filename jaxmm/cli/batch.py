@@ -84,8 +84,6 @@ def batch(
         inputs = Documents(
             source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray
         )
-        if not ray:  # every URL is then one of ours, and clips are read where they lie
-            settings["allowed_local_media_path"] = source.anchor
     listed = list(inputs.items())
     if not any(isinstance(each, Item) for each in listed):
         reasons = "".join(f" Skipped {each[0]!r}: {each[1]}." for each in listed[:3])

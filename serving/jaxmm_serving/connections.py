@@ -1,4 +1,7 @@
-"""Accepts connections while there are files for them, and closes those that send no request."""
+"""Accepts connections while there are files for them, and closes those that send no request.
+
+uvicorn has no public way to do either, so pyproject.toml stops at the version that is tested.
+"""
 
 import asyncio
 import json

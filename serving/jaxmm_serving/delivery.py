@@ -11,9 +11,9 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from jaxmm.chat.nesting import has_many_values
-from jaxmm.errors import JaxmmError, OverloadedError, RequestError
+from jaxmm.errors import JaxmmError
 from jaxmm.reply import Reply, join
-from jaxmm_serving.errors import CLIENT_LEFT, error_body
+from jaxmm_serving.errors import CLIENT_LEFT, error_body, error_response
 from jaxmm_serving.json_encoding import encode_in_chunks
 from jaxmm_serving.outbox import Outbox, Ping, Write
 from jaxmm_serving.reply_memory import ReplyMemory, piece_bytes
@@ -60,19 +60,23 @@ async def send_result(service: Service, work: Coroutine[Any, Any, Json]) -> Resp
     return await while_connected(respond(), service.receive) or Response(status_code=CLIENT_LEFT)
 
 
+async def collect(bursts: Bursts, memory: ReplyMemory) -> list[Reply]:
+    collected = []
+    async with contextlib.aclosing(bursts):
+        async for pieces in bursts:
+            memory.add(sum(map(piece_bytes, pieces)))
+            collected += pieces
+    return collected
+
+
 async def send_whole(
     service: Service, bursts: Bursts, write: Callable[[list[Reply]], Json]
 ) -> Response:
     """Joins the pieces into one reply a choice, and responds with what `write` makes of those."""
-
     memory = service.reply_memory
 
     async def respond() -> Response:
-        collected = []
-        async with contextlib.aclosing(bursts):
-            async for pieces in bursts:
-                memory.add(sum(map(piece_bytes, pieces)))
-                collected += pieces
+        collected = await collect(bursts, memory)
 
         def build() -> Json:
             replies = join(collected)
@@ -124,18 +128,12 @@ async def send_stream(
         except JaxmmError as error:
             errors.append(error)
         if errors:
-            body = error_body(_status_of(errors[0]), str(errors[0]))
+            body = error_body(error_response(errors[0]).status_code, str(errors[0]))
             await outbox.end_with(error_event(body) + last_event)
         else:
             await outbox.end_with("".join(ending()) + last_event)
 
     return _EventStream(fill, write, bursts, service.reply_memory)
-
-
-def _status_of(error: JaxmmError) -> int:
-    if isinstance(error, OverloadedError):
-        return 429
-    return 400 if isinstance(error, RequestError) else 500
 
 
 async def _build_on_thread(build: Callable[[], Json], memory: ReplyMemory) -> Response:

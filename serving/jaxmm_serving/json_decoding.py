@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 MAX_DEPTH = 128
 TOO_DEEP = f"JSON may nest {MAX_DEPTH} deep at most."
 
+# They only name the cause of a failure. The standard library has no call that tells these apart.
 _COMPRESSED_STARTS = {b"\x1f\x8b": "gzip", b"\x78\x9c": "deflate", b"\x28\xb5\x2f\xfd": "zstd"}
 
 

@@ -88,11 +88,15 @@ class _JsonRequest(Request):
             return None
         if not upload.is_small:
             upload.count_text(_text_bytes(value))
-        try:
-            return self._model.model_validate(value, from_attributes=True)
-        except ValidationError as error:
-            first = error.errors(include_input=False, include_context=False)[0]
-        raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
+        return validated(self._model, value)
+
+
+def validated(model: type[BaseModel], value: Any) -> Any:
+    try:
+        return model.model_validate(value, from_attributes=True)
+    except ValidationError as error:
+        first = error.errors(include_input=False, include_context=False)[0]
+    raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
 
 
 def _decode_in_child(body: bytearray, content_encoding: str) -> DecodedBody:

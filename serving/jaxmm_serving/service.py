@@ -1,11 +1,14 @@
 """A route's only way to the engine. It refuses local paths, and records what a request used."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Request
+from PIL.Image import Image
+from starlette.requests import empty_receive
 
 from jaxmm.chat.messages import Messages, parse_prompt
 from jaxmm.errors import RequestError
@@ -19,7 +22,7 @@ from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 from jaxmm_serving.body import Body, ModelBody
 from jaxmm_serving.gate import KEY_NUMBER_HEADER
-from jaxmm_serving.metrics import Metrics, Observer
+from jaxmm_serving.metrics import Observer
 from jaxmm_serving.options import check_options
 from jaxmm_serving.outbox import PING_SECONDS
 from jaxmm_serving.protocols.billing_line import without_billing_line
@@ -32,26 +35,32 @@ type Bursts = AsyncGenerator[list[Reply]]
 
 
 class Service:
-    """The engine, as one HTTP request sees it.
+    """The engine, as one request sees it.
 
     The library reads any source that is not a URL as a path on this machine, which a client must
     never make it do. So the engine is private here, and each method that takes a prompt calls
     `_vetted` first.
     """
 
-    def __init__(self, request: Request) -> None:
-        self._llm: AsyncLLM = request.app.state.llm
-        self._metrics: Metrics = request.app.state.metrics
-        self._arrived: float = request.state.arrived
-        self._is_small: bool = request.state.upload.is_small
-        self.reply_memory: ReplyMemory = request.state.reply_memory
-        self._names: list[str] = request.app.state.names
-        self._path: str = request.scope["path"]
-        self._key_number = request.headers.get(KEY_NUMBER_HEADER)
-        self.model_name = self._names[0]
-        self.receive = request.receive
+    def __init__(
+        self,
+        llm: AsyncLLM,
+        names: Sequence[str],  # of the model
+        path: str,
+        reply_memory: ReplyMemory,
+        observe: Callable[[list[Reply]], None],  # is told of each burst
+        request: Request | None = None,  # a batch has none
+    ) -> None:
+        self._llm = llm
+        self._names = names
+        self._path = path
+        self._observe = observe
+        self._is_small = request is None or request.state.upload.is_small
+        self._key_number = request.headers.get(KEY_NUMBER_HEADER) if request else None
+        self.receive = request.receive if request else empty_receive
+        self.reply_memory = reply_memory
+        self.model_name = names[0]
         self.usage = Usage()
-        request.state.usage = self.usage  # for the log
 
     @property
     def max_model_len(self) -> int:
@@ -69,7 +78,6 @@ class Service:
         check_options(body, self._path, needless)
 
     def stream(self, prompts: Prompts, params: SamplingParams, **options: Any) -> Bursts:
-        self._refuse_long_token_lists(prompts, params)
         salt = options.get("cache_salt")
         if self._key_number and salt != "":  # which the engine refuses
             # Otherwise a cache hit would tell one key's holder what another has sent.
@@ -84,23 +92,6 @@ class Service:
         self.reply_memory.add(len(text))
         return text
 
-    def _refuse_long_token_lists(self, prompts: Prompts, params: SamplingParams) -> None:
-        """The engine gives the same refusal, but only after it has looked at every id."""
-        each = _each_prompt(prompts)
-        output = params.max_tokens or params.min_tokens or 1
-        for number, prompt in enumerate(each):
-            if not isinstance(prompt, RawPrompt) or not isinstance(prompt.text, list):
-                continue
-            tokens = len(prompt.text)
-            if tokens > self.max_model_len:
-                where = f" (In conversation {number}.)" if len(each) > 1 else ""
-                raise RequestError(
-                    f"This model's maximum context length is {self.max_model_len} tokens. "
-                    f"The request needs {tokens + output}: {tokens} of text, 0 of images and "
-                    f"{output} of output. Shorten it, lower max_image_tokens or max_tokens, or "
-                    f"raise --max-model-len.{where}"
-                )
-
     async def _vetted(self, prompts: Prompts) -> Any:
         return _vet(prompts) if self._is_small else await asyncio.to_thread(_vet, prompts)
 
@@ -109,16 +100,21 @@ class Service:
     ) -> Bursts:
         prompts = await self._vetted(prompts)
         bursts = stream_bursts(self._llm, prompts, params, options, PING_SECONDS)
-        observer = Observer(self._metrics, self._arrived)
         async with aclosing(bursts):
             async for pieces in bursts:
                 self.usage.add(pieces, params.n or 1)
-                observer.see(pieces)
+                self._observe(pieces)
                 yield pieces
 
 
 async def _service(request: Request) -> Service:  # async, or FastAPI would take a thread for it
-    return Service(request)
+    app, state = request.app.state, request.state
+    observe = Observer(app.metrics, state.arrived).see
+    service = Service(
+        app.llm, app.names, request.scope["path"], state.reply_memory, observe, request
+    )
+    state.usage = service.usage  # for the log
+    return service
 
 
 ServiceParameter = Annotated[Service, Depends(_service)]
@@ -129,15 +125,10 @@ def _vet(prompts: Prompts) -> Any:
     return without_billing_line(prompts) if isinstance(prompts, list) else prompts
 
 
-def _each_prompt(prompts: Prompts) -> Sequence[Any]:
-    if isinstance(prompts, list) and prompts and isinstance(prompts[0], RawPrompt):
-        return prompts
-    return [prompts]
-
-
-def _refuse_local_paths(prompts: Prompts) -> None:
+def _refuse_local_paths(prompts: Any) -> None:
     """A file URL passes, because the fetcher holds it to --allowed-local-media-path."""
-    for prompt in _each_prompt(prompts):
+    is_list = isinstance(prompts, list) and prompts and isinstance(prompts[0], RawPrompt)
+    for prompt in prompts if is_list else [prompts]:
         if isinstance(prompt, RawPrompt) and not prompt.images:
             continue  # parsing it would check each of its token ids a second time
         for part in parse_prompt(prompt).media:
@@ -151,4 +142,4 @@ def _refuse_local_paths(prompts: Prompts) -> None:
 def _client_may_send(source: Any) -> bool:
     if isinstance(source, str):
         return is_url(source) or is_data_url(source)
-    return isinstance(source, SizeOnly)
+    return isinstance(source, SizeOnly | bytes | Image | Path)  # JSON holds none, so they are ours

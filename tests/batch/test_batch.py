@@ -8,7 +8,7 @@ from jaxmm import SamplingParams, SettingsError
 from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
-from tests.support import SMALL, TINY, encoded, flags_of, jaxmm, noise, user, wait_until
+from tests.support import HOUSE, SMALL, TINY, encoded, flags_of, jaxmm, noise, user, wait_until
 
 FLAGS = [*flags_of(SMALL), "--temperature=0"]
 
@@ -50,9 +50,7 @@ def assert_whole(out, tiny_llm, count, tokens):
 def test_files_are_read_as_people_save_them(tmp_path, encoding, ending):
     (tmp_path / "in").write_bytes(ending.join([line(0), "", "  ", line(1)]).encode(encoding))
     inputs = Lines(tmp_path / "in", {})
-    found = {
-        item.source: json.loads(inputs.question(item).body)["messages"] for item in inputs.items()
-    }
+    found = {item.source: inputs.question(item).body["messages"] for item in inputs.items()}
     assert found == {"line 1": user("Nº 0"), "line 4": user("Nº 1")}
 
 
@@ -66,21 +64,25 @@ def test_a_line_with_damaged_bytes_fails_alone(tmp_path, encoding, damage):
     inputs = Lines(tmp_path / "in", {})
     first, damaged, last = (inputs.question(item) for item in inputs.items())
     assert f"not JSON in {encoding.upper()}" in damaged.problem
-    assert json.loads(first.body)["messages"] == user("Nº 0")
-    assert json.loads(last.body)["messages"] == user("Nº 2")
+    assert first.body["messages"] == user("Nº 0")
+    assert last.body["messages"] == user("Nº 2")
 
 
 def test_bad_lines_are_reported_and_the_rest_answered(tmp_path):
     completion = {"custom_id": 7, "url": "/v1/completions", "body": {"prompt": "a"}}
+    by_path = {"messages": user({"url": str(HOUSE)})}
+    last = completion, {"body": {"messages": user("a"), "n": "two"}}, {"body": by_path}
     bad = [b"{", b"[]", b'"\xff"', b'{"url": "/v1/embeddings"}', line(1, tokens=0).encode()]
     (tmp_path / "in").write_bytes(
-        b"\n".join([line(0).encode(), *bad, json.dumps(completion).encode()])
+        b"\n".join([line(0).encode(), *bad, *(json.dumps(each).encode() for each in last)])
     )
     done = jaxmm("batch", TINY, tmp_path / "in", tmp_path / "out", *FLAGS)
     found = {record["source"]: record for record in records(tmp_path / "out")}
     statuses = [(found[f"line {n}"]["response"] or {}).get("status_code") for n in range(1, 8)]
     assert (done.returncode, statuses) == (0, [200, None, None, None, None, 400, 200])
-    assert "line 6: max_tokens must be" in done.stderr and "7 results" in done.stderr
+    assert "line 6: max_tokens must be" in done.stderr and "9 results" in done.stderr
+    assert found["line 8"]["response"]["body"]["error"]["param"] == "n"
+    assert "must be an http" in found["line 9"]["error"]["message"]
     assert found["line 7"]["custom_id"] == 7 and found["line 7"]["format_version"] == 1
 
 

@@ -9,6 +9,7 @@ import random
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import av
@@ -32,7 +33,6 @@ from tests import clips
 from tests.batch.test_batch import FLAGS, line, records, text_of
 from tests.documents import pdf_of
 from tests.isolation import faults
-from tests.media.test_fetch import get
 from tests.support import (
     DECODERS,
     ROOT,
@@ -64,6 +64,15 @@ def answered(item, text, reason="stop"):
     return result(item, Question(item.source), 200, {"choices": [choice]})
 
 
+def as_json(body):
+    def as_text(media):
+        if isinstance(media, Path):
+            return str(media)
+        return base64.b64encode(media if isinstance(media, bytes) else encoded(media)).decode()
+
+    return json.dumps(body, default=as_text)
+
+
 def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
     """Runs a batch whose answers are its requests."""
 
@@ -75,7 +84,7 @@ def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
                 on_result(
                     result(item, question)
                     if question.problem
-                    else answered(item, question.body.decode())
+                    else answered(item, as_json(question.body))
                 )
 
     with Results(out, engine) as results:
@@ -83,8 +92,8 @@ def echo(inputs, out, engine=None, meanwhile=lambda: None, retry_failed=False):
 
 
 def picture_in(record):
-    url = json.loads(text_of(record))["messages"][-1]["content"][0]["image_url"]["url"]
-    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+    data = json.loads(text_of(record))["messages"][-1]["content"][0]["image"]
+    return Image.open(io.BytesIO(base64.b64decode(data)))
 
 
 def test_every_page_and_file_is_listed_or_named_as_skipped(tmp_path):
@@ -117,7 +126,7 @@ def test_every_page_and_file_is_listed_or_named_as_skipped(tmp_path):
     assert "damaged or cut short" in found["cut.pdf"]["error"]["message"]
     np.testing.assert_array_equal(picture_in(found["scan.tif#page=3"]), scans[2])
     assert picture_in(found["a.pdf#page=2"]).size == (100, 100)
-    assert "video_url" in text_of(found["clip.MOV"]) and "audio_url" in text_of(found["voice.wav"])
+    assert '"video"' in text_of(found["clip.MOV"]) and '"audio"' in text_of(found["voice.wav"])
     assert json.loads(text_of(found["c.jp2"]))["messages"][0]["content"] == "Be exact."
 
 
@@ -135,8 +144,7 @@ def test_clips_are_told_by_what_they_hold(tmp_path):
     kinds = {}
     for record in records(tmp_path / "out"):
         [part] = parse_prompt(json.loads(text_of(record))["messages"]).media
-        [path] = get(part.source, folder=folder)
-        opened = open_part(part._replace(source=path), DECODERS)
+        opened = open_part(part, DECODERS)
         kinds[record["source"]] = type(opened.media).__name__
     assert [kinds[name] for name in list(files)[:4]] == ["Video", "Video", "Sound", "Sound"]
 
@@ -252,7 +260,7 @@ def test_a_file_that_changes_while_it_is_answered_is_answered_again(tmp_path):
 def test_null_takes_the_default(tmp_path):
     (tmp_path / "in").write_text(line(0, tokens=None))
     inputs = Lines(tmp_path / "in", {"max_tokens": 7}, "Be brief.")
-    body = json.loads(inputs.question(next(inputs.items())).body)
+    body = inputs.question(next(inputs.items())).body
     assert (body["max_tokens"], body["messages"][0]["content"]) == (7, "Be brief.")
 
 
@@ -295,6 +303,27 @@ def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeyp
     with AsyncLLM(TINY, **SMALL) as llm:
         Worker(llm, "tiny").run(inputs.items(), inputs.question, found.append)
     assert ["decoder was killed" in record["error"]["message"] for record in found] == [True]
+
+
+def test_few_drawn_pages_are_held_and_each_is_answered_as_its_pixels(tmp_path, tiny_llm):
+    scans = [noise(20, 20, seed) for seed in range(40)]
+    params = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    inputs = Documents(fill(tmp_path, {"a.tif": tiff_of(scans)}), "?", params)
+    held, counts, found = set(), [], []
+
+    def read(item, sizer):
+        question = inputs.question(item, sizer)
+        held.add(item.page)
+        counts.append(len(held))
+        question.page.close = lambda: held.remove(item.page)
+        return question
+
+    with AsyncLLM(TINY, **SMALL) as llm:
+        Worker(llm, "tiny").run(inputs.items(), read, found.append)
+    assert max(counts) <= 16 and not held
+    replies = tiny_llm.chat([user(scan, "?") for scan in scans], SamplingParams(**params))
+    expected = {f"a.tif#page={number}": reply.text for number, reply in enumerate(replies, 1)}
+    assert {record["source"]: text_of(record) for record in found} == expected
 
 
 @pytest.mark.slow

@@ -11,8 +11,7 @@ import pytest
 from pydantic import ValidationError
 
 from jaxmm import AsyncLLM, RawPrompt, RequestError, SamplingParams
-from jaxmm.chat import messages
-from jaxmm.intake import intake
+from jaxmm.intake import intake, prompt_builder
 from jaxmm_serving import body as body_module
 from jaxmm_serving import delivery, json_encoding, parsing, service
 from jaxmm_serving.admission import QueueLimits
@@ -97,7 +96,7 @@ def test_a_vast_list_of_ids_is_refused_by_its_length_off_the_event_loop(app, llm
         asyncio.run(llm.chat(RawPrompt([1] * 250_000), SamplingParams(max_tokens=16)))
     decoding = threads_that_call(monkeypatch, parsing, "decode")
     validating = threads_that_call(monkeypatch, body_module, "levels")
-    checking_ids = threads_that_call(monkeypatch, messages, "_raw")
+    checking_ids = threads_that_call(monkeypatch, prompt_builder, "check_token_ids")
     response = post(app, "/v1/completions", json={"prompt": [1] * 250_000})
     assert response.json()["error"]["message"] == str(from_engine.value)
     assert not decoding and not checking_ids

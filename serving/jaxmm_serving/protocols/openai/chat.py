@@ -11,11 +11,11 @@ from jaxmm.options.parsers import check_number
 from jaxmm.params import MAX_TOP_LOGPROBS
 from jaxmm.reply import Reply, TokenLogprob, ToolCall
 from jaxmm_serving.body import ModelBody, Unsupported
-from jaxmm_serving.delivery import Json, send_whole
+from jaxmm_serving.delivery import Json
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.openai.envelope import Envelope
 from jaxmm_serving.protocols.openai.fields import GenerationRequest, PromptFields, prompt_scores
-from jaxmm_serving.service import ServiceParameter
+from jaxmm_serving.service import Service, ServiceParameter
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -55,29 +55,29 @@ class ChatRequest(GenerationRequest, ChatFields):
     top_logprobs: int | None = None
     include_reasoning: bool | None = None
 
+    def translate(self, service: Service) -> Envelope:
+        service.check(self)
+        check_number("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.")
+        params = self.sampling(logprobs=(self.top_logprobs or 0) if self.logprobs else None)
+        bursts = service.stream(self.messages, params, cache_salt=self.cache_salt, **self.options())
+        choices = _Choices(include_reasoning=self.include_reasoning is not False)
+        if self.stream:
+            return Envelope(
+                service, self, bursts, "chatcmpl", "chat.completion.chunk", choices.deltas
+            )
+        return Envelope(
+            service, self, bursts, "chatcmpl", "chat.completion", choices.whole, self._scores
+        )
+
+    def _scores(self, reply: Reply) -> Json:
+        return {} if self.prompt_logprobs is None else {"prompt_logprobs": prompt_scores(reply)}
+
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, service: ServiceParameter) -> Response:
-    service.check(body)
-    check_number("top_logprobs", body.top_logprobs, 0, MAX_TOP_LOGPROBS)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.")
-    logprobs = (body.top_logprobs or 0) if body.logprobs else None
-    params = body.sampling(logprobs=logprobs)
-    bursts = service.stream(body.messages, params, cache_salt=body.cache_salt, **body.options())
-    choices = _Choices(include_reasoning=body.include_reasoning is not False)
-    if body.stream:
-        envelope = Envelope(service, "chatcmpl", "chat.completion.chunk")
-        return await envelope.send_stream(bursts, choices.deltas, body)
-
-    def write(replies: list[Reply]) -> Json:
-        envelope = Envelope(service, "chatcmpl", "chat.completion")
-        whole = envelope.around([choices.message(reply) for reply in replies])
-        if body.prompt_logprobs is not None:
-            whole["prompt_logprobs"] = prompt_scores(replies[0])
-        return whole
-
-    return await send_whole(service, bursts, write)
+    return await body.translate(service).send()
 
 
 class _Choices:
@@ -88,13 +88,13 @@ class _Choices:
         self._calls_sent: dict[int, int] = {}  # for each choice that has begun
         self._held_logprobs: dict[int, list[TokenLogprob]] = {}  # of tokens that may be thought
 
-    def message(self, reply: Reply) -> Json:
+    def whole(self, reply: Reply) -> Iterator[Json]:
         reply = self._without_hidden_logprobs(reply)
         message: Json = {"role": "assistant", "content": "", **self._texts(reply)}
         if reply.tool_calls:
             message["content"] = reply.text or None
             message["tool_calls"] = [_call(call) for call in reply.tool_calls]
-        return _choice(reply, message=message)
+        yield _choice(reply, message=message)
 
     def deltas(self, piece: Reply) -> Iterator[Json]:
         """One choice, or none if the piece has nothing to show."""

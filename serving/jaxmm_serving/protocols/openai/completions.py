@@ -2,7 +2,7 @@
 
 import codecs
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -16,7 +16,7 @@ from jaxmm.errors import RequestError
 from jaxmm.params import RawPrompt
 from jaxmm.reply import Reply, TokenLogprob
 from jaxmm_serving.body import Unsupported
-from jaxmm_serving.delivery import Json, send_whole
+from jaxmm_serving.delivery import Json
 from jaxmm_serving.options import OF_TEMPLATE_AND_MEDIA
 from jaxmm_serving.parsing import JsonRoute
 from jaxmm_serving.protocols.openai.envelope import Envelope
@@ -52,40 +52,38 @@ class CompletionRequest(GenerationRequest):
             raise RequestError(f"The count of prompts times n is over the limit of {_MAX_OUTPUTS}.")
         return [RawPrompt(text, (), self.add_special_tokens is not False) for text in texts]
 
+    def translate(self, service: Service) -> Envelope:
+        service.check(self, needless=OF_TEMPLATE_AND_MEDIA)
+        only_echoes = bool(self.echo) and self.max_tokens == 0
+        scores_echo = self.logprobs if self.echo and self.prompt_logprobs is None else None
+        params = self.sampling(
+            logprobs=self.logprobs,
+            prompt_logprobs=scores_echo,
+            max_tokens=1 if only_echoes else None,
+        )
+        prompts = self.prompts()
+        given = prompts if len(prompts) > 1 else prompts[0]
+        bursts = service.stream(given, params, cache_salt=self.cache_salt)
+        if only_echoes:
+            bursts = _without_output(bursts, service)
+        if self.echo:
+            service.reply_memory.add(sum(len(prompt.text) for prompt in prompts) * (self.n or 1))
+
+        @cache
+        def echo(number: int) -> str:
+            """Called only once the prompt has been accepted, so it fits the context."""
+            if not self.echo:
+                return ""
+            text = prompts[number].text
+            return text if isinstance(text, str) else service.detokenize(text)
+
+        choices = _Choices(self, echo, service)
+        return Envelope(service, self, bursts, "cmpl", "text_completion", choices.write)
+
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, service: ServiceParameter) -> Response:
-    service.check(body, needless=OF_TEMPLATE_AND_MEDIA)
-    only_echoes = bool(body.echo) and body.max_tokens == 0
-    scores_echo = body.logprobs if body.echo and body.prompt_logprobs is None else None
-    params = body.sampling(
-        logprobs=body.logprobs, prompt_logprobs=scores_echo, max_tokens=1 if only_echoes else None
-    )
-    prompts = body.prompts()
-    given = prompts if len(prompts) > 1 else prompts[0]
-    bursts = service.stream(given, params, cache_salt=body.cache_salt)
-    if only_echoes:
-        bursts = _without_output(bursts, service)
-    if body.echo:
-        service.reply_memory.add(sum(len(prompt.text) for prompt in prompts) * (body.n or 1))
-
-    @cache
-    def echo(number: int) -> str:
-        """Called only once the prompt has been accepted, so its length is within the context."""
-        if not body.echo:
-            return ""
-        text = prompts[number].text
-        return text if isinstance(text, str) else service.detokenize(text)
-
-    choices = _Choices(body, echo, service)
-    envelope = Envelope(service, "cmpl", "text_completion")
-    if body.stream:
-        return await envelope.send_stream(bursts, lambda piece: [choices.write(piece)], body)
-
-    def write(replies: list[Reply]) -> Json:
-        return envelope.around([choices.write(reply) for reply in replies])
-
-    return await send_whole(service, bursts, write)
+    return await body.translate(service).send()
 
 
 async def _without_output(bursts: Bursts, service: Service) -> Bursts:
@@ -127,7 +125,7 @@ class _Choices:
         self._echo = echo  # the text to put before the replies to the prompt with this number
         self._progress: dict[int, _Progress] = {}  # for each choice that has begun
 
-    def write(self, reply: Reply) -> Json:
+    def write(self, reply: Reply) -> Iterator[Json]:
         is_first = reply.index not in self._progress
         echoed = self._echo(reply.index // (self._body.n or 1)) if is_first else ""
         if is_first:
@@ -145,7 +143,7 @@ class _Choices:
         }
         if self._body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_scores(reply)
-        return choice
+        yield choice
 
     def _echoed_logprobs(self, reply: Reply, characters: int) -> Json:
         """Nothing comes before the first token, so it has no probability."""

@@ -7,15 +7,30 @@ from collections.abc import Callable, Iterable, Iterator
 from fastapi import Response
 
 from jaxmm.reply import Reply, join
-from jaxmm_serving.delivery import Json, event, send_stream
+from jaxmm_serving.delivery import Json, event, send_stream, send_whole
 from jaxmm_serving.protocols.openai.fields import GenerationRequest, StreamOptions
 from jaxmm_serving.service import Bursts, Service
 from jaxmm_serving.usage import Usage
 
 
 class Envelope:
-    def __init__(self, service: Service, id_prefix: str, object_name: str) -> None:
+    """A request that has been translated for the engine, and the way to write its reply."""
+
+    def __init__(
+        self,
+        service: Service,
+        request: GenerationRequest,
+        bursts: Bursts,
+        id_prefix: str,
+        object_name: str,
+        choices_of: Callable[[Reply], Iterable[Json]],  # a whole reply, or in a stream a piece
+        extras_of: Callable[[Reply], Json] = lambda _: {},  # the first choice of a whole reply
+    ) -> None:
+        self.bursts = bursts
         self._service = service
+        self._request = request
+        self._choices_of = choices_of
+        self._extras_of = extras_of
         self._head = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_name,
@@ -23,17 +38,16 @@ class Envelope:
             "model": service.model_name,
         }
 
-    def around(self, choices: list[Json]) -> Json:
-        """A reply that is not streamed."""
-        return {**self._head, "choices": choices, "usage": self._service.usage.to_dict()}
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [choice for reply in replies for choice in self._choices_of(reply)]
+        usage = self._service.usage.to_dict()
+        return {**self._head, "choices": choices, "usage": usage, **self._extras_of(replies[0])}
 
-    async def send_stream(
-        self,
-        bursts: Bursts,
-        choices_of: Callable[[Reply], Iterable[Json]],
-        request: GenerationRequest,
-    ) -> Response:
-        """Pieces of one choice that are written together become one event."""
+    async def send(self) -> Response:
+        """In a stream, pieces of one choice that are written together become one event."""
+        request = self._request
+        if not request.stream:
+            return await send_whole(self._service, self.bursts, self.whole)
         wanted = request.stream_options or StreamOptions()
         choices_per_prompt = request.n or 1
         usage = self._service.usage
@@ -45,11 +59,11 @@ class Envelope:
                 if wanted.include_usage and wanted.continuous_usage_stats:
                     usage_sent.add([piece], choices_per_prompt)
                     extra["usage"] = usage_sent.to_dict()
-                for choice in choices_of(piece):
+                for choice in self._choices_of(piece):
                     yield event({**self._head, "choices": [choice], **extra})
 
         def ending() -> Iterator[str]:
             if wanted.include_usage:
                 yield event({**self._head, "choices": [], "usage": usage.to_dict()})
 
-        return await send_stream(self._service, bursts, write, ending, "data: [DONE]\n\n")
+        return await send_stream(self._service, self.bursts, write, ending, "data: [DONE]\n\n")
