@@ -130,6 +130,7 @@ def logprobs(reply):
 
 def assert_same(reply, other):
     assert reply.token_ids == other.token_ids
+    assert len(reply.logprobs) == len(reply.token_ids) > 0
     np.testing.assert_allclose(logprobs(reply), logprobs(other), atol=1e-4)
 
 

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxmm import compat
 from jaxmm.memory.cards import CARDS, compile_only_mesh, has_cuda_plugin
 from jaxmm.ops.kernel import Launch, Tiles
+from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
 
@@ -67,8 +69,17 @@ def test_jax_starts_quietly_and_without_triton():
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the interpreter needs JAX 0.12")
-def test_the_mosaic_interpreter_takes_options():
-    assert compat.mosaic_interpreter(detect_races=True).detect_races
+@pytest.mark.parametrize(("memory", "value"), [("nan", np.nan), ("zero", 0)])
+def test_the_mosaic_interpreter_runs_a_kernel_as_its_options_say(memory, value):
+    def write_the_first_row(out_ref):
+        out_ref[0] = jnp.ones(128)
+
+    kernel = plgpu.kernel(
+        write_the_first_row,
+        out_type=jax.ShapeDtypeStruct((2, 128), "f4"),
+        interpret=compat.mosaic_interpreter(uninitialized_memory=memory),
+    )
+    np.testing.assert_array_equal(kernel(), [[1] * 128, [value] * 128])
 
 
 def test_importing_jax_triton_keeps_the_triton_cache_setting(tmp_path):
@@ -94,9 +105,16 @@ def test_ptx_is_of_a_version_that_cuda_12_9_reads():
     assert ".version 8.8" in build(Site("gelu", "bfloat16", 64), "h100")[0].ptx
 
 
-def test_the_interpreter_runs_loops_and_library_functions_without_pytorch():
+def test_the_interpreter_runs_loops_and_library_functions():
     assert interpreted_total(rows=4, count=3) == 24
-    assert "torch" not in sys.modules
+
+
+def test_the_interpreter_does_not_import_pytorch_where_it_is_installed(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)
+    in_fresh_process(
+        "from tests import test_compat; assert test_compat.interpreted_total(4, 3) == 24"
+    )
 
 
 def test_the_interpreter_refuses_to_read_past_an_array():

@@ -159,6 +159,7 @@ def test_a_slow_check_holds_back_no_other_result():
 def test_a_broken_driver_stops_the_run_and_is_no_reason_to_use_the_cpu(gpu_check):
     outcome = gpu_check("--seconds", "1", standin={"init_error": 803})
     assert outcome.status == 1 and not outcome.statuses
+    assert "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH" in outcome.report
 
 
 @needs_standin

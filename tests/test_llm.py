@@ -412,5 +412,5 @@ def test_wrong_settings_are_named(settings, message):
     ],
 )
 def test_wrong_sampling_params_are_named(params):
-    with pytest.raises(RequestError, match=next(iter(params))):
+    with pytest.raises(RequestError, match=rf"\b{next(iter(params))}\b"):
         SamplingParams(**params)

@@ -77,8 +77,10 @@ def test_a_full_batch_with_the_costliest_options_needs_no_new_program(tiny_llm):
         structured_outputs={"regex": "[a-z]+"},
     )
     before = tiny_llm.stats.compilations_after_ready
-    for choice in tiny_llm.chat(user(HOUSE), params).choices:
-        assert re.fullmatch("[a-z]{5}", choice.text)
+    choices = tiny_llm.chat(user(HOUSE), params).choices
+    assert len(choices) == params.n
+    for choice in choices:
+        assert re.fullmatch("[a-z]{5}", choice.text) and len(choice.logprobs) == 5
         for entry in choice.logprobs:
             assert len(entry.top) == 20 and np.all(np.diff([top.logprob for top in entry.top]) <= 0)
     assert tiny_llm.stats.compilations_after_ready == before

@@ -58,6 +58,7 @@ def test_prompt_logprobs_match_transformers_also_when_the_prompt_is_cached(tiny_
         replies = tiny_llm.chat([case["messages"]] * 3, params, **options)
         assert all(reply.token_ids == case["token_ids"][:8] for reply in replies)
         assert replies[0].prompt_logprobs is None
+        assert len(replies[1].choices) == 2
         for choice in replies[1].choices:
             assert_scored(choice, expected)
 

@@ -214,7 +214,7 @@ def test_healthy_programs_agree_and_all_are_on_a_route(kernels, monkeypatch, fol
     with start(folder, "bfloat16", **options) as llm:
         assert any("all programs agreed" in note for note in llm.plan.notes)
         assert llm.stats.prompt_tokens == 0
-    assert called == listed == compiled
+    assert called and called == listed == compiled
 
 
 def test_the_check_is_skipped_on_the_cpu(tiny_llm):

@@ -119,7 +119,7 @@ main()
     shares = [float(share) for share in re.findall(r"utilization=(0\.\d+)", done.stderr)]
     assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
     assert done.stderr.count("Starting again") == min(failures, 3)
-    assert shares == sorted(set(shares), reverse=True)
+    assert len(shares) >= min(failures, 3) and shares == sorted(set(shares), reverse=True)
     assert ("of a budget of 2.25 GiB" in done.stderr) == (status == 0)
 
 

@@ -113,7 +113,7 @@ def test_on_interpreted_triton_kernels(tmp_path):
     ) as llm:
         with forcing(llm, from_known([case["prompt_ids"] + case["token_ids"]], 0.3)):
             params = SamplingParams(max_tokens=12, temperature=0, logprobs=0)
-            assert_matches([llm.chat(case["messages"], params)], [case])
+            assert_matches([llm.chat(case["messages"], params)], [case], tokens=12)
         assert 0 < llm.stats.accepted_tokens < llm.stats.draft_tokens
 
 

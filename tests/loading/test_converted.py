@@ -90,9 +90,8 @@ write = converted._write_part
 converted._write_part = lambda *part: (write(*part), os.kill(os.getpid(), {int(how)}))
 main()
 """
-    assert subprocess.run(
-        [sys.executable, "-c", script, "convert", SOURCE, tmp_path / "out"]
-    ).returncode
+    done = subprocess.run([sys.executable, "-c", script, "convert", SOURCE, tmp_path / "out"])
+    assert done.returncode == (-how if how == signal.SIGKILL else 130)
     left = list(tmp_path.iterdir())
     assert len(left) == (1 if how == signal.SIGKILL else 0)
     assert not (tmp_path / "out").exists()

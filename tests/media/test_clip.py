@@ -92,9 +92,15 @@ def test_joined_recordings_whose_clock_starts_again_are_whole():
     assert numbers_at(video, [0, 49, 50, 99]) == [0, 49, 50, 99]
 
 
+def shared_files(kind):
+    paths = sorted((SHARED / "media" / kind).iterdir())
+    assert paths
+    return paths
+
+
 @needs_shared
 def test_the_shared_videos_give_what_decoding_them_whole_does():
-    for path in (SHARED / "media/video").iterdir():
+    for path in shared_files("video"):
         with av.open(str(path)) as container:
             whole = list(container.decode(video=0))
         video = opened(path)
@@ -109,7 +115,7 @@ def test_the_shared_videos_give_what_decoding_them_whole_does():
 @pytest.mark.parametrize("kind", ["video", "audio"])
 @pytest.mark.parametrize("kept", [0, 0.002, 0.5, 0.85])
 def test_a_shared_file_that_is_cut_or_empty_is_named(kind, kept):
-    for path in (SHARED / "media" / kind).iterdir():
+    for path in shared_files(kind):
         data = path.read_bytes()[: int(kept * path.stat().st_size)]
         with pytest.raises(RequestError, match="cut short" if kept else "is empty"):
             opened(data) if kind == "video" else samples_of(data)

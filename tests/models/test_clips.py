@@ -139,7 +139,7 @@ def test_every_shared_file_gets_an_answer_with_no_compilation(omni, monkeypatch)
 def test_on_interpreted_triton_kernels():
     case = cases_of(OMNI / "clips.json")["video_with_sound"]
     with start_tight(OMNI, kernels="triton", max_num_seqs=1, max_num_batched_tokens=256) as llm:
-        assert_matches([ask(llm, case, replace(GREEDY, max_tokens=3))], [case])
+        assert_matches([ask(llm, case, replace(GREEDY, max_tokens=3))], [case], tokens=3)
 
 
 @pytest.mark.matrix

@@ -18,12 +18,13 @@ FAMILIES += ["qwen3-vl-moe", "qwen3-omni", "qwen3.5", "qwen3.5-moe"]
 GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True)
 
 
-def assert_matches(replies, cases):
+def assert_matches(replies, cases, tokens=GREEDY.max_tokens):
+    assert replies
     for reply, case in zip(replies, cases, strict=True):
-        count = len(reply.token_ids)
-        assert reply.token_ids == case["token_ids"][:count]
+        assert len(reply.token_ids) == tokens
+        assert reply.token_ids == case["token_ids"][:tokens]
         logprobs = [entry.logprob for entry in reply.logprobs]
-        np.testing.assert_allclose(logprobs, case["logprobs"][:count], atol=1e-3, rtol=0)
+        np.testing.assert_allclose(logprobs, case["logprobs"][:tokens], atol=1e-3, rtol=0)
 
 
 def check_engine(folder, cases, **settings):
@@ -62,7 +63,7 @@ def test_on_interpreted_triton_kernels_which_check_their_bounds(family):
     case = expected_cases(folder / "expected.json")["two_images"]
     with start_tight(folder, kernels="triton", max_num_seqs=1, max_num_batched_tokens=256) as llm:
         params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
-        assert_matches([llm.chat(case["messages"], params)], [case])
+        assert_matches([llm.chat(case["messages"], params)], [case], tokens=3)
 
 
 @pytest.mark.parametrize(

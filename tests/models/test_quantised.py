@@ -74,7 +74,7 @@ def test_on_interpreted_triton_kernels(name):
     ) as llm:
         assert llm.plan.kernels["scaled_product"] == "triton"
         params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
-        assert_matches([llm.chat(case["messages"], params)], [case])
+        assert_matches([llm.chat(case["messages"], params)], [case], tokens=3)
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(4, marks=MATRIX)])

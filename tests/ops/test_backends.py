@@ -75,6 +75,26 @@ def check(backend, site, sample, chip=CHIP):
         assert error.max(initial=0) < TOLERANCE[site.dtype]
 
 
+@pytest.mark.parametrize(
+    ("op", "make", "live"),
+    [
+        ("gelu", lambda site: samples.rowwise(site, 21, 13), range(13)),
+        ("rotary_kv_write", lambda site: samples.rotary(site, 21, 13, half=32), range(13)),
+        ("vit_attention", lambda site: samples.packed(site, [3, 9], rows=16), range(12)),
+        ("decode_attention", lambda site: samples.paged(site, [7, 1], [(3, 9)], 4, 8), range(2)),
+        ("prefill_attention", lambda site: samples.paged(site, [7], [(3, 9)], 4, 8), range(1, 4)),
+        ("grouped_product", lambda site: samples.routed(site, 9, 7), range(7)),
+        ("delta_prefill", lambda site: samples.recurrent(site, 2, [5], 4, 16), range(2, 7)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_live_row_of_a_sample_is_compared(op, make, live):
+    """The samples choose the rows that every other test here looks at."""
+    sample = make(Site(op, "float32", 64, outputs=64))
+    compared, _ = sample.defined([np.arange(32.0), np.zeros(1)])
+    assert compared.ravel().tolist() == list(live)
+
+
 @rowwise_backends
 @pytest.mark.parametrize("form", ["erf", "tanh", "quick"])
 @pytest.mark.parametrize("width", [96, 4304])

@@ -104,7 +104,7 @@ def test_a_parameter_that_is_only_required_or_is_forbidden(grammars):
         ({"required": ["a"], "additionalProperties": False}, "that it forbids"),
         ({"properties": {"a>": STRING}}, "angle bracket"),
         ({"properties": {"a": {"type": "array", "items": {"$ref": "#"}}}}, "does not point"),
-        ({"properties": {"a": {**STRING, "not": {"const": "a"}}}}, "not"),
+        ({"properties": {"a": {**STRING, "not": {"const": "a"}}}}, r"\bnot\b"),
         ({"properties": {"a": {**STRING, "format": "colour"}}}, "colour"),
         ({"properties": {"a": {**STRING, "pattern": "(?=a)"}}}, "cannot be compiled"),
         ({"properties": {"a": {"oneOf": [STRING, {**STRING, "maxLength": 2}]}}}, "oneOf"),

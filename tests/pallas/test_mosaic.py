@@ -62,6 +62,7 @@ def tilings(site):
 
 
 def every_tiling(*sites):
+    assert all(map(tilings, sites))
     cases = [(site, tiles) for site in sites for tiles in tilings(site)]
     names = [f"{site.width}-{tiles.rows}x{tiles.columns}" for site, tiles in cases]
     return pytest.mark.parametrize(("site", "tiles"), cases, ids=names)

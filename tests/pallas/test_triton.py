@@ -96,7 +96,9 @@ def batch_of(decodes, chunks=()):
 )
 def test_every_candidate_tiling_is_correct(site):
     chips = H100, CARDS["a100-80gb"].chip
-    for choice in {choice for chip in chips for choice in backends.choices("triton", site, chip)}:
+    choices = {choice for chip in chips for choice in backends.choices("triton", site, chip)}
+    assert choices
+    for choice in choices:
         check(site, sample_for(site), choice)
 
 
@@ -114,7 +116,8 @@ def test_padding_rows_are_never_written(op):
     sample = sample._replace(args=jax.tree.map(np.nan_to_num, sample.args))
     out = np.asarray(jax.tree.leaves(run(site, sample))[0])
     assert np.isfinite(out[sample.rows]).all()
-    assert np.isnan(np.delete(out, sample.rows, axis=0)).all()
+    padding = np.delete(out, sample.rows, axis=0)
+    assert 0 < len(padding) < len(out) and np.isnan(padding).all()
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -49,7 +49,7 @@ def drafted_steps(is_right, steps, requests=1):
 
 
 def test_wrong_drafts_are_soon_given_up_and_seldom_tried_again():
-    assert len(drafted_steps(lambda step: False, 500)) < 15
+    assert 0 < len(drafted_steps(lambda step: False, 500)) < 15
 
 
 def test_drafts_come_back_when_they_are_right_again():

@@ -381,7 +381,7 @@ def test_tiles_are_packed_with_little_padding():
         scheduler.add(make_request([(0, crops)], 1))
         calls = list(vision_calls(scheduler.schedule(), buckets))
         assert crops * CROP >= 0.85 * sum(len(call.pixels) for call in calls)
-        assert len(calls) <= 5
+        assert 1 <= len(calls) <= 5
 
 
 def test_these_modules_import_no_jax():

@@ -83,7 +83,8 @@ def test_completions_with_every_penalty_match_transformers(api, stream):
         assert tokens == [
             chr(i) if i < 128 else f"bytes:\\x{i:02x}" for i in PENALTIES["token_ids"][:16]
         ]
-        assert all(2 <= len(top) <= 3 for c in choices for top in c.logprobs.top_logprobs)
+        tops = [top for c in choices for top in c.logprobs.top_logprobs]
+        assert len(tops) == 16 * (1 + last) and all(2 <= len(top) <= 3 for top in tops)
 
 
 def test_completions_echo(api):

@@ -165,6 +165,13 @@ def options_of(client_type):
                     yield f"{name}.{inner}", inner_kind
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_a_field_that_changes_nothing_is_seen_to_be_ignored(probe, path):
+    """If two answers never compared equal, the next tests would pass whatever was ignored."""
+    assert probe.is_ignored(path, "made_up", str)
+    assert path == LIGHTLLM or probe.is_ignored(path, "stream_options.made_up", str)
+
+
 @pytest.mark.parametrize(("path", "client_type"), CLIENT_TYPES, ids=range(len(CLIENT_TYPES)))
 def test_each_option_of_a_client_has_an_effect_or_is_refused(probe, path, client_type, caplog):
     walked = dict(options_of(client_type))

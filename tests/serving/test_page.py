@@ -76,7 +76,7 @@ def test_images_go_in_and_the_answer_streams_out_as_text(server, browser):
     loaded = browser.execute_script(
         "return performance.getEntriesByType('resource').map(e => e.name)"
     )
-    assert all(url.startswith(server.url) for url in loaded)
+    assert loaded and all(url.startswith(server.url) for url in loaded)
 
 
 class Page:

@@ -163,7 +163,9 @@ def test_every_tiling_of_the_experts_is_tried_at_each_of_its_heights(few_rows):
     tokens = [n for n in tokens if (n * site.group <= FEW_PAIRS * site.heads) == few_rows]
     made = (samples.routed(site, count, 1) for count in tokens)
     calls = [(shapes_of(sample.args), sample.options) for sample in made]
-    for choice in backends.choices("triton", site, CHIP):
+    choices = backends.choices("triton", site, CHIP)
+    assert choices
+    for choice in choices:
         served = variants(site, choice, calls)
         assert len(served) == (1 if choice.tiles.rows in (16, 64) else 2)
         assert served == variants(site, choice, trial_calls(site))

@@ -135,7 +135,7 @@ settings = Settings(dtype="bfloat16", memory=4 << 30)
 planner = set_up_planner(open_model({str(TINY)!r}, settings), settings)
 selection = planner.programs.selection
 assert set(selection.measured.values()) == {{XLA}} and not selection.graph_loops
-notes = " ".join(planner._notes)
+notes = " ".join(planner._trial_notes)
 assert "zeros or NaN" in notes and "failed its trial" in notes, notes
 assert "dropped" not in notes and "checked and timed" not in notes, notes
 """
