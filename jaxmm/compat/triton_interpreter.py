@@ -73,6 +73,9 @@ def _interpreted_language() -> Iterator[None]:
             scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
         undo.enter_context(patch.object(interpreter, "_patch_lang_tensor", patch_tensor_index))
+        # It would repeat all integer arithmetic in 64 bits, for assertions that it then drops.
+        options = interpreter.InterpreterOptions(sanitize_overflow=False)
+        undo.enter_context(patch.object(interpreter.interpreter_builder, "options", options))
         yield
 
 
