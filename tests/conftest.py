@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -6,19 +9,38 @@ import pytest
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Compiling is most of the suite's time, and this spares a third. XLA's own passes still run.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on other workers' cores
+# Without bytecode, each process that a test starts would compile jaxmm's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# The workers share it, and it outlives the run. It is never the user's own cache.
+os.environ["JAXMM_CACHE_DIR"] = str(Path(__file__).parent.parent / ".tests_cache")
+# These folders' files are all short. They run last, so that the workers end together.
+SHORT_FOLDERS = ("chat", "intake", "loading", "media", "scheduler")
 
 
 def pytest_configure():
     import jax
 
     jax.config.update("jax_num_cpu_devices", 4)  # for tensor parallelism; commands see to their own
+    gc.set_threshold(20_000)  # at the usual 700, collecting takes a twentieth of the suite's time
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory, worker_id):
-    """One disk cache for the run, which its workers share, and never the user's."""
-    base = tmp_path_factory.getbasetemp()
-    os.environ["JAXMM_CACHE_DIR"] = str((base if worker_id == "master" else base.parent) / "cache")
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.parent.name in SHORT_FOLDERS)
+    gc.freeze()  # what has been imported stays, so no collection need walk it
+
+
+@pytest.fixture(scope="module")
+def own_cache(tmp_path_factory):
+    """An empty disk cache for a module that patches traced code, or that must see XLA compile.
+
+    The shared cache's key covers the source files, and cannot see a patch.
+    """
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ sys.path.insert(0, str(ROOT / "scripts"))
 
 from gpu_parts.compare import TOLERANCE, compare
 
-pytestmark = [needs_gpu_compiler, pytest.mark.slow]
+pytestmark = [needs_gpu_compiler, pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
 
 both_back_ends = pytest.mark.parametrize("kernels", ["pallas", "triton"])
 ATTENTION = {"vit_attention", "prefill_attention", "decode_attention"}

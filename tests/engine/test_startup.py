@@ -11,7 +11,7 @@ from tests.engine.test_speculation import with_draft_layer
 from tests.support import DATA, SMALL, TINY, noise, tiny_copy, user
 
 
-def test_a_kv_cache_that_is_set_too_small_is_refused_before_anything_is_compiled():
+def test_a_kv_cache_that_is_set_too_small_is_refused_before_anything_is_compiled(own_cache):
     before = compilations.value
     with pytest.raises(PlanError, match=r"Pass --kv-cache-memory-bytes \d+ or --max-model-len \d+"):
         LLM(TINY, **SMALL, kv_cache_memory_bytes="256KiB", max_model_len=2048)

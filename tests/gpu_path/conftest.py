@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -34,11 +33,11 @@ class Cards(Standin):
 
 
 @pytest.fixture
-def cards(tmp_path):
-    """Makes stand-in cards. All tests share one cache of programs."""
+def cards(tmp_path, tmp_path_factory):
+    """Makes stand-in cards. Their cache lasts for one run, as no key covers the stand-in's code."""
     if not can_build() and not os.environ.get("CI"):
         pytest.skip("needs the plan extra and a C compiler")
-    cache = Path(os.environ["JAXMM_CACHE_DIR"]) / "standin"
+    cache = tmp_path_factory.getbasetemp() / "standin-cache"
 
     # XLA's map of a whole card's pool would take 2.4 GiB of the host, and seconds to fill.
     def make(cache=cache, others_bytes=70 * GIB, **settings):

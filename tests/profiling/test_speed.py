@@ -18,7 +18,7 @@ from jaxmm.profiling.study import Question, study
 from jaxmm.runtime.compiler import compilations
 from tests.support import jaxmm, needs_gpu_compiler
 
-pytestmark = [needs_gpu_compiler, pytest.mark.slow]
+pytestmark = [needs_gpu_compiler, pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
 
 LAYERS = 4
 WIDTH = 4096

@@ -31,7 +31,7 @@ DECODER_LAYERS, VIT_LAYERS = 30, 12
 )
 @pytest.mark.slow
 def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
-    smolvlm, capfd, gpu, attention, limits
+    smolvlm, own_cache, capfd, gpu, attention, limits
 ):
     settings = Settings(**limits)
     planner = set_up_planner(open_model(smolvlm, settings), settings, gpu)

@@ -17,7 +17,7 @@ from jaxmm.runtime.compiler import compilations
 from jaxmm.runtime.program_store import TRACED_SOURCES
 from tests.support import DATA, ROOT, SMALL, TINY, tiny_copy, user
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
 
 FEW = {**SMALL, "max_num_seqs": 1, "max_image_tokens": 16}
 GREEDY = SamplingParams(max_tokens=4, temperature=0, logprobs=0)
