@@ -9,9 +9,10 @@ import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from PIL import Image
 
 from jaxmm import LLM
 from jaxmm.chat.messages import parse_prompt
+from jaxmm.cli import main
 from jaxmm.engine.setup import open_model
 from jaxmm.intake.opening import open_part
 from jaxmm.media.decoders import Decoders
@@ -145,6 +147,20 @@ def jaxmm(*arguments):
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=environment)
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def jaxmm_in_process(*arguments):
+    """Spares a command seconds of imports, where its process is not what is tested."""
+    command = ["jaxmm", *map(str, arguments)]
+    with (
+        patch.object(sys, "argv", command),
+        redirect_stdout(io.StringIO()) as stdout,
+        redirect_stderr(io.StringIO()) as stderr,
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    status = ended.value.code or 0
+    return subprocess.CompletedProcess(command, status, stdout.getvalue(), stderr.getvalue())
 
 
 @contextmanager

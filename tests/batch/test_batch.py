@@ -8,7 +8,18 @@ from jaxmm import SamplingParams, SettingsError
 from jaxmm.batch.inputs import Item, Question
 from jaxmm.batch.lines import Lines
 from jaxmm.batch.results import Results, result
-from tests.support import HOUSE, SMALL, TINY, encoded, flags_of, jaxmm, noise, user, wait_until
+from tests.support import (
+    HOUSE,
+    SMALL,
+    TINY,
+    encoded,
+    flags_of,
+    jaxmm,
+    jaxmm_in_process,
+    noise,
+    user,
+    wait_until,
+)
 
 FLAGS = [*flags_of(SMALL), "--temperature=0"]
 
@@ -92,7 +103,7 @@ def test_a_folder_of_images(tmp_path, tiny_llm):
     for name, data in {**files, "cut.png": b"", "._a.png": b"", "notes.txt": b""}.items():
         (tmp_path / "in" / name).write_bytes(data)
     command = "batch", TINY, tmp_path / "in", tmp_path / "out", "--max-tokens=5", *FLAGS
-    assert jaxmm(*command, "--prompt=What?").returncode == 0
+    assert jaxmm_in_process(*command, "--prompt=What?").returncode == 0
     found = {record["custom_id"]: record for record in records(tmp_path / "out")}
     assert (
         found.keys() == {*files, "cut.png"}
@@ -103,7 +114,7 @@ def test_a_folder_of_images(tmp_path, tiny_llm):
             text_of(found[name])
             == tiny_llm.chat(user(data, "What?"), SamplingParams(max_tokens=5, temperature=0)).text
         )
-    other = jaxmm(*command, "--prompt=Why?")
+    other = jaxmm_in_process(*command, "--prompt=Why?")
     assert other.returncode == 2 and "of another request" in other.stderr
 
 
@@ -117,10 +128,10 @@ def test_after_a_kill_nothing_is_lost_or_repeated(tmp_path, tiny_llm):
         first.kill()
     kept = out.read_bytes()[:-20]  # as if the kill had come in the middle of a line
     out.write_bytes(kept)
-    assert kept.count(b"\n") < 150 and jaxmm(*command).returncode == 0
+    assert kept.count(b"\n") < 150 and jaxmm_in_process(*command).returncode == 0
     assert out.read_bytes().startswith(kept[: kept.rindex(b"\n")])
     assert_whole(out, tiny_llm, 150, 60)
-    assert "Loading" not in jaxmm(*command).stderr
+    assert "Loading" not in jaxmm_in_process(*command).stderr
 
 
 def test_results_of_version_1_are_read_and_other_files_are_left_alone(tmp_path):

@@ -41,6 +41,7 @@ from tests.support import (
     TINY,
     encoded,
     jaxmm,
+    jaxmm_in_process,
     needs_shared,
     noise,
     user,
@@ -330,14 +331,14 @@ def test_few_drawn_pages_are_held_and_each_is_answered_as_its_pixels(tmp_path, t
 def test_exit_statuses_and_the_summary(tmp_path):
     folder = fill(tmp_path / "in", {"bad.pdf": b"x", "notes.txt": b""})
     command = "batch", TINY, folder, tmp_path / "out.csv", "--prompt=?", "--max-tokens=2", *FLAGS
-    done = jaxmm(*command)
+    done = jaxmm_in_process(*command)
     assert done.returncode == 1 and "--csv FILE writes a table" in done.stderr
     fill(folder, {"a.jp2": encoded(noise(9, 9), "JPEG2000")})
-    done = jaxmm(*command)
+    done = jaxmm_in_process(*command)
     assert done.returncode == 0 and "Skipped notes.txt" in done.stderr
     assert "1 answered, 1 failed, 1 cut off, 1 skipped" in done.stderr
-    assert jaxmm(*command, "--strict").returncode == 1
-    assert "--load-format was unset" in jaxmm(*command, "--load-format=dummy").stderr
+    assert jaxmm_in_process(*command, "--strict").returncode == 1
+    assert "--load-format was unset" in jaxmm_in_process(*command, "--load-format=dummy").stderr
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jaxmm.batch.results import Results
 from jaxmm.batch.weights import weights_of
 from tests.batch.test_batch import FLAGS, records, text_of
 from tests.batch.test_documents import answered
-from tests.support import DATA, TINY, jaxmm, tiny_copy
+from tests.support import DATA, TINY, jaxmm_in_process, tiny_copy
 
 RELEASE = DATA / "release-d4adc7f"
 
@@ -34,14 +34,14 @@ def test_a_half_finished_batch_of_the_last_release_resumes_until_the_weights_cha
     out.write_text(stored)
     command = "batch", model, RELEASE / "documents", out, "--prompt=Read.", "--max-tokens=4"
     command += (*FLAGS, "--max-image-tokens=16", "--xlsx", tmp_path / "t.xlsx")
-    done = jaxmm(*command)
+    done = jaxmm_in_process(*command)
     assert "6 results, 4 from before: 6 answered" in done.stderr
     assert out.read_text().startswith(stored) and (tmp_path / "t.xlsx").exists()
     added = {record["source"]: text_of(record) for record in records(out)[4:]}
     assert added == {"a.pdf#page=3": "ih\x1e]", "c.tif#page=2": "&"}  # as that release went on
 
     retrain(model / "model.safetensors")
-    done = jaxmm(*command)
+    done = jaxmm_in_process(*command)
     assert done.returncode == 2 and "from other weights" in done.stderr
 
 

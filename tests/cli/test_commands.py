@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support import ROOT, TINY, jaxmm, needs_gpu_compiler
+from tests.support import ROOT, TINY, jaxmm, jaxmm_in_process, needs_gpu_compiler
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-tokens", "16"]
 PARTS = ["weights", "kv_cache", "image_cache", "state", "activation", "reserve"]
@@ -57,9 +57,9 @@ def test_profile_compares_cards_counts_workloads_and_writes_a_page(tmp_path):
 @pytest.mark.slow
 def test_profile_exits_with_1_and_a_suggestion_that_fits():
     command = ["profile", TINY, *SMALL, "--memory", "3MiB", "--max-model-len", 2048]
-    refused = jaxmm(*command, "--json")
+    refused = jaxmm_in_process(*command, "--json")
     assert refused.returncode == 1
-    accepted = jaxmm(*command, *json.loads(refused.stdout)["suggestions"][0].split())
+    accepted = jaxmm_in_process(*command, *json.loads(refused.stdout)["suggestions"][0].split())
     assert accepted.returncode == 0 and "It fits" in accepted.stdout
 
 
@@ -107,13 +107,13 @@ def test_doctor_checks_every_kernel_in_the_interpreters():
 
 @needs_gpu_compiler
 def test_bench_kernels_claims_no_speed_without_a_gpu():
-    done = jaxmm("bench", "kernels", "--only", "gelu", "--all-tiles")
+    done = jaxmm_in_process("bench", "kernels", "--only", "gelu", "--all-tiles")
     assert done.returncode == 0 and "says nothing of speed" in done.stdout
     assert done.stdout.count("  triton") > 1 and "of the limit" not in done.stdout
 
 
 def test_bench_throughput_prints_a_table():
     flags = "--workload=captioning", "--workload=many-images", "--sessions=2", "--output-tokens=3"
-    done = jaxmm("bench", "throughput", TINY, *SMALL, *flags)
+    done = jaxmm_in_process("bench", "throughput", TINY, *SMALL, *flags)
     for row in ("Images/s", "First token, p99, ms", "Padding of patches"):
         assert re.search(rf"{row} +[\d.,%]+ +[\d.,%]+", done.stdout), done.stdout

@@ -6,7 +6,7 @@ import pytest
 
 from jaxmm.cost.rates import FITTED, rates_of
 from jaxmm.memory.cards import CARDS
-from tests.support import TINY, jaxmm, needs_gpu_compiler
+from tests.support import TINY, jaxmm, jaxmm_in_process, needs_gpu_compiler
 
 CONTEXT = 1000
 VOCAB = 151_936
@@ -73,7 +73,9 @@ def needed_bytes(sizes, requests):
 def test_a_decode_step_moves_little_beyond_its_weights_and_kv(tmp_path, model_type, sizes):
     write_config(tmp_path, model_type, sizes)
     most = {1: 1.05, 32: 1.05, 256: 1.10}
-    done = jaxmm("bench", "step", tmp_path, *(f"--decode={count}" for count in most), "--json")
+    done = jaxmm_in_process(
+        "bench", "step", tmp_path, *(f"--decode={count}" for count in most), "--json"
+    )
     report = json.loads(done.stdout)
     assert report["modelled"]
     for (requests, ratio), step in zip(most.items(), report["steps"], strict=True):
@@ -90,7 +92,7 @@ def test_a_decode_step_moves_little_beyond_its_weights_and_kv(tmp_path, model_ty
 @pytest.mark.parametrize(("kind", "least", "most"), [("fp8", 0.5, 0.58), ("int4", 0.25, 0.36)])
 def test_quantised_weights_spare_a_lone_decode_most_of_its_bytes(tmp_path, kind, least, most):
     write_config(tmp_path, "qwen3_vl", DENSE)
-    done = jaxmm("bench", "step", tmp_path, "-q", kind, "--decode=1", "--json")
+    done = jaxmm_in_process("bench", "step", tmp_path, "-q", kind, "--decode=1", "--json")
     (step,) = json.loads(done.stdout)["steps"]
     print(kind, step["bytes"], step["modelled_seconds"])
     assert least < step["bytes"] / needed_bytes(DENSE, 1) <= most
@@ -101,7 +103,9 @@ def test_quantised_weights_spare_a_lone_decode_most_of_its_bytes(tmp_path, kind,
 @pytest.mark.slow
 def test_a_lone_decode_of_a_hybrid_model_with_experts_takes_few_launches(tmp_path):
     write_config(tmp_path, "qwen3_5_moe", HYBRID)
-    (step,) = json.loads(jaxmm("bench", "step", tmp_path, "--decode=1", "--json").stdout)["steps"]
+    (step,) = json.loads(
+        jaxmm_in_process("bench", "step", tmp_path, "--decode=1", "--json").stdout
+    )["steps"]
     assert step["launches"] <= 620
     assert step["bytes"] <= 1.05 * step["needed_bytes"]
 
@@ -116,7 +120,7 @@ def test_the_table_labels_its_times_as_modelled():
 
 @needs_gpu_compiler
 def test_a_step_beyond_the_limits_is_refused_by_name():
-    done = jaxmm("bench", "step", TINY, "--decode=9", "--max-num-seqs=8")
+    done = jaxmm_in_process("bench", "step", TINY, "--decode=9", "--max-num-seqs=8")
     assert done.returncode == 2 and "--max-num-seqs" in done.stderr
 
 

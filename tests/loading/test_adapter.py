@@ -15,7 +15,7 @@ from jaxmm.models.weights import Tensor
 from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches
-from tests.support import DATA, QUANTISED, SMALL, TINY, expected_cases, jaxmm, tiny_copy
+from tests.support import DATA, QUANTISED, SMALL, TINY, expected_cases, jaxmm_in_process, tiny_copy
 
 QWEN = DATA / "tiny-qwen3-vl-moe"
 FOR_QWEN = DATA / "checkpoints/lora-qwen3-vl-moe"
@@ -58,7 +58,7 @@ def test_beside_its_base_alone_and_converted_are_all_alike(tmp_path):
     beside = edited(tiny_copy(tmp_path / "beside"), FOR_TINY)
     alone = edited(tmp_path / "alone", FOR_TINY, base_model_name_or_path=str(TINY))
     with_config = edited(tmp_path / "config", FOR_TINY, base_model_name_or_path=str(TINY))
-    done = jaxmm("convert", TINY, tmp_path / "converted", "--adapter", FOR_TINY)
+    done = jaxmm_in_process("convert", TINY, tmp_path / "converted", "--adapter", FOR_TINY)
     assert done.returncode == 0, done.stderr
     shutil.copy(beside / "config.json", with_config)
     for folder in (beside, alone):

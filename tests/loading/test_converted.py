@@ -12,7 +12,7 @@ from jaxmm.engine.setup import open_model
 from jaxmm.loading import converted
 from jaxmm.loading.checkpoint import open_weights
 from jaxmm.options.settings import Settings
-from tests.support import DATA, expected_cases, jaxmm, logprobs, start_tight, tiny_copy
+from tests.support import DATA, expected_cases, jaxmm_in_process, logprobs, start_tight, tiny_copy
 
 SOURCE = DATA / "tiny-qwen3.5-moe"
 MODELS = sorted(json.loads((DATA / "converted-v1-layouts.json").read_text()))
@@ -30,7 +30,7 @@ def assert_same_weights(folder, source):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     out = tmp_path_factory.mktemp("converted") / "new/model"
-    assert jaxmm("convert", SOURCE, out).returncode == 0
+    assert jaxmm_in_process("convert", SOURCE, out).returncode == 0
     return out
 
 
@@ -101,7 +101,7 @@ main()
 
 
 def test_an_existing_folder_is_left_alone(folder):
-    done = jaxmm("convert", SOURCE, folder)
+    done = jaxmm_in_process("convert", SOURCE, folder)
     assert done.returncode == 2 and "exists already" in done.stderr
 
 

@@ -1,8 +1,6 @@
 """Decoding video and sound as people have them, and files that are damaged or ask for others."""
 
 import io
-import os
-import signal
 
 import av
 import numpy as np
@@ -14,6 +12,7 @@ from jaxmm.media import video_decoder
 from jaxmm.media.clip import has_video
 from tests import clips
 from tests.clips import chirps, numbered_frames, wav
+from tests.isolation import faults
 from tests.media.clip_support import frames_at, numbers_at, opened, samples_of
 from tests.support import DECODERS, SHARED, needs_shared
 
@@ -188,14 +187,10 @@ def test_limits_refuse_from_the_header(monkeypatch):
 def test_a_decoder_that_crashes_fails_that_file_alone(monkeypatch):
     data = clips.video(numbered_frames(4))
     with monkeypatch.context() as patched:
-        patched.setattr(video_decoder, "decode_frames", crash)
+        patched.setattr(video_decoder, "decode_frames", faults.crash)
         with pytest.raises(RequestError, match="the video cannot be read: its decoder crashed"):
             frames_at(opened(data), [0])
     assert numbers_at(opened(data), [3]) == [3]
-
-
-def crash(*_):
-    os.kill(os.getpid(), signal.SIGSEGV)
 
 
 def test_a_discarded_clip_is_not_decoded():

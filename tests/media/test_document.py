@@ -10,7 +10,7 @@ from jaxmm.media import document_decoder
 from jaxmm.media.document import Pdf
 from tests.documents import pdf_of
 from tests.intake.test_clips import builder_of, content_of, showing
-from tests.media.test_clip import crash
+from tests.isolation import faults
 from tests.support import DATA, DECODERS, SHARED, build, measure, needs_shared
 
 TWO = pdf_of(["One", "Two"])
@@ -60,7 +60,7 @@ def test_a_file_part_becomes_its_pages_in_place(qwen):
 
 
 def test_it_is_counted_and_refused_before_any_page_is_drawn(qwen, monkeypatch):
-    monkeypatch.setattr(document_decoder, "render_page", crash)
+    monkeypatch.setattr(document_decoder, "render_page", faults.crash)
     counted = measure(qwen, showing(file(TWO, max_image_tokens=12)))
     assert [each.embeddings for each in counted.media] == [8, 8]
     with pytest.raises(RequestError, match="maximum context length"):

@@ -12,7 +12,7 @@ from tests.support import (
     QUANTISED,
     SMALL,
     expected_cases,
-    jaxmm,
+    jaxmm_in_process,
     logprobs,
     needs_gpu_compiler,
     tiny_copy,
@@ -93,7 +93,7 @@ def test_an_fp8_kv_cache_uses_the_checkpoints_scales_also_after_a_prefix_hit(dev
 @SLOW
 def test_a_converted_checkpoint_answers_as_its_source_does_with_the_same_flag(tmp_path):
     source = DATA / "tiny-qwen3-vl-moe"  # whose experts are 40 wide, and so are padded
-    assert jaxmm("convert", source, tmp_path / "out", "-q", "fp8").returncode == 0
+    assert jaxmm_in_process("convert", source, tmp_path / "out", "-q", "fp8").returncode == 0
     assert json.loads((tmp_path / "out/jaxmm.json").read_text())["format_version"] == 2
     case = expected_cases(source / "expected.json")["two_images"]
     settings = {**SMALL, "max_model_len": 320}
