@@ -16,13 +16,17 @@ from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip, Load, Site
 from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.ops.scaled import FEW_ROWS
-from jaxmm.ops.work import stored_bytes
+from jaxmm.ops.work import least_work, stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import Child, ChildError
 from jaxmm.tuning.trial import TrialTiming
 
 _DTYPE = "bfloat16"
 _ITEM_BYTES = 2
+_ROUTER = Site("router_norm", _DTYPE, 2048, outputs=128)
+_ROUTE = Site("route", "float32", 128, group=8, normalised=True)
+_CONVOLUTION = Site("delta_conv", _DTYPE, 640, 16, 3, outputs=4)
+_VERIFY = Site("delta_verify", _DTYPE, 128, 16, 3, outputs=128)
 
 
 class Benchmark(NamedTuple):
@@ -97,7 +101,6 @@ def _expert_layer(tokens: int, weights: str = "") -> Benchmark:
     """
     gate_up = _experts(tokens, weights)
     pairs = tokens * gate_up.case.site.group
-    route = Site("route", "float32", 128, group=8, normalised=True)
     down = gate_up.case.site._replace(width=768, group=1, outputs=2048, gated=False)
     title = f"both products and SiLU, {tokens} tokens"
     return Benchmark(
@@ -106,7 +109,7 @@ def _expert_layer(tokens: int, weights: str = "") -> Benchmark:
         moved_bytes=gate_up.moved_bytes * 3 // 2,  # the down matrix is half of the other's size
         flops=gate_up.flops * 3 // 2,
         following=(
-            Case(route, samples.routing, (tokens, tokens)),
+            Case(_ROUTE, samples.routing, (tokens, tokens)),
             Case(down, samples.routed, (pairs, pairs)),
         ),
     )
@@ -128,6 +131,12 @@ def _sampler(rows: int) -> Benchmark:
     site = Site("sample", "float32", 151_936)
     case = Case(site, samples.sampling, (rows, rows, False))
     return Benchmark(f"top_k and top_p, {rows} rows", case, moved_bytes=rows * site.width * 4)
+
+
+def _of_one_step(title: str, case: Case, rows: int, requests: int) -> Benchmark:
+    """A kernel that is mostly its launch, at the size at which a decode step calls it."""
+    moved = least_work(case.site, rows, Load(decodes=(1,) * requests)).bytes
+    return Benchmark(title, case, moved_bytes=int(moved))
 
 
 # In case the run is cut short, those with a published time or a target come first.
@@ -171,6 +180,10 @@ BENCHMARKS = [
     _expert_layer(64, "int4"),
     _experts(4096),
     _experts(16),
+    _of_one_step("1 token, 128 experts", Case(_ROUTER, samples.router_norm, (1, 1)), 1, 1),
+    _of_one_step("1 token, 8 of 128", Case(_ROUTE, samples.routing, (1, 1)), 1, 1),
+    _of_one_step("16 heads, 64 x 1", Case(_CONVOLUTION, samples.convolved, (64, 64)), 64, 64),
+    _of_one_step("48 heads, 16 x 3", Case(_VERIFY, samples.drafted, ((3,) * 16, 16, 48)), 48, 16),
     _vit("head 64, 32 tiles of 1025", 64, 32, 1025, span=1025),
     _vit("head 80, 1024 windows of 64", 80, 1024, 64, span=64),
     _prefill("head 96, 2 x 4096", 96, 32, 1),

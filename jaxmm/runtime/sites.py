@@ -12,6 +12,7 @@ from jaxmm.common.units import PAGE
 from jaxmm.media.processor import ImageSizing
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.calls import AXIS
+from jaxmm.ops.experts import ROUTER_NORM_ROWS
 from jaxmm.ops.kernel import Chip, Site
 from jaxmm.ops.layout import PagedBatch, StateBatch
 from jaxmm.ops.selection import Selection
@@ -71,13 +72,17 @@ def _trace(blueprint: Blueprint) -> list[Site]:
     # Experts and quantised matrices have one site for few tokens, and another for many.
     has_two = blueprint.model.decoder.spec.has_experts or blueprint.weight_kinds
     token_counts = (PAGE, _MANY_TOKENS) if has_two else (PAGE,)
+    # A draft layer's router has one site for few requests, and another for more.
     speculation = blueprint.speculation
+    verified = (1, ROUTER_NORM_ROWS + 1) if has_two else (1,)
     buckets = Buckets(
         decodes=(TextBucket(1, 1, decode_only=True),),
         mixed=tuple(TextBucket(count, 1, decode_only=False) for count in token_counts),
-        samples=(1,),
+        samples=verified[-1:],
         encoders=smallest,
-        verifies=(verify_bucket(1, speculation.drafts),) if speculation else (),
+        verifies=tuple(
+            verify_bucket(count, speculation.drafts) for count in verified if speculation
+        ),
     )
     calls = _calls(blueprint, buckets, lambda program: "weights" in program.reads)
     return list(dict.fromkeys(call.site for call in calls))

@@ -85,6 +85,7 @@ def test_a_decode_step_moves_little_beyond_its_weights_and_kv(tmp_path, model_ty
         assert 0.97 * needed < step["bytes"] <= ratio * needed
         assert step["floor_seconds"] < step["modelled_seconds"]
     assert report["steps"][0]["launches"] <= (600 if sizes is SPARSE else 390)
+    assert sizes is DENSE or report["steps"][0]["modelled_seconds"] <= 5.5e-3
 
 
 @needs_gpu_compiler
@@ -103,11 +104,11 @@ def test_quantised_weights_spare_a_lone_decode_most_of_its_bytes(tmp_path, kind,
 @pytest.mark.slow
 def test_a_lone_decode_of_a_hybrid_model_with_experts_takes_few_launches(tmp_path):
     write_config(tmp_path, "qwen3_5_moe", HYBRID)
-    (step,) = json.loads(
-        jaxmm_in_process("bench", "step", tmp_path, "--decode=1", "--json").stdout
-    )["steps"]
-    assert step["launches"] <= 620
-    assert step["bytes"] <= 1.05 * step["needed_bytes"]
+    done = jaxmm_in_process("bench", "step", tmp_path, "--decode=1", "--decode=32", "--json")
+    lone, batch = json.loads(done.stdout)["steps"]
+    assert lone["launches"] <= 620
+    assert lone["bytes"] <= 1.05 * lone["needed_bytes"]
+    assert batch["bytes"] <= 1.05 * batch["needed_bytes"]
 
 
 @needs_gpu_compiler

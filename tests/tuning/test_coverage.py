@@ -149,6 +149,7 @@ def test_trials_launch_every_variant_that_a_tiny_checkpoint_serves(name):
         ("Qwen3-VL-30B-A3B-Instruct-FP8", {"kv_cache_dtype": "fp8"}),
         ("Qwen3-VL-8B-Instruct", {"quantization": "int4"}),
         ("Qwen3.5-35B-A3B", {"speculative_config": {"method": "mtp"}}),
+        ("Qwen3.5-35B-A3B-FP8", {"speculative_config": {"method": "mtp"}}),
         ("Qwen3-VL-4B-Thinking-FP8", {"speculative_config": {"method": "ngram"}}),
     ],
 )
