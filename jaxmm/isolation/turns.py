@@ -6,9 +6,10 @@ A thread works inside `Turns.taking`. Wherever it could stop, it calls `pause`.
 import threading
 import time
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -32,40 +33,15 @@ class _Work:
     worked_seconds: float = 0.0
     began: float = 0.0  # its turn
     due: float = 0.0  # of those that wait, the earliest goes next
-
-
-class _Lane:
-    """A queue, of which the first `size` may go on. A semaphore would let a newcomer jump it."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._places: list[threading.Event] = []
-        self._lock = threading.Lock()
-
-    @contextmanager
-    def queuing(self) -> Iterator[threading.Event]:
-        """The event is set once this job may go on."""
-        may_go = threading.Event()
-        with self._lock:
-            self._places.append(may_go)
-            self._admit()
-        try:
-            yield may_go
-        finally:
-            with self._lock:
-                self._places.remove(may_go)
-                self._admit()
-
-    def _admit(self) -> None:
-        for may_go in self._places[: self._size]:
-            may_go.set()
+    lane: list["_Work"] | None = None  # during a long job
 
 
 class Turns:
     def __init__(self, at_once: int, long_jobs: int) -> None:
         """So many threads work `at_once`, and each lane holds `long_jobs`."""
         self._at_once = at_once
-        self._lanes = [_Lane(long_jobs) for _ in range(len(_LANE_BOUNDS_SECONDS) + 1)]
+        self._long_jobs = long_jobs
+        self._lanes: dict[int, list[_Work]] = defaultdict(list)  # each in order of arrival
         self._waiting: list[_Work] = []
         self._working: list[_Work] = []
         self._lock = threading.Lock()
@@ -79,7 +55,27 @@ class Turns:
             yield
         finally:
             _current.work = None
-            self._leave(work)
+            with self._lock:
+                self._remove(work)
+                self._give_turns()
+
+    @contextmanager
+    def _in_lane(self, work: _Work, seconds: float) -> Iterator[None]:
+        with self._lock:
+            lane = work.lane = self._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)]
+            lane.append(work)
+        try:
+            if not self._may_go(work):
+                self._wait(work)
+            yield
+        finally:
+            with self._lock:
+                lane.remove(work)
+                work.lane = None
+                self._give_turns()
+
+    def _may_go(self, work: _Work) -> bool:
+        return work.lane is None or work in work.lane[: self._long_jobs]
 
     def _wait(self, work: _Work) -> None:
         """Ends its turn, if it has one, and waits for the next."""
@@ -96,11 +92,6 @@ class Turns:
             with self._lock:
                 self._give_turns()
 
-    def _leave(self, work: _Work) -> None:
-        with self._lock:
-            self._remove(work)
-            self._give_turns()
-
     def _remove(self, work: _Work) -> None:
         if work in self._waiting:
             self._waiting.remove(work)
@@ -112,8 +103,10 @@ class Turns:
     def _give_turns(self) -> None:
         now = time.monotonic()
         overdue = sum(now - work.began > _OVERDUE_SECONDS for work in self._working)
-        while self._waiting and len(self._working) < self._at_once + min(overdue, _MOST_OVERDUE):
-            work = min(self._waiting, key=attrgetter("due"))
+        while len(self._working) < self._at_once + min(overdue, _MOST_OVERDUE):
+            work = min(filter(self._may_go, self._waiting), key=attrgetter("due"), default=None)
+            if work is None:
+                return
             self._waiting.remove(work)
             self._working.append(work)
             work.began = now
@@ -127,23 +120,11 @@ def pause() -> None:
         work.turns._wait(work)
 
 
-@contextmanager
-def long_job(seconds: float) -> Iterator[None]:
+def long_job(seconds: float) -> AbstractContextManager[None]:
     """Around work that keeps much memory while it pauses, such as a video's decoder.
 
     Only a few jobs of about so many `seconds` are under way at once. The others wait here, and hold
     no turn meanwhile.
     """
     work: _Work | None = getattr(_current, "work", None)
-    if work is None:
-        yield
-        return
-    turns = work.turns
-    with turns._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)].queuing() as may_go:
-        if not may_go.is_set():
-            turns._leave(work)
-            while not may_go.wait(_POLL_SECONDS):
-                if work.cancelled():
-                    raise CancelledError
-            turns._wait(work)
-        yield
+    return work.turns._in_lane(work, seconds) if work else nullcontext()

@@ -154,7 +154,7 @@ def test_a_long_job_that_waits_goes_before_one_that_comes_later():
     with ThreadPoolExecutor(1) as pool, turns.taking(never):
         with long_job(600):
             waiting = pool.submit(work)
-            wait_until(lambda: len(turns._lanes[-1]._places) == 2)
+            wait_until(lambda: len(turns._waiting) == 1)
         with long_job(600):
             order.append("came later")
         waiting.result(60)
