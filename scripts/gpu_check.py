@@ -27,7 +27,7 @@ from gpu_parts.sharing import cores
 from jaxmm import JaxmmError
 from jaxmm.bench.machine import Machine
 from jaxmm.common.cache import DiskCache
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 
 
 class Part(NamedTuple):
@@ -77,7 +77,7 @@ def parse_arguments():
 def find_machine(results):
     """None if there is a GPU that JAX cannot use. A rehearsal would then only waste the time."""
     try:
-        with Child() as child:
+        with TrialProcess() as child:
             machine = Machine.find(child)
     except JaxmmError as error:
         results.add("machine", Finding("Nothing was checked.", {}, str(error)))

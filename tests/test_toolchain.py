@@ -14,7 +14,7 @@ from jaxmm.common.compilers import find_ptxas, software
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.limits import Limits
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 from tests.fake_tools import fake_tool
 from tests.support import TINY, needs_gpu_compiler
 
@@ -61,7 +61,7 @@ def compile_attention():
 
 @pytest.mark.slow
 def test_an_old_ptxas_on_the_path_changes_nothing(old_toolkit):
-    with Child() as child:
+    with TrialProcess() as child:
         text, kernels, key = child.set_up(compile_attention)
     assert kernels["vit_attention"] == kernels["prefill_attention"] == "pallas"
     assert all(kind in text for kind in ("mosaic_gpu", "triton_kernel_call", " fusion("))

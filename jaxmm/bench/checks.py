@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from jaxmm.bench.machine import Machine
+from jaxmm.isolation.children import ChildError
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Chip, Site
 from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.tuning.cases import Case, cases_for
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.trial import TrialTiming, prepare, run_trial
 
 _PRODUCT = Site("scaled_product", "bfloat16", 1024, outputs=256)
@@ -63,13 +64,13 @@ SITES = [
 ]
 
 
-def check_kernels(child: Child, machine: Machine) -> Iterator[dict[str, Any]]:
+def check_kernels(child: TrialProcess, machine: Machine) -> Iterator[dict[str, Any]]:
     """One row for each kernel, as soon as it is known."""
     for site in SITES:
         yield from check_site(child, machine, site)
 
 
-def check_site(child: Child, machine: Machine, site: Site) -> list[dict[str, Any]]:
+def check_site(child: TrialProcess, machine: Machine, site: Site) -> list[dict[str, Any]]:
     """One row for each back end. They take each case in turn, and so share its reference."""
     choices = machine.choices(site, all_tiles=False)
     errors = dict.fromkeys(choices, 0.0)
@@ -108,7 +109,7 @@ def variant(site: Site) -> str:
     return "fp8 KV" if site.fp8_kv else ""
 
 
-def try_kernel(child: Child, case: Case, choice: Choice, chip: Chip) -> TrialTiming:
+def try_kernel(child: TrialProcess, case: Case, choice: Choice, chip: Chip) -> TrialTiming:
     try:
         child.set_up(partial(prepare, case))  # outside the kernel's own time limit
     except ChildError as failure:

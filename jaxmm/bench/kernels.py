@@ -11,6 +11,7 @@ from jaxmm.bench.checks import try_kernel
 from jaxmm.bench.machine import Machine
 from jaxmm.bench.published import vllm_seconds
 from jaxmm.common.units import cdiv
+from jaxmm.isolation.children import ChildError, ChildSilentError
 from jaxmm.ops import backends, samples
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip, Load, Site
@@ -18,7 +19,7 @@ from jaxmm.ops.samples import USUAL_FORMATS
 from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.ops.work import least_work, stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.trial import TrialTiming
 
 _DTYPE = "bfloat16"
@@ -213,7 +214,7 @@ def _rehearsal() -> list[Benchmark]:
 
 
 def time_kernels(
-    child: Child, machine: Machine, *, only: str = "", all_tiles: bool = False
+    child: TrialProcess, machine: Machine, *, only: str = "", all_tiles: bool = False
 ) -> Iterator[dict[str, Any]]:
     """The card's two limits, then one row for each contender. Only a real card's have rates."""
     limits = {}
@@ -242,7 +243,7 @@ def time_kernels(
                 row["seconds"] = timing().seconds
             except ChildError as failure:
                 row["failure"] = str(failure)
-                if failure.hung:
+                if isinstance(failure, ChildSilentError):
                     hung.append((op, names))
             if machine.gpu and not machine.stand_in and "seconds" in row:
                 row |= _rates(benchmark, row["seconds"], limits)
@@ -263,7 +264,7 @@ def _rates(benchmark: Benchmark, seconds: float, limits: dict[str, float]) -> di
 
 
 def _contenders(
-    child: Child, benchmark: Benchmark, machine: Machine, all_tiles: bool
+    child: TrialProcess, benchmark: Benchmark, machine: Machine, all_tiles: bool
 ) -> Iterator[tuple[dict[str, Any], Callable[[], TrialTiming]]]:
     """Each contender's names, and the call that times it in the child."""
     for choice in machine.choices(benchmark.case.site, all_tiles=all_tiles):
@@ -276,7 +277,9 @@ def _contenders(
             yield {"backend": "sdpa"}, partial(child.call, partial(baselines.sdpa, benchmark.dense))
 
 
-def _time_ours(child: Child, benchmark: Benchmark, choice: Choice, chip: Chip) -> TrialTiming:
+def _time_ours(
+    child: TrialProcess, benchmark: Benchmark, choice: Choice, chip: Chip
+) -> TrialTiming:
     seconds = try_kernel(child, benchmark.case, choice, chip).seconds
     for case in benchmark.following:
         default = backends.choices(choice.backend, case.site, chip)[0]

@@ -8,12 +8,13 @@ import jax
 
 from jaxmm import compat
 from jaxmm.common.compilers import versions
+from jaxmm.isolation.children import ChildError
 from jaxmm.memory.cards import CARDS, card_titled
 from jaxmm.memory.target import attached_gpu
 from jaxmm.ops import backends
 from jaxmm.ops.backends import Choice
 from jaxmm.ops.kernel import Chip, Site
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.trial import device_name
 
 _STAND_IN = "(stand-in)"
@@ -27,7 +28,7 @@ class Machine(NamedTuple):
     problems: list[str]
 
     @classmethod
-    def find(cls, child: Child) -> "Machine":
+    def find(cls, child: TrialProcess) -> "Machine":
         """Describe this machine. JAX starts only in the child, so the card's memory stays free."""
         found = {"python": platform.python_version(), **versions()}
         found |= versions(("flax", "transformers"))

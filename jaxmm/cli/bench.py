@@ -29,11 +29,12 @@ def kernels(
     from jaxmm.bench.lines import timing_line
     from jaxmm.bench.machine import Machine
     from jaxmm.bench.published import CREDIT
-    from jaxmm.tuning.child import Child, ChildError
+    from jaxmm.isolation.children import ChildError
+    from jaxmm.tuning.child import TrialProcess
 
     console = Console(stderr=as_json, highlight=False, markup=False, soft_wrap=True)
     rows: list[dict[str, Any]] = []
-    with Child() as child:
+    with TrialProcess() as child:
         machine = Machine.find(child)
         console.print(machine.caveat or f"{machine.device}, bfloat16", style="bold")
         heading = None

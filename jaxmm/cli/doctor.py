@@ -12,10 +12,10 @@ def doctor(as_json: AsJson = False) -> None:
     """Report versions and the device, and check every kernel. Exits with 1 on any failure."""
     from jaxmm.bench.checks import check_kernels
     from jaxmm.bench.machine import Machine
-    from jaxmm.tuning.child import Child
+    from jaxmm.tuning.child import TrialProcess
 
     console = Console(stderr=as_json, highlight=False, markup=False, soft_wrap=True)
-    with Child() as child:
+    with TrialProcess() as child:
         machine = Machine.find(child)
         report = machine.to_dict()
         console.print(", ".join(f"{name} {version}" for name, version in machine.versions.items()))

@@ -1,1 +1,1 @@
-"""Runs native code that a request feeds in child processes, where a fault ends nothing else."""
+"""Runs functions in child processes, where a fault in native code ends nothing else."""

@@ -32,7 +32,7 @@ class Channel:
 
         Cancelling ends a wait for room in the socket, and leaves the message half sent.
         """
-        is_pickled = not isinstance(message, bytes)
+        is_pickled = not isinstance(message, bytes | bytearray)
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL) if is_pickled else message
         parts = [memoryview(_HEADER.pack(len(body), is_pickled)), memoryview(body)]
         while parts:

@@ -13,9 +13,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import IO, Any
 
 from jaxmm.errors import EngineError, OverloadedError
 from jaxmm.isolation.channel import Cancelled, Channel, never
@@ -35,7 +35,7 @@ _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EAG
 
 
 class ChildError(Exception):
-    """The child has ended. The text completes a sentence whose subject is the child."""
+    """The child has ended. A `Child` gives a text that completes a sentence about it."""
 
 
 class ChildCrashedError(ChildError):
@@ -78,9 +78,20 @@ def shortage_as_overload() -> Iterator[None]:
 class ForkServer:
     """Makes children in milliseconds. Its own process starts with the first of them."""
 
-    def __init__(self, set_up: Callable[[], Any], memory_bytes: int) -> None:
-        """`set_up` is picklable. Each child gets a copy of its result, and `memory_bytes` more."""
+    def __init__(
+        self,
+        set_up: Callable[[], Any],
+        memory_bytes: int | None,
+        environment: Mapping[str, str] | None = None,
+        log: IO[bytes] | None = None,
+    ) -> None:
+        """`set_up` is picklable. Each child gets a copy of its result, and `memory_bytes` more.
+
+        Without a `log`, their output is dropped, as a library's last words may quote a request.
+        """
         self._settings = (set_up, memory_bytes)
+        self._environment = environment
+        self._log = log
         self._process: _ServerProcess | None = None
         self._is_closed = False
         self._lock = threading.Lock()
@@ -97,14 +108,42 @@ class ForkServer:
 
     def _running_process(self) -> "_ServerProcess":
         with self._lock:
+            if not self._is_closed and not (self._process and self._process.is_running()):
+                self._process = self._start()
             process = self._process
-            if not self._is_closed and not (process and process.is_running()):
-                process = _ServerProcess.start(self._settings)
-                self._process = process
         if self._is_closed or process is None:
             self.close()  # which may have come while the process started
             raise EngineError("The engine has been closed.")
         return process
+
+    def _start(self) -> "_ServerProcess":
+        ours, theirs = socket.socketpair()
+        environment = self._environment or os.environ | _VARIABLES
+        search_path = os.pathsep.join(map(str, sys.path))
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    env={**environment, "PYTHONPATH": search_path},
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log or subprocess.DEVNULL,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # so that Ctrl-C leaves it to serve the drain
+                )
+            except BaseException:
+                ours.close()
+                raise
+        server = _ServerProcess(process, Channel(ours))
+        deadline = time.monotonic() + _START_SECONDS
+        try:
+            server.control.send(self._settings, deadline)
+            server.control.receive(deadline)
+        except (EOFError, TimeoutError):
+            server.stop()
+            status = process.returncode
+            raise EngineError(f"A child process failed to start, with status {status}.") from None
+        return server
 
 
 class Child:
@@ -112,20 +151,26 @@ class Child:
 
     def __init__(self, server: "_ServerProcess", channel: Channel, pid: int) -> None:
         self.pid = pid
+        self.exit_code: int | None = None  # once it has failed to answer
         self._channel = channel
-        self._cpu_seconds = 0.0
-        self._server = weakref.ref(server)  # the finalizer keeps it while this child lives
+        self._cpu_seconds = self._wait_seconds = 0.0
+        self._server = server
         self._finalizer = weakref.finalize(self, server.end, pid, channel)
 
     def send(
         self,
         function: Callable[..., Any],
         *arguments: Any,
-        cpu_seconds: float,
+        cpu_seconds: float = 0,
+        wait_seconds: float = 0,
         cancelled: Cancelled = never,
     ) -> None:
-        """Starts `function(state, *arguments)`, where `state` is the result of the set-up."""
+        """Starts `function(state, *arguments)`, where `state` is the result of the set-up.
+
+        It takes one of the limits: on its CPU time, or on the wait for each answer.
+        """
         self._cpu_seconds = cpu_seconds
+        self._wait_seconds = wait_seconds or _WAIT_FACTOR * cpu_seconds
         self.tell((function, arguments, cpu_seconds), cancelled)
 
     def tell(self, message: Any, cancelled: Cancelled = never) -> None:
@@ -157,16 +202,15 @@ class Child:
         self._finalizer()
 
     def _deadline(self) -> float:
-        return time.monotonic() + _WAIT_FACTOR * self._cpu_seconds
+        return time.monotonic() + self._wait_seconds
 
     def _failure(self, error: Exception) -> ChildError:
         """Ends the child, and says what became of it."""
         if isinstance(error, TimeoutError):
             self.close()
-            return ChildSilentError(f"gave no answer in {_WAIT_FACTOR * self._cpu_seconds:.3g} s")
-        server = self._server()
+            return ChildSilentError(f"gave no answer in {self._wait_seconds:.3g} s")
         self._finalizer.detach()
-        exit_code = server.end_and_report(self.pid) if server else -signal.SIGKILL
+        exit_code = self.exit_code = self._server.end_and_report(self.pid)
         self._channel.close()
         if exit_code == -signal.SIGPROF:
             return ChildOvertimeError(f"took over {self._cpu_seconds:.3g} s of CPU time")
@@ -182,39 +226,10 @@ class _ServerProcess:
 
     def __init__(self, process: subprocess.Popen[bytes], control: Channel) -> None:
         self._process = process
-        self._control = control
+        self.control = control
         self._owner = os.getpid()
         self._report_lock = threading.Lock()
         self.stop = weakref.finalize(self, _stop, process, control, self._owner)
-
-    @classmethod
-    def start(cls, settings: tuple[Callable[[], Any], int]) -> "_ServerProcess":
-        ours, theirs = socket.socketpair()
-        search_path = os.pathsep.join(map(str, sys.path))
-        with theirs:
-            try:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, **_VARIABLES, "PYTHONPATH": search_path},
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.DEVNULL,
-                    stderr=subprocess.DEVNULL,  # a library's last words may quote a request
-                    start_new_session=True,  # so that Ctrl-C leaves it to serve the drain
-                )
-            except BaseException:
-                ours.close()
-                raise
-        server = cls(process, Channel(ours))
-        deadline = time.monotonic() + _START_SECONDS
-        try:
-            server._control.send(settings, deadline)
-            server._control.receive(deadline)
-        except (EOFError, TimeoutError):
-            server.stop()
-            status = process.returncode
-            raise EngineError(f"A child process failed to start, with status {status}.") from None
-        return server
 
     def is_running(self) -> bool:
         return self._owner == os.getpid() and self._process.poll() is None
@@ -225,7 +240,7 @@ class _ServerProcess:
         try:
             with theirs:
                 order = ORDER.pack(Order.FORK, 0)
-                socket.send_fds(self._control.connection, [order], [theirs.fileno()])
+                socket.send_fds(self.control.connection, [order], [theirs.fileno()])
             pid = channel.receive(time.monotonic() + _ORDER_SECONDS)
         except (EOFError, OSError):
             channel.close()
@@ -239,15 +254,15 @@ class _ServerProcess:
         channel.close()
         if self._owner == os.getpid():  # a fork of this process must leave the children alone
             with contextlib.suppress(OSError):  # the server has ended
-                self._control.connection.send(ORDER.pack(Order.END, pid), socket.MSG_NOSIGNAL)
+                self.control.connection.send(ORDER.pack(Order.END, pid), socket.MSG_NOSIGNAL)
 
     def end_and_report(self, pid: int) -> int:
         """The child's exit code."""
         order = ORDER.pack(Order.END_AND_REPORT, pid)
         with self._report_lock:
             try:
-                self._control.connection.send(order, socket.MSG_NOSIGNAL)
-                return self._control.receive(time.monotonic() + _ORDER_SECONDS)
+                self.control.connection.send(order, socket.MSG_NOSIGNAL)
+                return self.control.receive(time.monotonic() + _ORDER_SECONDS)
             except (EOFError, OSError, ValueError):  # the last if the socket has been closed
                 self.stop()  # a late answer would be taken for the next child's
                 return -signal.SIGKILL

@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import struct
+import traceback
 from collections.abc import Generator
 from enum import IntEnum
 from pathlib import Path
@@ -41,6 +42,7 @@ def serve(descriptor: int) -> None:
     control = Channel(socket.socket(fileno=descriptor))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, no child could be waited for
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends a child, even in native code
     set_up, memory_bytes = control.receive()
     state = set_up()
     gc.freeze()  # or each child's collector would copy the pages that they share
@@ -66,7 +68,7 @@ def serve(descriptor: int) -> None:
 
 
 def _fork(
-    channel: Channel, control: Channel, children: set[int], state: Any, memory_bytes: int
+    channel: Channel, control: Channel, children: set[int], state: Any, memory_bytes: int | None
 ) -> None:
     """If the system refuses a process, the socket closes with no answer."""
     global _parent
@@ -80,10 +82,13 @@ def _fork(
             _parent = channel
             # Room for many answers, so that the two sides need not take turns at each.
             channel.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-            _limit(memory_bytes)
+            if memory_bytes:
+                _limit(memory_bytes)
             channel.send(os.getpid())
             while True:
                 _answer_call(channel, state)
+        except BaseException:
+            traceback.print_exc()
         finally:
             os._exit(1)
 
@@ -96,7 +101,6 @@ def _end(pid: int) -> int:
 
 
 def _limit(memory_bytes: int) -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even in native code
     _lower(resource.RLIMIT_STACK, _STACK_BYTES)
     with contextlib.suppress(FileNotFoundError):  # only Linux has it
         inherited_pages = int(Path("/proc/self/statm").read_text().split()[0])

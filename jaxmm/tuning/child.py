@@ -1,40 +1,32 @@
-"""Runs calls in a child process, where a hang or a fault of the GPU harms nothing else.
-
-multiprocessing is not used for the process itself, since it would import the user's main script.
-"""
+"""Runs calls in a child process, where a hang or a fault of the GPU harms nothing else."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection, Pipe
 from typing import Any, Self
 
 from jaxmm.compat import POOL_VARIABLES
-from jaxmm.errors import first_line
+from jaxmm.errors import JaxmmError, first_line
+from jaxmm.isolation.children import (
+    Child,
+    ChildCrashedError,
+    ChildError,
+    ChildSilentError,
+    ForkServer,
+)
 from jaxmm.options.environment import seconds_from
 
 _SET_UP_SECONDS = 180
 
 
-class ChildError(Exception):
-    """A call raised, crashed or hung. The child is gone, and the next call starts another."""
-
-    def __init__(self, cause: str, *, hung: bool = False, died: bool = False) -> None:
-        super().__init__(cause)
-        self.hung = hung
-        self.died = died
-
-
-class Child:
-    """A child process, which starts at the first call and again after each failure."""
+class TrialProcess:
+    """It starts at the first call and again after each failure, which is a `ChildError`."""
 
     def __init__(self, variables: Mapping[str, str] | None = None) -> None:
         """`variables` are added to its environment."""
-        self._variables = variables or {}
+        self._variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **(variables or {})}
         self.seconds = seconds_from("JAXMM_TRIAL_SECONDS", 90)  # for a call, with its compiling
-        self._process: subprocess.Popen[bytes] | None = None
+        self._server: ForkServer | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -43,7 +35,7 @@ class Child:
         self._stop()
 
     def call[T](self, function: Callable[[], T]) -> T:
-        """Run a picklable function in the child, and return its result. Raises `ChildError`."""
+        """Run a picklable function in the child, and return its result."""
         return self._call(function, self.seconds)
 
     def set_up[T](self, function: Callable[[], T]) -> T:
@@ -52,64 +44,45 @@ class Child:
 
     def kill(self) -> None:
         """From another thread, makes a call that is under way fail at once."""
-        if process := self._process:
-            process.kill()
+        if server := self._server:
+            server.close()
 
     def _call[T](self, function: Callable[[], T], seconds: float) -> T:
-        process = self._process or self._start()
         try:
-            self._pipe.send(function)
-            if not self._pipe.poll(seconds):
-                self._stop()
-                raise ChildError(f"it did not finish within {seconds:g} s", hung=True)
-            succeeded, result = self._pipe.recv()
-        except (EOFError, OSError):
-            status = process.wait()
+            child = self._child if self._server else self._start()
+            child.send(_attempt, function, wait_seconds=seconds)
+            [result] = child.receive()
+            return result
+        except ChildSilentError:
+            failure: ChildError = ChildSilentError(f"it did not finish within {seconds:g} s")
+        except ChildError:
             self._log.seek(0)
             last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            self._stop()
-            cause = f"it crashed with status {status} {last_line:.200}".strip()
-            raise ChildError(cause, died=True) from None
-        if not succeeded:
-            self._stop()  # a CUDA fault ruins its context for good
-            raise ChildError(result)
-        return result
+            cause = f"it crashed with status {child.exit_code} {last_line:.200}"
+            failure = ChildCrashedError(cause.strip())
+        except (RuntimeError, JaxmmError) as error:  # the second if it could not start
+            failure = ChildError(str(error))
+        self._stop()  # a CUDA fault ruins its context for good
+        raise failure
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        environment = {k: v for k, v in os.environ.items() if k not in POOL_VARIABLES}
-        environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-        environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-        environment.update(self._variables)
-        self._pipe, child_end = Pipe()
+    def _start(self) -> Child:
+        inherited = {k: v for k, v in os.environ.items() if k not in POOL_VARIABLES}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        with child_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(child_end.fileno())],
-                pass_fds=[child_end.fileno()],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-            )
-        return self._process
+        server = ForkServer(dict, None, inherited | self._variables, self._log)
+        self._child = server.fork()
+        self._server = server
+        return self._child
 
     def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()  # only then is its device memory free
-            self._pipe.close()
+        if self._server:
+            self._server.close()  # which waits for the child, so that its device memory is free
+            self._child.close()
             self._log.close()
-            self._process = None
+            self._server = None
 
 
-def _serve(pipe: "Connection[Any, Any]") -> None:
-    while True:
-        function = pipe.recv()  # ends the process once the parent has gone
-        try:
-            pipe.send((True, function()))
-        except Exception as error:
-            pipe.send((False, f"{first_line(error):.300}"))
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+def _attempt(_: object, function: Callable[[], Any]) -> list[Any]:
+    try:
+        return [function()]
+    except Exception as error:  # only its text is sure to survive pickling
+        raise RuntimeError(first_line(error)) from None

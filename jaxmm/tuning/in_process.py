@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxmm.errors import DeviceFaultError, first_line
-from jaxmm.tuning.child import ChildError
+from jaxmm.isolation.children import ChildError
 from jaxmm.tuning.reference import reference_for
 
 

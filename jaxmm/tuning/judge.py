@@ -13,8 +13,9 @@ from contextlib import ExitStack
 from typing import NamedTuple, Self
 
 from jaxmm.common.progress import progress
+from jaxmm.isolation.children import ChildCrashedError, ChildError, ChildSilentError
 from jaxmm.options.environment import seconds_from
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.store import Store, TimeOut, TrialOutcome
 from jaxmm.tuning.trial import TrialTiming, on_gpu
@@ -84,7 +85,7 @@ class Judge:
     """Runs trials in one child, which starts only if one has to run."""
 
     def __init__(
-        self, outcomes: Outcomes, child: Child | InProcess, *, gpu: bool, alone: bool = True
+        self, outcomes: Outcomes, child: TrialProcess | InProcess, *, gpu: bool, alone: bool = True
     ) -> None:
         self.obstacle: str | None = None  # why it can run no more trials
         self._outcomes = outcomes
@@ -113,7 +114,7 @@ class Judge:
         if stored.skipped:
             return not optional
         last = stored.time_out
-        has_time_limit = isinstance(self._child, Child)
+        has_time_limit = isinstance(self._child, TrialProcess)
         if last is None or self._store.is_fresh(trial.key) or not has_time_limit:
             return False
         if self._child.seconds > last.limit_seconds:
@@ -127,10 +128,12 @@ class Judge:
         try:
             timing = self._child.call(trial.run)
         except ChildError as error:
-            may_be_crowding = not self._alone and (error.hung or error.died)
+            may_be_crowding = not self._alone and isinstance(
+                error, ChildSilentError | ChildCrashedError
+            )
             if may_be_crowding or _OUT_OF_MEMORY.search(str(error)):
                 raise self._give_up(str(error)) from None
-            if not error.hung:
+            if not isinstance(error, ChildSilentError):
                 return TrialOutcome(failure=str(error))
             in_a_row = earlier.in_a_row + 1 if earlier else 1
             time_out = TimeOut(in_a_row, time.time(), self._child.seconds)
@@ -153,7 +156,7 @@ class Judge:
             self._child.set_up(trial.prepare)
         except ChildError as error:
             cause = f"the reference failed: {error}"
-            if error.hung or _OUT_OF_MEMORY.search(str(error)):
+            if isinstance(error, ChildSilentError) or _OUT_OF_MEMORY.search(str(error)):
                 raise self._give_up(cause) from None
             self._unprepared[trial.inputs] = cause
             raise Unchecked(cause) from None

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from jaxmm.common.units import GIB
 from jaxmm.tuning.card_lock import LOCK_VARIABLE
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.judge import Judge, Outcomes
 
 _DEVICE_BYTES = 6 * GIB  # for a child's context, its samples and their references
@@ -24,13 +24,13 @@ def run_side_by_side(
     """Each child takes the next job, until it meets an obstacle. So some may be left undone."""
     waiting = iter(jobs)
 
-    def work(child: Child, judge: Judge) -> None:
+    def work(child: TrialProcess, judge: Judge) -> None:
         with child:
             while not judge.obstacle and (job := next(waiting, None)):
                 job(judge)
 
     with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(children) as threads:
-        processes = [Child({LOCK_VARIABLE: lock.name}) for _ in range(children)]
+        processes = [TrialProcess({LOCK_VARIABLE: lock.name}) for _ in range(children)]
         judges = {child: Judge(outcomes, child, gpu=gpu, alone=False) for child in processes}
         try:
             list(threads.map(work, judges.keys(), judges.values()))

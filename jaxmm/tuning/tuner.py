@@ -13,7 +13,7 @@ from jaxmm.ops.backends import XLA, Choice, has_kernels, is_last_resort
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.selection import Selection
 from jaxmm.tuning.cases import Case, cases_for
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.judge import Judge, Outcomes, Trial, Unchecked
 from jaxmm.tuning.side_by_side import run_side_by_side
@@ -61,7 +61,7 @@ def tune(
 
     with (
         Outcomes(store, steps=len(sites) + 1) as outcomes,
-        Child() if children else InProcess() as alone,
+        TrialProcess() if children else InProcess() as alone,
     ):
         if children > 1:
             timed = [site for site in sites if _timed_at(site, sites) == site]

@@ -17,7 +17,7 @@ from gpu_parts.sharing import call_alone, in_parallel, processes_at_once
 from gpu_parts.wheels import ROOT
 from jaxmm import AsyncLLM, SamplingParams
 from jaxmm.common.units import GIB, MIB, PAGE, cdiv
-from jaxmm.tuning.child import ChildError
+from jaxmm.isolation.children import ChildError
 
 DATA = ROOT / "tests/data"
 ENGINE_BYTES = 2 * GIB

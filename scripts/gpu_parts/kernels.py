@@ -8,7 +8,7 @@ from gpu_parts.run import Finding
 from gpu_parts.sharing import in_parallel, processes_at_once
 from jaxmm.bench.checks import SITES, check_site, variant
 from jaxmm.common.units import GIB
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 
 CHILD_BYTES = 4 * GIB  # one that checked every site on the stand-in took 3.6 GiB
 
@@ -21,7 +21,7 @@ def check(run):
     with contextlib.ExitStack() as stack:
         idle = LifoQueue()
         for _ in range(count):
-            idle.put(stack.enter_context(Child()))
+            idle.put(stack.enter_context(TrialProcess()))
         for rows in in_parallel(partial(check_with_one_of, idle, run.machine), sites, count):
             for row in rows:
                 yield finding_of(row, run.machine)

@@ -4,7 +4,7 @@ import contextlib
 from functools import partial
 from unittest.mock import patch
 
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.reference import Reference
 
 
@@ -15,8 +15,8 @@ def trials_accept_zeros():
     The error that it then returns means nothing, and must not be reported.
     """
     with (
-        patch.object(Child, "call", _wrapping_its_function(Child.call)),
-        patch.object(Child, "set_up", _wrapping_its_function(Child.set_up)),
+        patch.object(TrialProcess, "call", _wrapping_its_function(TrialProcess.call)),
+        patch.object(TrialProcess, "set_up", _wrapping_its_function(TrialProcess.set_up)),
     ):
         yield
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from jaxmm.common.units import GIB
 from jaxmm.errors import first_line
+from jaxmm.isolation.children import ChildError
 from jaxmm.memory.target import attached_gpu
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 
 CONTEXT_BYTES = GIB  # generously, what a process takes of the card beside its own arrays
 
@@ -36,7 +37,7 @@ def in_parallel(function, items, count):
 
 def call_alone(title, function):
     """In a new child, so that a fault of the card spoils nothing else. Raises `ChildError`."""
-    with Child() as child:
+    with TrialProcess() as child:
         result = child.call(partial(result_or_crash, function))
     if isinstance(result, Crash):
         print(f"{title}\n{result.traceback}", file=sys.stderr, flush=True)

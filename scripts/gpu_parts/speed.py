@@ -22,7 +22,7 @@ from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS
 from jaxmm.options.settings import Settings
 from jaxmm.profiling.speed import SpeedModel
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 
 STEP_TARGET = 1.3  # times the time to read the weights
 
@@ -45,7 +45,7 @@ def captioning(small):
 
 def check(run):
     work = captioning(run.small)
-    with Child() as child:  # which is gone before the engine takes the card
+    with TrialProcess() as child:  # which is gone before the engine takes the card
         bandwidth = child.call(copy_bytes_per_second)
     settings = {"max_image_tokens": 1024}
     if run.small:
@@ -77,7 +77,7 @@ def check(run):
         sizes = asyncio.run(measured_prompts(llm, work.sessions))
 
     if run.machine.card and run.kernels != "xla":
-        with Child() as child:
+        with TrialProcess() as child:
             task = partial(forecast, work, llm.plan, sizes, run.machine.card)
             expected = child.set_up(task)  # which may take longer than a call
         ratio = expected / result["tokens_per_second"]

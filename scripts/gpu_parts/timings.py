@@ -4,14 +4,14 @@ from gpu_parts.run import Finding
 from jaxmm.bench.kernels import time_kernels
 from jaxmm.bench.lines import timing_line
 from jaxmm.bench.published import CREDIT
-from jaxmm.tuning.child import Child
+from jaxmm.tuning.child import TrialProcess
 
 
 def check(run):
     if run.machine.gpu:
         run.results.say(CREDIT)
     heading = None
-    with Child() as child:
+    with TrialProcess() as child:
         for row in time_kernels(child, run.machine, only=run.only):
             title = f"{row['op']} {row['shape']}"
             if title != heading:

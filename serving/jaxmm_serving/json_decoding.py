@@ -1,15 +1,15 @@
-"""Decodes a body's JSON, and names the cause if it cannot.
-
-This file also runs as a script, from standard input to a pickle on standard output. So it imports
-only the standard library.
-"""
+"""Decodes a body's JSON, and names the cause if it cannot."""
 
 import json
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jaxmm.isolation.server import ask_parent
+
 MAX_DEPTH = 128
+PIECE_BYTES = 2**16
 TOO_DEEP = f"JSON may nest {MAX_DEPTH} deep at most."
 
 # They only name the cause of a failure. The standard library has no call that tells these apart.
@@ -47,14 +47,13 @@ def _cause(error: ValueError, body: bytes | bytearray, content_encoding: str) ->
     return f"The body has a whole number of over {sys.get_int_max_str_digits():,} digits."
 
 
-def _main() -> None:
-    decoded = decode(sys.stdin.buffer.read(), sys.argv[1])
+def pickled_pieces(_: object, content_encoding: str) -> Iterator[bytes]:
+    """In a child process: the pickle of its parent's body, decoded. The last piece is empty."""
+    decoded = decode(ask_parent("the body"), content_encoding)
     try:
-        pickled = pickle.dumps(tuple(decoded))
+        pickled = pickle.dumps(decoded)
     except RecursionError:
-        pickled = pickle.dumps((None, TOO_DEEP))
-    sys.stdout.buffer.write(pickled)
-
-
-if __name__ == "__main__":
-    _main()
+        pickled = pickle.dumps(DecodedBody(fault=TOO_DEEP))
+    for start in range(0, len(pickled), PIECE_BYTES):
+        yield pickled[start : start + PIECE_BYTES]
+    yield b""

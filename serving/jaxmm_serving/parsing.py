@@ -5,12 +5,13 @@ child process, because one call of `json.loads` holds the GIL from its start to 
 """
 
 import asyncio
-import contextlib
+import io
+import math
 import pickle
-import subprocess
 import sys
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import Any
 
 from fastapi import Request, Response
@@ -22,9 +23,9 @@ from starlette.exceptions import HTTPException
 from jaxmm.chat.nesting import levels
 from jaxmm.common.units import MIB
 from jaxmm.errors import JaxmmError, OverloadedError, RequestError
-from jaxmm_serving import json_decoding
+from jaxmm.isolation.children import Child, ChildError, ForkServer
 from jaxmm_serving.admission import Upload
-from jaxmm_serving.json_decoding import DecodedBody, decode
+from jaxmm_serving.json_decoding import PIECE_BYTES, DecodedBody, decode, pickled_pieces
 
 _HUGE_BYTES = 16 * MIB
 _HUGE_VALUES = 200_000
@@ -99,20 +100,32 @@ def validated(model: type[BaseModel], value: Any) -> Any:
     raise RequestValidationError([{**first, "loc": ("body", *first["loc"])}])
 
 
+class _Pieces(io.RawIOBase):
+    """A child's answers as a file. Unpickling from it lets go of the GIL at each read."""
+
+    def __init__(self, child: Child) -> None:
+        self._child = child
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(self._child.receive())
+        count = min(len(buffer), len(rest))
+        buffer[:count], self._rest = rest[:count], rest[count:]
+        return count
+
+
 def _decode_in_child(body: bytearray, content_encoding: str) -> DecodedBody:
-    """Unpickling from a pipe lets go of the GIL at each read."""
-    command = [sys.executable, "-I", "-S", json_decoding.__file__, content_encoding]
     try:
-        # In a session of its own, so that Ctrl-C lets the request finish.
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        ) as child:
-            assert child.stdin and child.stdout
-            with contextlib.closing(child.stdin):
-                child.stdin.write(body)
+        with closing(ForkServer(dict, None)) as server, closing(server.fork()) as child:
+            child.send(pickled_pieces, content_encoding, wait_seconds=math.inf)
+            child.receive()  # it asks for the body, which then goes without being copied
+            child.tell(body)
             body.clear()
-            return DecodedBody(*pickle.load(child.stdout))
-    except (OSError, EOFError, pickle.UnpicklingError):
+            return pickle.load(io.BufferedReader(_Pieces(child), PIECE_BYTES))
+    except (OSError, MemoryError, RuntimeError, ChildError, JaxmmError):
         raise OverloadedError(
             "The server is short of the memory, files or processes to parse so large a body. "
             "Try again shortly."

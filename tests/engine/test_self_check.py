@@ -57,7 +57,7 @@ def kernels(monkeypatch, tmp_path):
     monkeypatch.setattr(model_programs, "kernels_of", lambda backend: {})
     monkeypatch.setattr(model_trials, "sites_of", planted_sites)
     monkeypatch.setattr(model_trials, "sampler_trial", lambda vocab: None)
-    monkeypatch.setattr(tuner, "Child", in_process.InProcess)  # which sees these patches
+    monkeypatch.setattr(tuner, "TrialProcess", in_process.InProcess)  # which sees these patches
     monkeypatch.setattr(tuner, "run_trial", run_trial)
     return planted
 

@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import pytest
 
 from jaxmm import KernelError
+from jaxmm.isolation.children import ChildError
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
 from jaxmm.tuning import tuner
 from jaxmm.tuning.card_lock import LOCK_VARIABLE, alone_on_the_card, using_the_card
 from jaxmm.tuning.cases import cases_for
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.store import Store
 from tests.support import TINY
 from tests.tuning import faults
@@ -23,7 +24,7 @@ from tests.tuning.faults import CRASH, FULL, HANG, NAN, QUICK, RAISE, SLOW, WRON
 pytestmark = pytest.mark.slow
 
 SITE = Site("gelu", "float32", 32)
-UNWATCHED_CALL = Child.call
+UNWATCHED_CALL = TrialProcess.call
 
 
 def triton(fault):
@@ -43,7 +44,7 @@ def tried(monkeypatch, tmp_path):
     """The faults that have reached a child. Only the hang gets a short time limit."""
     monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(tuner, "run_trial", faults.run_trial)
-    seen, call = [], Child.call
+    seen, call = [], TrialProcess.call
 
     def watched(self, function):
         fault = function.args[1].tiles.rows
@@ -52,7 +53,7 @@ def tried(monkeypatch, tmp_path):
             patch.setattr(self, "seconds", 1 if fault == HANG else 90)
             return call(self, function)
 
-    monkeypatch.setattr(Child, "call", watched)
+    monkeypatch.setattr(TrialProcess, "call", watched)
     return seen
 
 
@@ -91,7 +92,7 @@ def test_a_timing_waits_until_no_other_child_uses_the_card(monkeypatch, tmp_path
 
 def test_the_reference_and_the_childs_start_are_outside_a_candidates_time(monkeypatch):
     monkeypatch.setenv("JAXMM_TRIAL_SECONDS", "0.01")
-    with Child() as child:
+    with TrialProcess() as child:
         child.set_up(partial(time.sleep, 0.1))
         with pytest.raises(ChildError, match=r"within 0\.01 s"):
             UNWATCHED_CALL(child, partial(time.sleep, 0.1))

@@ -8,6 +8,7 @@ import pytest
 
 from jaxmm import KernelError, SettingsError
 from jaxmm.engine import setup
+from jaxmm.isolation.children import ChildCrashedError, ChildError, ChildSilentError
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops.backends import XLA, Choice
 from jaxmm.ops.kernel import Site, Tiles
@@ -15,7 +16,7 @@ from jaxmm.options.settings import Settings
 from jaxmm.runtime.sites import SiteCall
 from jaxmm.tuning import model_trials, tuner
 from jaxmm.tuning.cases import case_like
-from jaxmm.tuning.child import Child, ChildError
+from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.in_process import InProcess
 from jaxmm.tuning.marks import Mark, Marks
 from jaxmm.tuning.sampler_trial import check_sampler, sampler_trial
@@ -73,8 +74,8 @@ class Script:
 def child(monkeypatch, tmp_path):
     monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
     script = Script()
-    monkeypatch.setattr(Child, "call", lambda _, function: script.call(function))
-    monkeypatch.setattr(Child, "set_up", lambda _, function: script.set_up(function))
+    monkeypatch.setattr(TrialProcess, "call", lambda _, function: script.call(function))
+    monkeypatch.setattr(TrialProcess, "set_up", lambda _, function: script.set_up(function))
     return script
 
 
@@ -87,7 +88,7 @@ def tune(*sites, setting="auto", graph_trial=None, **options):
 
 
 def quick_hangs(case, choice):
-    return ChildError("it did not finish", hung=True) if choice == QUICK else None
+    return ChildSilentError("it did not finish") if choice == QUICK else None
 
 
 def test_a_kernel_that_timed_out_once_is_used_when_the_next_start_finds_it_correct(child):
@@ -248,8 +249,8 @@ def test_children_try_sites_at_the_same_time_and_nothing_twice(child):
 @pytest.mark.parametrize(
     ("error", "choice"),
     [
-        (ChildError("it did not finish", hung=True), QUICK),
-        (ChildError("it crashed with status -9", died=True), QUICK),
+        (ChildSilentError("it did not finish"), QUICK),
+        (ChildCrashedError("it crashed with status -9"), QUICK),
         (ChildError("Out of memory"), QUICK),
         (ChildError("it is wrong"), SLOW),  # a race may well pass a second time
     ],
