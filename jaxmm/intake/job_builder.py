@@ -116,7 +116,7 @@ class JobBuilder:
                 params,
                 self.tokenizer,
                 self._end_tokens,
-                matcher.deep_copy() if matcher else None,
+                matcher.restarted() if matcher else None,
                 first_index + choice,
                 measured.expected,
                 rules,

@@ -48,7 +48,7 @@ def write_converted(blueprint: Blueprint, arrays: Iterable[np.ndarray], out: Pat
         parts = []
         for index, part in enumerate(_in_parts(blueprint, arrays)):
             parts.append(_write_part(_part_path(unfinished, index), part))
-        encoders = [encoder.name for encoder in blueprint.encoders]
+        encoders = list(blueprint.encoders)
         manifest = {"format_version": FORMAT_VERSION, "encoders": encoders, "parts": parts}
         if blueprint.precision.on_load:
             manifest["quantization"] = blueprint.precision.on_load

@@ -9,11 +9,11 @@ from jaxmm.media.processor import Crop, Processor
 
 
 class AudioProcessor(Processor):
-    """The features behind one embedding stand where a patch's pixels do."""
+    """The features behind one embedding are the channels of its one patch."""
 
     kind = encoder = AUDIO
     pixel_type = np.float32
-    merge = 1
+    patch_size = merge = 1
     rate: int  # samples a second
 
     @abstractmethod

@@ -43,7 +43,7 @@ type TakeFrames[T] = Callable[[Iterator[np.ndarray]], T]  # each is uint8[height
 
 
 def clip_file(source: bytes | Path, noun: str, decoders: Decoders) -> SharedFile:
-    return SharedFile(source, noun, decoders.pool(clip_decoder.set_up))
+    return SharedFile(source, noun, decoders, clip_decoder.set_up)
 
 
 def has_video(source: bytes | Path, decoders: Decoders) -> bool:

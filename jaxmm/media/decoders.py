@@ -1,30 +1,83 @@
 """The processes that decode the files of one engine, or of one batch."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any
 
-from jaxmm.isolation.children import ForkServer
-from jaxmm.isolation.pool import ChildPool
+from jaxmm.errors import OverloadedError, RequestError
+from jaxmm.isolation.children import (
+    Child,
+    ChildCrashedError,
+    ChildError,
+    ChildKilledError,
+    ForkServer,
+    shortage_as_overload,
+)
 
+ABANDONED = "the request has been abandoned"
 KILLED = "decoder was killed"
 _DECODER_BYTES = 8 * 2**30  # of address space
 
+type SetUp = Callable[[], Any]  # it imports a decoder's libraries, and stands for that decoder
+
 
 class Decoders:
-    """Each starts with the first file that needs it. They end when closed or collected."""
+    """Each has as many processes as threads have used it at once, until closed or collected."""
 
     def __init__(self) -> None:
-        self._pools: dict[Callable[[], Any], ChildPool] = {}
+        self._servers: dict[SetUp, ForkServer] = {}
+        self._idle: dict[SetUp, deque[Child]] = defaultdict(deque)
         self._is_closed = False
 
-    def pool(self, set_up: Callable[[], Any]) -> ChildPool:
-        """The processes that have run this function, which imports a decoder's libraries."""
-        pool = self._pools.setdefault(set_up, ChildPool(ForkServer(set_up, _DECODER_BYTES)))
+    def run[T](self, set_up: SetUp, noun: str, job: Callable[[Child], T], *, reuse: bool) -> T:
+        """Calls `job` with a child to itself. Without `reuse`, that child then ends."""
+        server = self._servers.setdefault(set_up, ForkServer(set_up, _DECODER_BYTES))
         if self._is_closed:
-            pool.close()
-        return pool
+            server.close()
+        try:
+            with shortage_as_overload():
+                return _run_with_retry(job, server, self._idle[set_up], reuse)
+        except CancelledError:
+            raise RequestError(ABANDONED) from None
+        except ChildKilledError:
+            raise OverloadedError(f"The {noun}'s {KILLED}. Try again shortly.") from None
+        except ChildError as error:
+            raise RequestError(f"the {noun} cannot be read: its decoder {error}") from None
 
     def close(self) -> None:
         self._is_closed = True
-        for pool in list(self._pools.values()):
-            pool.close()
+        for server in list(self._servers.values()):
+            server.close()
+        self._idle.clear()
+
+
+def _run_with_retry[T](
+    job: Callable[[Child], T], server: ForkServer, idle: deque[Child], reuse: bool
+) -> T:
+    try:
+        used = idle.pop()
+    except IndexError:
+        pass
+    else:
+        # An earlier job may have damaged it, or it died while it was idle.
+        with suppress(ChildCrashedError):
+            return _run(job, used, idle, reuse)
+    return _run(job, server.fork(), idle, reuse)
+
+
+def _run[T](job: Callable[[Child], T], child: Child, idle: deque[Child], reuse: bool) -> T:
+    is_ready = False  # for another job, with no answer left unread
+    try:
+        result = job(child)
+        is_ready = True
+        return result
+    except RequestError:  # the child's own refusal, which is its last answer
+        is_ready = True
+        raise
+    finally:
+        if is_ready and reuse:
+            idle.append(child)
+        else:
+            child.close()

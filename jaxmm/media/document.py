@@ -23,7 +23,7 @@ class Pdf(Opened):
     noun = "PDF"
 
     def __init__(self, source: bytes | Path, decoders: Decoders) -> None:
-        self._file = SharedFile(source, "PDF", decoders.pool(document_decoder.set_up))
+        self._file = SharedFile(source, "PDF", decoders, document_decoder.set_up)
         self._key = uuid4().hex
         self._headers = self._file.run(document_decoder.read_page_headers, self._key)
         if not self._headers:
@@ -82,7 +82,7 @@ class Tiff(Opened):
     noun = "TIFF"
 
     def __init__(self, source: bytes | Path, decoders: Decoders) -> None:
-        self._file = SharedFile(source, "image", decoders.pool(document_decoder.set_up))
+        self._file = SharedFile(source, "image", decoders, document_decoder.set_up)
         self._directories = self._file.run(tiff_decoder.read_pages)
 
     def __len__(self) -> int:

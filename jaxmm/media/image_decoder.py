@@ -10,11 +10,12 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.isolation.children import is_shortage, shortage_as_overload
+from jaxmm.isolation.server import ask_parent
 from jaxmm.media import png
 from jaxmm.media.colour import note_coding
 from jaxmm.media.lazy import LazyImage
 from jaxmm.media.rgb import to_rgb
-from jaxmm.media.shared_file import whole_file
+from jaxmm.media.shared_file import ByteRange
 from jaxmm.media.strips import Strips, strips_of
 
 MAX_PIXELS = 120_000_000
@@ -44,14 +45,6 @@ class PillowSettings(NamedTuple):
     max_pixels: int | None
     load_truncated: bool
 
-    @classmethod
-    def current(cls) -> "PillowSettings":
-        return cls(Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES)
-
-    def apply(self) -> None:
-        Image.MAX_IMAGE_PIXELS = self.max_pixels
-        ImageFile.LOAD_TRUNCATED_IMAGES = self.load_truncated
-
 
 class ImageHeader(NamedTuple):
     size: tuple[int, int]  # as stored
@@ -73,7 +66,7 @@ def set_up() -> Formats:
 
 def read_header(formats: Formats, length: int, pillow: PillowSettings) -> ImageHeader:
     with decoding():
-        image = _open(formats, whole_file(length), pillow)
+        image = _open(formats, _read(length, pillow))
         has_more_pages = image.format == "TIFF" and getattr(image, "is_animated", False)
         return ImageHeader(image.size, orientation_of(image), square_size(image), has_more_pages)
 
@@ -81,8 +74,8 @@ def read_header(formats: Formats, length: int, pillow: PillowSettings) -> ImageH
 def read_late_metadata(formats: Formats, length: int, pillow: PillowSettings) -> dict[Any, Any]:
     """What a PNG's `info` gains about its orientation when it is loaded."""
     with decoding():
-        data = whole_file(length)
-        whole = _open(formats, data, pillow).info
+        data = _read(length, pillow)
+        whole = _open(formats, data).info
         early = Image.open(io.BytesIO(data), formats=["PNG"]).info
         return {key: whole[key] for key in _ORIENTATION_KEYS if key in whole and key not in early}
 
@@ -92,7 +85,7 @@ def decode(
 ) -> Strips:
     """The first frame. A JPEG may come reduced, down to the size `least`."""
     with decoding():
-        image: Image.Image = _open(formats, whole_file(length), pillow)
+        image: Image.Image = _open(formats, _read(length, pillow))
         if least:
             image.draft(None, least)
         header_size = image.size
@@ -103,9 +96,8 @@ def decode(
 
 def decode_lazy(formats: Formats, length: int, pillow: PillowSettings, lazy: LazyImage) -> Strips:
     """What loading the caller's image would give. Raises `CannotReopenError`."""
-    pillow.apply()
     with decoding():
-        data = whole_file(length)
+        data = _read(length, pillow)
         image = lazy.reopen(data)
         note_coding(image, data)
         image.load()
@@ -181,8 +173,12 @@ def decoding() -> Iterator[None]:
             raise RequestError(f"the image is damaged or cut short ({cause})") from error
 
 
-def _open(formats: Formats, data: bytes, pillow: PillowSettings) -> Image.Image:
-    pillow.apply()
+def _read(length: int, pillow: PillowSettings) -> bytes:
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = pillow
+    return bytes(ask_parent(ByteRange(0, length)))
+
+
+def _open(formats: Formats, data: bytes) -> Image.Image:
     if data.startswith(png.SIGNATURE):
         data = png.trimmed(data)
     try:

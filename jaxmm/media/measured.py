@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -34,20 +34,9 @@ class Decoded(NamedTuple):
 class MeasuredMedia(ABC):
     part: MediaPart
     processor: Processor
-
-    @property
-    @abstractmethod
-    def embeddings(self) -> int: ...
-
-    @property
-    def flexible_embeddings(self) -> int:
-        """Those that `thinned` may take from."""
-        return 0
-
-    @property
-    def advice(self) -> str:
-        """What to add to the refusal of a prompt that is too long."""
-        return ""
+    embeddings: int
+    flexible_embeddings: int = field(default=0, kw_only=True)  # which `thinned` may take from
+    advice: str = field(default="", kw_only=True)  # for the refusal of a prompt that is too long
 
     @property
     def host_bytes(self) -> int:

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import shortage_as_overload
 from jaxmm.media import image_decoder
-from jaxmm.media.decoders import Decoders
+from jaxmm.media.decoders import ABANDONED, Decoders
 from jaxmm.media.image_decoder import (
     MAX_PIXELS,
     SIDEWAYS,
@@ -27,8 +27,8 @@ from jaxmm.media.image_decoder import (
 from jaxmm.media.lazy import CannotReopenError, LazyImage, file_bytes, is_lazy
 from jaxmm.media.parts import Opened
 from jaxmm.media.rgb import to_rgb
-from jaxmm.media.shared_file import ABANDONED, Answers, SharedFile
-from jaxmm.media.sources import bytes_or_path, unreadable
+from jaxmm.media.shared_file import Answers, SharedFile
+from jaxmm.media.sources import bytes_or_path, reading
 from jaxmm.media.strips import join_strips
 
 MAX_ASPECT_RATIO = 200
@@ -66,7 +66,7 @@ class SizeOnly(Opened):
 
 class Picture(Opened):
     def __init__(self, source: object, decoders: Decoders) -> None:
-        self._pool = decoders.pool(image_decoder.set_up)
+        self._decoders = decoders
         # Only the source is kept, since an open decoder can hold far more than its file's size.
         with decoding():
             self._source: Image.Image | bytes | None = _read(source)
@@ -158,13 +158,13 @@ class Picture(Opened):
         take: Callable[[Answers], Any] = next,
         pixels: int = 0,
     ) -> Any:
-        file = SharedFile(data, "image", self._pool, cancelled=lambda: self._source is None)
-        return file.run(
+        return SharedFile(data, "image", self._decoders, image_decoder.set_up).run(
             function,
-            PillowSettings.current(),
+            PillowSettings(Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES),
             *arguments,
             take=take,
             cpu_seconds=_FILE_SECONDS + _PIXEL_SECONDS * pixels,
+            cancelled=lambda: self._source is None,
             reuse=pixels < _LARGE_PIXELS,
         )
 
@@ -195,14 +195,9 @@ def _read(source: object) -> Image.Image | bytes:
     if isinstance(source, Image.Image):
         return source
     found = bytes_or_path(source, "an image", "a URL, a path, bytes or a PIL image")
-    data = found if isinstance(found, bytes) else _read_path(found)
-    if not data:
+    if isinstance(found, Path):
+        with reading(found):
+            found = found.expanduser().read_bytes()
+    if not found:
         raise UnidentifiedImageError
-    return data
-
-
-def _read_path(path: Path) -> bytes:
-    try:
-        return path.expanduser().read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from None
+    return found

@@ -63,12 +63,14 @@ class Processor(ABC):
     inline: str | None = None  # for a template that knows no such part, if not `placeholder`
     token: str  # whose place an embedding takes
     pixel_type: type = np.uint8  # as they travel to the device
+    patch_size: int
+    channels = 3
     merge: int  # a square of this many patches a side becomes one embedding
 
     @property
-    @abstractmethod
     def patch_width(self) -> int:
         """The numbers in a patch."""
+        return self.channels * self.patch_size**2
 
     @abstractmethod
     def crop_sizes(self, largest: LargestImage) -> CropSizes: ...
@@ -89,7 +91,6 @@ class ImageProcessor(Processor):
     options: ClassVar[dict[str, Any]]
 
     resample: Image.Resampling
-    patch_size: int
     min_embeddings: int
     min_crop_patches: int
     low_detail_embeddings: int
@@ -101,11 +102,11 @@ class ImageProcessor(Processor):
     def largest(self, sizing: ImageSizing) -> LargestImage: ...
 
     @abstractmethod
+    def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]: ...
+
     def markup(self, layout: ImageLayout) -> str:
         """The text that replaces the placeholder, with one image token for each embedding."""
-
-    @abstractmethod
-    def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]: ...
+        return self.token * layout.embeddings
 
     def offsets(self, layout: ImageLayout) -> list[np.ndarray]:
         """Its embeddings' rotary positions, `[3, embeddings]`, from where it starts.
@@ -122,10 +123,6 @@ class ImageProcessor(Processor):
         return CropSizes(self.min_crop_patches, largest.crop_patches, self.patches_per_row)
 
     @property
-    def patch_width(self) -> int:
-        return 3 * self.patch_size**2
-
-    @property
     def patches_per_row(self) -> Fraction:
         """How many patches become one row of the tower's output."""
         return Fraction(self.merge**2)
@@ -133,8 +130,6 @@ class ImageProcessor(Processor):
     def sizing(self, max_tokens: int | None, kwargs: Mapping[str, Any] | None) -> ImageSizing:
         """Checks a caller's settings, and gives each its one name."""
         check_number("max_image_tokens", max_tokens, self.min_embeddings)
-        if not isinstance(kwargs, Mapping | None):
-            raise RequestError("mm_processor_kwargs must be an object.")
         given = {key: value for key, value in (kwargs or {}).items() if value is not None}
         given = self._respell(given)
         for key, value in given.items():

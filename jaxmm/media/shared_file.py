@@ -6,22 +6,20 @@ The child is given no path. It asks for each stretch of bytes, so a long file is
 import io
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxmm.common.units import GIB, format_bytes
-from jaxmm.errors import OverloadedError, RequestError
-from jaxmm.isolation.channel import Cancelled, never
-from jaxmm.isolation.children import Child, ChildError, ChildKilledError, shortage_as_overload
-from jaxmm.isolation.pool import ChildPool
+from jaxmm.errors import RequestError
+from jaxmm.isolation.channel import Cancelled
+from jaxmm.isolation.children import Child
 from jaxmm.isolation.server import ask_parent
 from jaxmm.isolation.turns import long_job, pause
-from jaxmm.media.decoders import KILLED
-from jaxmm.media.sources import unreadable
+from jaxmm.media.decoders import ABANDONED, Decoders, SetUp
+from jaxmm.media.sources import reading
 
-ABANDONED = "the request has been abandoned"
 MAX_BYTES = 16 * GIB
 # A decoder's limits, in CPU time.
 _FILE_SECONDS = 20.0
@@ -48,11 +46,6 @@ def offer_pause() -> None:
     if time.monotonic() - _last_offer >= _OFFER_SECONDS:
         ask_parent(ByteRange(0, 0))
         _last_offer = time.monotonic()
-
-
-def whole_file(length: int) -> bytes:
-    """In a child whose library needs all the bytes at once."""
-    return bytes(ask_parent(ByteRange(0, length)))
 
 
 class ParentsFile(io.RawIOBase):
@@ -83,19 +76,14 @@ class ParentsFile(io.RawIOBase):
 class SharedFile:
     """The parent's side: the bytes, wherever they lie, and the way to their decoder."""
 
-    def __init__(
-        self, source: bytes | Path, noun: str, pool: ChildPool, cancelled: Cancelled = never
-    ) -> None:
+    def __init__(self, source: bytes | Path, noun: str, decoders: Decoders, set_up: SetUp) -> None:
         self.noun = noun
-        self._pool = pool
-        self._cancelled = cancelled
+        self._run_job = partial(decoders.run, set_up, noun)
         if isinstance(source, bytes):
             self.length = len(source)
         else:
-            try:
+            with reading(source):
                 self.length = source.expanduser().stat().st_size
-            except OSError as error:
-                raise unreadable(source, error) from None
         if self.length == 0:
             raise RequestError(f"the {noun} is empty")
         if self.length > MAX_BYTES:
@@ -112,6 +100,7 @@ class SharedFile:
         take: Callable[[Answers], Any] = next,
         pixels: int = 0,
         cpu_seconds: float | None = None,
+        cancelled: Cancelled | None = None,
         reuse: bool = True,
         work_seconds: float = 0,
     ) -> Any:
@@ -127,15 +116,14 @@ class SharedFile:
 
         def job(child: Child) -> Any:
             child.send(function, self.length, *arguments, cpu_seconds=seconds)
-            return take(self._answers(child, file, is_long))
+            return take(_answers(child, file, is_long, cancelled or self._is_discarded))
 
         pause()
-        place_in_lane = long_job(work_seconds) if is_long else nullcontext()
-        with place_in_lane, self._open() as file, _as_request_errors(self.noun):
-            return self._pool.run(job, reuse=reuse)
+        with long_job(work_seconds) if is_long else nullcontext(), self._open() as file:
+            return self._run_job(job, reuse=reuse)
 
     def _is_discarded(self) -> bool:
-        return self._source is None or self._cancelled()
+        return self._source is None
 
     def _open(self) -> IO[bytes]:
         source = self._source  # read once, since another thread may discard it
@@ -143,31 +131,17 @@ class SharedFile:
             raise RequestError(ABANDONED)
         if isinstance(source, bytes):
             return io.BytesIO(source)
-        try:
+        with reading(source):
             return source.expanduser().open("rb")
-        except OSError as error:
-            raise unreadable(source, error) from None
-
-    def _answers(self, child: Child, file: IO[bytes], is_long: bool) -> Answers:
-        while True:
-            answer = child.receive(self._is_discarded)
-            if is_long:
-                pause()
-            if isinstance(answer, ByteRange):
-                file.seek(answer.offset)
-                child.tell(file.read(answer.count_bytes), self._is_discarded)
-            else:
-                yield answer
 
 
-@contextmanager
-def _as_request_errors(noun: str) -> Iterator[None]:
-    try:
-        with shortage_as_overload():
-            yield
-    except CancelledError:
-        raise RequestError(ABANDONED) from None
-    except ChildKilledError:
-        raise OverloadedError(f"The {noun}'s {KILLED}. Try again shortly.") from None
-    except ChildError as error:
-        raise RequestError(f"the {noun} cannot be read: its decoder {error}") from None
+def _answers(child: Child, file: IO[bytes], is_long: bool, cancelled: Cancelled) -> Answers:
+    while True:
+        answer = child.receive(cancelled)
+        if is_long:
+            pause()
+        if isinstance(answer, ByteRange):
+            file.seek(answer.offset)
+            child.tell(file.read(answer.count_bytes), cancelled)
+        else:
+            yield answer

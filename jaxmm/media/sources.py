@@ -2,11 +2,13 @@
 
 import binascii
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 from jaxmm.errors import RequestError
-from jaxmm.isolation.children import is_shortage
+from jaxmm.isolation.children import shortage_as_overload
 
 
 def is_data_url(text: str) -> bool:
@@ -34,11 +36,13 @@ def bytes_or_path(source: object, noun: str, forms: str = "a URL, a path or byte
     return Path(source)
 
 
-def unreadable(path: Path, error: OSError) -> Exception:
-    """What to raise for a file that cannot be read."""
-    if is_shortage(error):
-        return error
-    return RequestError(f"cannot read {os.fspath(path)!r:.200}: {error.strerror}")
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        with shortage_as_overload():
+            yield
+    except OSError as error:
+        raise RequestError(f"cannot read {os.fspath(path)!r:.200}: {error.strerror}") from None
 
 
 def _read_data_url(url: str) -> bytes:

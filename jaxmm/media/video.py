@@ -67,10 +67,8 @@ class VideoProcessor(Processor):
         self.merge = images.merge
         self.encoder = VIDEO if self.frames_per_crop > 1 else VISION
         self.pixel_type = images.pixel_type
-
-    @property
-    def patch_width(self) -> int:
-        return self.frames_per_crop * self.images.patch_width
+        self.patch_size = images.patch_size
+        self.channels = self.frames_per_crop * images.channels
 
     @abstractmethod
     def choose(self, total: int, count: int, fps: float, settings: VideoSettings) -> np.ndarray:

@@ -4,12 +4,14 @@ import re
 from abc import ABC, abstractmethod
 
 from flax import nnx
+from jax import Array
 
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.decoder import Decoder
-from jaxmm.models.encoders import Encoder
+from jaxmm.models.patches import Patches
 from jaxmm.models.weights import Scope
+from jaxmm.ops.calls import Ops
 
 # As some versions of transformers have saved a decoder, and a tower.
 _MISSAVED = (
@@ -38,13 +40,12 @@ class Model(nnx.Module, ABC):
         """For each kind of media that the family takes."""
         return Processors()
 
-    @classmethod
-    def encoders(cls, takes: Processors) -> tuple[Encoder, ...]:
-        """For each, the family has a method named after its kind, such as `encode_image`."""
-        return tuple(
-            Encoder(name, processor, getattr(cls, f"encode_{processor.kind}"))
-            for name, processor in takes.by_encoder.items()
-        )
+    def encode(self, kind: str, ops: Ops, patches: Patches) -> Array:
+        """The rows of crop after crop, each `image_row_width` wide.
+
+        A family has a method such as `encode_image` for each kind with an encoder of its own.
+        """
+        return getattr(self, f"encode_{kind}")(ops, patches)
 
     @property
     def image_row_width(self) -> int:

@@ -69,7 +69,7 @@ class Blueprint:
         self.settings = settings
         self.family_processors = family.processors(folder)  # which shape its prompts, in use or not
         self.processors = _in_use(self.family_processors, folder, settings)
-        self.encoders = family.encoders(self.processors)
+        self.encoders = self.processors.by_encoder
         self.speculation = settings.speculation
         self.model = nnx.eval_shape(lambda: self._build(family))
         self._matrices = [matrix for _, matrix in quantised_matrices(self.model)]
@@ -111,7 +111,7 @@ class Blueprint:
         if self.processors.image is None:
             return {}
         largest = self.processors.image.largest(sizing)
-        return {encoder.name: encoder.processor.crop_sizes(largest) for encoder in self.encoders}
+        return {name: processor.crop_sizes(largest) for name, processor in self.encoders.items()}
 
     def with_weights(self, arrays: Sequence[Any]) -> Model:
         """The model with `arrays` as its parameters. Only tracing calls this."""

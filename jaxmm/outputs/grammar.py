@@ -25,7 +25,8 @@ class Grammars:
         self._eos = sorted(eos)
         self._vocab = max(vocab, tokenizer.size)
         set_up = partial(grammar_child.GrammarState, _AsJson(tokenizer), self._vocab, self._eos)
-        self._cache = GrammarCache(ForkServer(set_up, PROCESS_BYTES))
+        self._server = ForkServer(set_up, PROCESS_BYTES)
+        self._cache = GrammarCache(self._server)
 
     def matcher(
         self,
@@ -46,7 +47,7 @@ class Grammars:
 
     def close(self) -> None:
         """Ends the grammars' processes."""
-        self._cache.close()
+        self._server.close()
 
     def _grammar(self, answer: str | None, expected: Expectation) -> str | None:
         """The grammar in Lark. If the prompt opens a thought, it covers what follows that."""

@@ -47,9 +47,6 @@ class GrammarCache:
             _remember(self._recent, key, grammar, _MAX_RECENT)
         return grammar
 
-    def close(self) -> None:
-        self._server.close()
-
     def _find(self, key: bytes, text: str) -> Grammar:
         with self._lock:
             if key in self._refusals:

@@ -247,5 +247,5 @@ class Job:
 
 
 def _format_error(matcher: Matcher) -> RequestError:
-    cause = matcher.get_error()
+    cause = matcher.error
     return RequestError(f"The output format is too complex: {cause:.300}")

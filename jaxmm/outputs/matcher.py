@@ -37,11 +37,11 @@ class Grammar:
         self.bytes = _BARE_PROCESS_BYTES + len(text)
         self.refusal: str | None = None  # why it can never be compiled
         self.first_mask: Mask | None = None
+        self.numbers = itertools.count()  # for its matchers
         self._text = text
         self._server = server
         self._child: Child | None = None
         self._is_compiled = False  # in that child
-        self._numbers = itertools.count()
         self._fed: dict[int, int] = {}  # by matcher, how many tokens the child has been sent
         # Matchers that need a mask. The references are weak, since a matcher holds its grammar.
         self._queued: deque[weakref.ref[Matcher]] = deque()
@@ -64,9 +64,6 @@ class Grammar:
                 if not self._is_compiled:
                     self._drop_child()
                 self._compile_lock.release()
-
-    def new_number(self) -> int:
-        return next(self._numbers)
 
     def free(self, number: int) -> None:
         """The collector may call this on any thread, so it takes no lock."""
@@ -214,13 +211,13 @@ class Grammar:
 
 
 class Matcher:
-    """One request's place in a grammar, with the methods of llguidance's matcher.
+    """One request's place in a grammar.
 
     It holds no native memory until its first token, so a request that waits costs nothing.
     """
 
     def __init__(self, grammar: Grammar) -> None:
-        self.number = grammar.new_number()
+        self.number = next(grammar.numbers)
         self.tokens: list[int] = []
         self.mask = grammar.first_mask  # None while the next is being worked out
         self.error = ""
@@ -233,14 +230,10 @@ class Matcher:
     def is_waiting(self) -> bool:
         return self.mask is None and not self.error and self._grammar is not None
 
-    def deep_copy(self) -> "Matcher":
+    def restarted(self) -> "Matcher":
+        """Another one, at the start of the same grammar."""
         assert self._grammar is not None
-        copy = Matcher(self._grammar)
-        copy.tokens = list(self.tokens)
-        if self.tokens:
-            copy.mask = None
-            self._grammar.ask(copy)
-        return copy
+        return Matcher(self._grammar)
 
     def compute_bitmask(self) -> bytes:
         """A bit for each token, set if it may come next. It raises if the matcher has failed."""
@@ -263,9 +256,6 @@ class Matcher:
         if not is_allowed:  # a mask leaves out other spellings of a text that is forced
             self._wait()
         return not self.error
-
-    def get_error(self) -> str:
-        return self.error
 
     def close(self) -> None:
         """Frees its memory, and its hold on the grammar."""

@@ -125,7 +125,7 @@ def describe_model(blueprint: Blueprint) -> str:
     """All that decides what tracing a model gives, for use in a key."""
     folder = blueprint.folder
     precision = blueprint.precision
-    encoders = [encoder.name for encoder in blueprint.encoders]
+    encoders = list(blueprint.encoders)
     parts = (
         (_SOFTWARE, versions(("flax", "transformers")), sys.version_info[:2]),
         (folder.read("config.json"), folder.image_settings),

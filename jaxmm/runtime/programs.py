@@ -4,7 +4,6 @@ from functools import partial
 
 from jax import ShapeDtypeStruct as Shape
 
-from jaxmm.models.encoders import Encoder
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime import stages
@@ -26,12 +25,12 @@ def program_list(
 ) -> list[Program]:
     """An encoder's programs, and those of any other stage, come in ascending order of size."""
 
-    def vision(encoder: Encoder, patches: int) -> Program:
-        layout = buckets.encoders[encoder.name].layout(patches)
-        processor = encoder.processor
+    def vision(encoder: str, patches: int) -> Program:
+        layout = buckets.encoders[encoder].layout(patches)
+        processor = blueprint.encoders[encoder]
         pixels = Shape((patches, processor.patch_width), processor.pixel_type)
         return Program(
-            name=f"{encoder.name}_{patches}",
+            name=f"{encoder}_{patches}",
             stage="vision",
             function=partial(stages.encode, blueprint, encoder, selection, layout),
             reads=("weights",),
@@ -77,7 +76,7 @@ def program_list(
         *(
             vision(encoder, count)
             for encoder in blueprint.encoders
-            for count in buckets.encoders[encoder.name].patches
+            for count in buckets.encoders[encoder].patches
         ),
         *map(text, buckets.decodes + buckets.mixed),
         *(each for head in _HEADS for each in head.programs(blueprint, selection, buckets, sizes)),

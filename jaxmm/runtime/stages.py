@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxmm.models.encoders import Encoder
 from jaxmm.models.families import Blueprint
 from jaxmm.models.patches import Patches
 from jaxmm.ops.calls import Cache, Ops
@@ -27,7 +26,7 @@ def allocate(blueprint: Blueprint, sizes: PoolSizes) -> tuple[dict[str, Any]]:
 
 def encode(
     blueprint: Blueprint,
-    encoder: Encoder,
+    encoder: str,
     selection: Selection,
     layout: Layout,
     weights: list[Array],
@@ -39,7 +38,7 @@ def encode(
     call = layout.split(buffer)
     patches = Patches(pixels, call["places"], Segments(*call["crops"]), Segments(*call["windows"]))
     ops = Ops(selection, patches.crops.ends[-1:], blueprint.devices)
-    rows = encoder.encode(blueprint.with_weights(weights), ops, patches)
+    rows = blueprint.with_weights(weights).encode(blueprint.encoders[encoder].kind, ops, patches)
     images = images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False)
     return images, receipt(buffer)
 

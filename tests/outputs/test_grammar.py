@@ -40,7 +40,7 @@ def walks(tokenizer, expected=Expectation(), start="", **params):  # noqa: B008
     matcher = Grammars(tokenizer, 0, [END]).matcher(SamplingParams(**params), expected)
     is_xml = isinstance(expected.call_format, XmlCalls)
     for seed in range(30):
-        rng, own, tokens = np.random.default_rng(seed), matcher.deep_copy(), []
+        rng, own, tokens = np.random.default_rng(seed), matcher.restarted(), []
         forced = tokenizer.backend.encode(start).ids
         while END not in tokens:
             allowed = np.unpackbits(

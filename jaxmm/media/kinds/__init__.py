@@ -17,25 +17,24 @@ from jaxmm.media.parts import AUDIO, FILE, IMAGE, VIDEO, MediaPart, Opened
 class MediaKind(NamedTuple):
     noun: str
     part_types: tuple[str, ...]  # as OpenAI, vLLM, SGLang and Qwen spell them
-    most_parts: int  # in a prompt, unless --limit-mm-per-prompt says otherwise
     read: Callable[[Mapping[str, Any], str], MediaPart]
     open: Callable[[MediaPart, Decoders], Opened]
     sizer: type[Sizer] | None  # None for a document, whose pages are measured as images
+    most_parts: int = 64  # in a prompt, unless --limit-mm-per-prompt says otherwise
 
 
 KINDS = {
     IMAGE: MediaKind(
         noun="an image",
         part_types=("image_url", "image", "image_pil"),
-        most_parts=4096,
         read=image.read_image,
         open=image.open_image,
         sizer=image.ImageSizer,
+        most_parts=4096,
     ),
     VIDEO: MediaKind(
         noun="a video",
         part_types=("video_url", "video"),
-        most_parts=64,
         read=video.read_video,
         open=video.open_video,
         sizer=video.VideoSizer,
@@ -43,7 +42,6 @@ KINDS = {
     AUDIO: MediaKind(
         noun="audio",
         part_types=("audio_url", "audio", "input_audio"),
-        most_parts=64,
         read=audio.read_audio,
         open=audio.open_audio,
         sizer=audio.AudioSizer,
@@ -51,7 +49,6 @@ KINDS = {
     FILE: MediaKind(
         noun="a file",
         part_types=("file",),
-        most_parts=64,
         read=file.read_file,
         open=file.open_file,
         sizer=None,

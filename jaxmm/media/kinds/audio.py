@@ -35,11 +35,6 @@ def open_audio(part: MediaPart, decoders: Decoders) -> Sound:
 class MeasuredAudio(MeasuredMedia):
     processor: AudioProcessor
     sound: Sound
-    count: int  # of its embeddings
-
-    @property
-    def embeddings(self) -> int:
-        return self.count
 
     def markup(self) -> str:
         return self.processor.token * self.embeddings
@@ -71,7 +66,7 @@ def measure_sound(part: MediaPart, sound: Sound, limits: MediaLimits) -> Measure
             f"model's maximum context length is {limits.context} tokens. Shorten it, or raise "
             "--max-model-len"
         )
-    return MeasuredAudio(part, processor, sound, processor.embeddings(sound.length(processor.rate)))
+    return MeasuredAudio(part, processor, processor.embeddings(sound.length(processor.rate)), sound)
 
 
 def _input_audio(value: Any, where: str) -> dict[str, Any]:

@@ -19,8 +19,6 @@ from jaxmm.params import PromptOptions
 _URL_SETTINGS = ("detail", "max_image_tokens", "max_dynamic_patch")  # may stand beside the url
 PART_SETTINGS = (*_URL_SETTINGS, "min_pixels", "max_pixels", "resized_height", "resized_width")
 
-type Still = Picture | PdfPage | TiffPage | SizeOnly
-
 
 def read_image(part: Mapping[str, Any], where: str) -> MediaPart:
     """OpenAI puts an image's settings beside its url, and Qwen puts them in the part itself."""
@@ -58,13 +56,9 @@ def open_image(part: MediaPart, decoders: Decoders) -> Picture | Tiff | SizeOnly
 @dataclass(frozen=True)
 class MeasuredImage(MeasuredMedia):
     processor: ImageProcessor
-    image: Still
+    image: Picture | PdfPage | TiffPage | SizeOnly
     layout: ImageLayout
     may_reduce: bool  # whether its decoder may give fewer pixels than the image has
-
-    @property
-    def embeddings(self) -> int:
-        return self.layout.embeddings
 
     def markup(self) -> str:
         return self.processor.markup(self.layout)
@@ -94,7 +88,7 @@ class ImageSizer(Sizer):
         part, image = opened
         layout = self._layout(image.size, part.settings)
         may_reduce = self.limits.jpeg_draft or isinstance(image, PdfPage)
-        return MeasuredImage(part, self._processor, image, layout, may_reduce)
+        return MeasuredImage(part, self._processor, layout.embeddings, image, layout, may_reduce)
 
     def usual_size(self, page: PdfPage) -> tuple[int, int]:
         """To which a page is first resized, if its part sets no size."""

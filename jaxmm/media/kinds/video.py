@@ -58,19 +58,6 @@ class MeasuredVideo(MeasuredMedia):
     unthinned: VideoLayout
     settings: VideoSettings
     frame_tokens: int  # the most for a crop
-    may_thin: bool
-
-    @property
-    def embeddings(self) -> int:
-        return self.layout.embeddings + (self.sound.embeddings if self.sound else 0)
-
-    @property
-    def flexible_embeddings(self) -> int:
-        return self.layout.embeddings if self.may_thin else 0
-
-    @property
-    def advice(self) -> str:
-        return "" if self.may_thin else f" {_ADVICE}."
 
     @property
     def host_bytes(self) -> int:
@@ -78,11 +65,14 @@ class MeasuredVideo(MeasuredMedia):
         return decoded_bytes(self.processor, self.layout.embeddings) + sound_bytes
 
     def thinned(self, kept_share: float) -> Self:
-        if not self.may_thin:
+        if not self.flexible_embeddings:
             return self
-        room = math.ceil(kept_share * self.layout.embeddings) - 1
+        room = math.ceil(kept_share * self.flexible_embeddings) - 1
         layout = self.processor.layout(self.video.footage, self.settings, self.frame_tokens, room)
-        return replace(self, layout=layout)
+        embeddings = self.embeddings - self.layout.embeddings + layout.embeddings
+        return replace(
+            self, layout=layout, embeddings=embeddings, flexible_embeddings=layout.embeddings
+        )
 
     def markup(self) -> str:
         if self.sound is None:
@@ -167,13 +157,15 @@ class VideoSizer(Sizer):
         return MeasuredVideo(
             part,
             processor,
+            layout.embeddings + (sound.embeddings if sound else 0),
             video,
             sound,
             layout,
             unthinned,
             settings,
             self._frame_tokens,
-            may_thin=not is_fixed,
+            flexible_embeddings=0 if is_fixed else layout.embeddings,
+            advice=f" {_ADVICE}." if is_fixed else "",
         )
 
     def _sound(self, opened: OpenedPart, asked: VideoSettings) -> MeasuredAudio | None:

@@ -72,9 +72,6 @@ class Phi3VisionProcessor(ImageProcessor):
                     counts.append(count)
         return LargestImage(max(counts), self.min_crop_patches)
 
-    def markup(self, layout: ImageLayout) -> str:
-        return self.token * layout.embeddings
-
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         scaled, padded = layout.sizes
         # The reference turns a tall image on its side, and a resize rounds after each direction.

@@ -51,10 +51,7 @@ class OmniAudioProcessor(AudioProcessor):
         )
         self._mels = config.num_mel_bins
         self._window_chunks = config.n_window_infer // CHUNK_FRAMES
-
-    @property
-    def patch_width(self) -> int:
-        return ROW_FRAMES * self._mels
+        self.channels = ROW_FRAMES * self._mels
 
     def embeddings(self, samples: int) -> int:
         if samples < _FFT_SAMPLES:
@@ -87,7 +84,11 @@ class OmniAudioProcessor(AudioProcessor):
         return Crop(by_chunk.reshape(rows, -1), places, np.array([live, rows - live], np.int32))
 
     def _features(self, samples: np.ndarray) -> np.ndarray:
-        """float32[frames, mels]."""
+        """float32[frames, mels].
+
+        transformers' `spectrogram` loops over the frames in Python, and cannot pause. It also holds
+        all their spectra at once, which for an hour of sound is over a gigabyte.
+        """
         centred = np.pad(samples, _FFT_SAMPLES // 2, mode="reflect")
         frames = sliding_window_view(centred, _FFT_SAMPLES)[::_HOP_SAMPLES][:-1]
         hann = np.hanning(_FFT_SAMPLES + 1)[:-1]

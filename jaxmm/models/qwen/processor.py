@@ -84,9 +84,6 @@ class QwenProcessor(ImageProcessor):
         embeddings = int(min(bound, sizing.max_tokens or math.inf))
         return LargestImage(embeddings, embeddings * self.merge**2)
 
-    def markup(self, layout: ImageLayout) -> str:
-        return self.token * layout.embeddings
-
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         return [self.cut_whole(image.resize(layout.sizes[0], self.resample), layout)]
 
