@@ -408,7 +408,8 @@ BROKEN_SAMPLER = """
 import os
 
 os.environ["JAXMM_TUNE_SECONDS"] = "0.001"
-if "jaxmm.tuning.child" in sys.orig_argv:
+is_child = any("jaxmm.isolation.server" in each for each in sys.orig_argv)
+if is_child and os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false":  # that of the trials
     from jaxmm.ops import backends
 
     def bind(op, choice, *arguments, real=backends.bind, **options):
