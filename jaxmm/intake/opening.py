@@ -12,7 +12,7 @@ MAX_PAGES = 1000  # of a PDF or a TIFF in a conversation
 
 
 def open_part(part: MediaPart, decoders: Decoders) -> OpenedPart:
-    """Its URLs have been fetched. What it opens holds their bytes until `media.discard()`."""
+    """Its URLs have been fetched. The same `decoders` later decode it."""
     with naming(part):
         return OpenedPart(part, KINDS[part.kind].open(part, decoders))
 

@@ -7,6 +7,7 @@ clip or a document can take minutes, so each has a thread, and they take turns i
 
 import os
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import nullcontext
@@ -53,13 +54,14 @@ class Workers:
         """Gives `work` the conversation with its media opened. It raises only a `JaxmmError`."""
         opened: list[OpenedPart] = []
         ended = threading.Event()
+        decoders = self._decoders.until(ended.is_set)
 
         def attempt(lane: Lane) -> T | Lane:
             """On a thread. It returns a slower lane if the headers show that it belongs there."""
             with self._turns.taking(ended.is_set) if lane is self._long else nullcontext():
                 for part in fetched[len(opened) :]:
                     pause()
-                    opened.append(open_part(part, self._decoders))
+                    opened.append(open_part(part, decoders))
                     if ended.is_set():
                         raise CancelledError
                 needed = self._lane_after_opening(lane, opened, decodes)
@@ -78,12 +80,13 @@ class Workers:
                 result = await result.run(call, attempt, result)
             return result
         except Exception as error:
+            # A caller may keep many errors, and each would keep its prompt's files and pixels.
+            traceback.clear_frames(error.__traceback__)
+            opened.clear()
             raise as_request_failure(error)  # noqa: B904 (it sets the cause)
         finally:
             ended.set()
             downloads.release()
-            for each in opened:
-                each.media.discard()
 
     def close(self) -> None:
         for lane in (self._usual, self._heavy, self._grammars, self._long):

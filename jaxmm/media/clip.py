@@ -96,9 +96,6 @@ class Sound(Opened):
         _log(self._header.damage, "sound", "Silence takes their place")
         return samples
 
-    def discard(self) -> None:
-        self._file.discard()
-
     @cached_property
     def _header(self) -> SoundHeader:
         file, read = self._file, sound_decoder.read_sound_header
@@ -153,9 +150,6 @@ class Video(Opened):
     def sound(self) -> Sound:
         return Sound(self._file, self._header.start_seconds, self._header.joins)
 
-    def discard(self) -> None:
-        self._file.discard()
-
 
 class FrameList(Opened):
     """A video that is given as images. All are fitted into the shape of the first."""
@@ -181,10 +175,6 @@ class FrameList(Opened):
 
     def sound(self) -> Sound:
         raise NoSoundError("a list of frames has no sound")
-
-    def discard(self) -> None:
-        for picture in self._pictures:
-            picture.discard()
 
 
 def _log(damage: Damage, noun: str, remedy: str) -> None:

@@ -1,5 +1,7 @@
 """The processes that decode the files of one engine, or of one batch."""
 
+import copy
+import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -7,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxmm.errors import OverloadedError, RequestError
+from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.isolation.children import (
     Child,
     ChildCrashedError,
@@ -16,7 +19,7 @@ from jaxmm.isolation.children import (
     shortage_as_overload,
 )
 
-ABANDONED = "the request has been abandoned"
+_ABANDONED = "the request has been abandoned"
 KILLED = "decoder was killed"
 _DECODER_BYTES = 8 * 2**30  # of address space
 
@@ -27,27 +30,39 @@ class Decoders:
     """Each has as many processes as threads have used it at once, until closed or collected."""
 
     def __init__(self) -> None:
+        self.cancelled: Cancelled = never
         self._servers: dict[SetUp, ForkServer] = {}
         self._idle: dict[SetUp, deque[Child]] = defaultdict(deque)
-        self._is_closed = False
+        self._closed = threading.Event()
+
+    def until(self, cancelled: Cancelled) -> "Decoders":
+        """The same processes, for one request. Its media stop being decoded once `cancelled`."""
+        for_request = copy.copy(self)
+        for_request.cancelled = cancelled
+        return for_request
+
+    def check_wanted(self) -> None:
+        if self.cancelled():
+            raise RequestError(_ABANDONED)
 
     def run[T](self, set_up: SetUp, noun: str, job: Callable[[Child], T], *, reuse: bool) -> T:
         """Calls `job` with a child to itself. Without `reuse`, that child then ends."""
+        self.check_wanted()
         server = self._servers.setdefault(set_up, ForkServer(set_up, _DECODER_BYTES))
-        if self._is_closed:
+        if self._closed.is_set():
             server.close()
         try:
             with shortage_as_overload():
                 return _run_with_retry(job, server, self._idle[set_up], reuse)
         except CancelledError:
-            raise RequestError(ABANDONED) from None
+            raise RequestError(_ABANDONED) from None
         except ChildKilledError:
             raise OverloadedError(f"The {noun}'s {KILLED}. Try again shortly.") from None
         except ChildError as error:
             raise RequestError(f"the {noun} cannot be read: its decoder {error}") from None
 
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
         for server in list(self._servers.values()):
             server.close()
         self._idle.clear()

@@ -48,9 +48,6 @@ class Pdf(Opened):
             render, self._key, index, object_number, scale, take=join_strips, pixels=pixels
         )
 
-    def discard(self) -> None:
-        self._file.discard()
-
 
 class PdfPage(Opened):
     """It serves where a `Picture` does."""
@@ -90,9 +87,6 @@ class Tiff(Opened):
 
     def page(self, index: int) -> "TiffPage":
         return TiffPage(self._file, self._directories[index])
-
-    def discard(self) -> None:
-        self._file.discard()
 
 
 class TiffPage(Opened):

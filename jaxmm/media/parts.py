@@ -25,9 +25,6 @@ class Opened:
 
     pixels = 0  # of its stored images, which are decoded whole however small a model takes them
 
-    def discard(self) -> None:
-        """Frees its bytes. A thread that decodes them, now or later, is stopped by an error."""
-
 
 class OpenedPart[T: Opened](NamedTuple):
     part: MediaPart

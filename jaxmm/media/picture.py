@@ -14,7 +14,7 @@ from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.isolation.children import shortage_as_overload
 from jaxmm.media import image_decoder
-from jaxmm.media.decoders import ABANDONED, Decoders
+from jaxmm.media.decoders import Decoders
 from jaxmm.media.image_decoder import (
     MAX_PIXELS,
     SIDEWAYS,
@@ -69,8 +69,10 @@ class Picture(Opened):
         self._decoders = decoders
         # Only the source is kept, since an open decoder can hold far more than its file's size.
         with decoding():
-            self._source: Image.Image | bytes | None = _read(source)
+            self._source = _read(source)
         self._header = self._read_header()
+        # Its bytes, if it is a TIFF that goes on after its first page.
+        self.paged_file = self._source if self._header.has_more_pages else None
         width, height = self._header.square_size
         if not 0 < width * height <= MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}; the limit is {MAX_PIXELS:,} pixels")
@@ -84,18 +86,13 @@ class Picture(Opened):
         if self.pixels > MAX_PIXELS:
             raise RequestError(f"the image is {width}x{height}, which is too thin to pad")
 
-    @property
-    def paged_file(self) -> bytes | None:
-        """Its bytes, if it is a TIFF that goes on after its first page."""
-        source = self._held_source()
-        return source if self._header.has_more_pages and isinstance(source, bytes) else None
-
     def decode(self, least: tuple[int, int] | None = None) -> Image.Image:
         """The first frame, at `size`: upright, on white, and padded if it is very thin.
 
         A JPEG may come at a half, a quarter or an eighth of that, down to the size `least`.
         """
-        source = self._held_source()
+        self._decoders.check_wanted()
+        source = self._source
         with shortage_as_overload():
             if isinstance(source, Image.Image):
                 image = self._decode_pil(source)
@@ -107,17 +104,8 @@ class Picture(Opened):
                 least = least[::-1]
             return self._upright(self._decode_file(image_decoder.decode, source, least))
 
-    def discard(self) -> None:
-        self._source = None
-
-    def _held_source(self) -> Image.Image | bytes:
-        source = self._source  # read once, since another thread may discard it
-        if source is None:
-            raise RequestError(ABANDONED)
-        return source
-
     def _read_header(self) -> ImageHeader:
-        source = self._held_source()
+        source = self._source
         if isinstance(source, bytes):
             return self._run(image_decoder.read_header, source)
         with decoding(), _shared_image_lock:
@@ -164,7 +152,6 @@ class Picture(Opened):
             *arguments,
             take=take,
             cpu_seconds=_FILE_SECONDS + _PIXEL_SECONDS * pixels,
-            cancelled=lambda: self._source is None,
             reuse=pixels < _LARGE_PIXELS,
         )
 

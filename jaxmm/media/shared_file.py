@@ -7,17 +7,15 @@ import io
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from jaxmm.common.units import GIB, format_bytes
 from jaxmm.errors import RequestError
-from jaxmm.isolation.channel import Cancelled
 from jaxmm.isolation.children import Child
 from jaxmm.isolation.server import ask_parent
 from jaxmm.isolation.turns import long_job, pause
-from jaxmm.media.decoders import ABANDONED, Decoders, SetUp
+from jaxmm.media.decoders import Decoders, SetUp
 from jaxmm.media.sources import reading
 
 MAX_BYTES = 16 * GIB
@@ -78,7 +76,9 @@ class SharedFile:
 
     def __init__(self, source: bytes | Path, noun: str, decoders: Decoders, set_up: SetUp) -> None:
         self.noun = noun
-        self._run_job = partial(decoders.run, set_up, noun)
+        self._source = source
+        self._decoders = decoders
+        self._set_up = set_up
         if isinstance(source, bytes):
             self.length = len(source)
         else:
@@ -88,10 +88,6 @@ class SharedFile:
             raise RequestError(f"the {noun} is empty")
         if self.length > MAX_BYTES:
             raise RequestError(f"the {noun} is over the limit of {format_bytes(MAX_BYTES)}")
-        self._source: bytes | Path | None = source
-
-    def discard(self) -> None:
-        self._source = None
 
     def run(
         self,
@@ -100,7 +96,6 @@ class SharedFile:
         take: Callable[[Answers], Any] = next,
         pixels: int = 0,
         cpu_seconds: float | None = None,
-        cancelled: Cancelled | None = None,
         reuse: bool = True,
         work_seconds: float = 0,
     ) -> Any:
@@ -116,32 +111,26 @@ class SharedFile:
 
         def job(child: Child) -> Any:
             child.send(function, self.length, *arguments, cpu_seconds=seconds)
-            return take(_answers(child, file, is_long, cancelled or self._is_discarded))
+            return take(self._answers(child, file, is_long))
 
         pause()
         with long_job(work_seconds) if is_long else nullcontext(), self._open() as file:
-            return self._run_job(job, reuse=reuse)
-
-    def _is_discarded(self) -> bool:
-        return self._source is None
+            return self._decoders.run(self._set_up, self.noun, job, reuse=reuse)
 
     def _open(self) -> IO[bytes]:
-        source = self._source  # read once, since another thread may discard it
-        if source is None:
-            raise RequestError(ABANDONED)
-        if isinstance(source, bytes):
-            return io.BytesIO(source)
-        with reading(source):
-            return source.expanduser().open("rb")
+        if isinstance(self._source, bytes):
+            return io.BytesIO(self._source)
+        with reading(self._source):
+            return self._source.expanduser().open("rb")
 
-
-def _answers(child: Child, file: IO[bytes], is_long: bool, cancelled: Cancelled) -> Answers:
-    while True:
-        answer = child.receive(cancelled)
-        if is_long:
-            pause()
-        if isinstance(answer, ByteRange):
-            file.seek(answer.offset)
-            child.tell(file.read(answer.count_bytes), cancelled)
-        else:
-            yield answer
+    def _answers(self, child: Child, file: IO[bytes], is_long: bool) -> Answers:
+        cancelled = self._decoders.cancelled
+        while True:
+            answer = child.receive(cancelled)
+            if is_long:
+                pause()
+            if isinstance(answer, ByteRange):
+                file.seek(answer.offset)
+                child.tell(file.read(answer.count_bytes), cancelled)
+            else:
+                yield answer

@@ -9,12 +9,13 @@ from PIL import Image
 
 from jaxmm.media.clip import Sound, Video, clip_file
 from jaxmm.media.frame_shape import Resizing
+from jaxmm.media.sources import bytes_or_path
 from tests.clips import RATE, number_of
 from tests.support import DECODERS
 
 
-def opened(data):
-    return Video(clip_file(data, "video", DECODERS))
+def opened(data, decoders=DECODERS):
+    return Video(clip_file(bytes_or_path(data, "a video"), "video", decoders))
 
 
 def frames_at(video, indices):
@@ -27,7 +28,7 @@ def numbers_at(video, indices):
 
 
 def samples_of(data):
-    return Sound(clip_file(data, "audio", DECODERS)).decode(RATE)
+    return Sound(clip_file(bytes(data), "audio", DECODERS)).decode(RATE)
 
 
 def played(data):

@@ -1,6 +1,7 @@
 """Decoding video and sound as people have them, and files that are damaged or ask for others."""
 
 import io
+import threading
 
 import av
 import numpy as np
@@ -193,8 +194,9 @@ def test_a_decoder_that_crashes_fails_that_file_alone(monkeypatch):
     assert numbers_at(opened(data), [3]) == [3]
 
 
-def test_a_discarded_clip_is_not_decoded():
-    video = opened(clips.video(numbered_frames(4)))
-    video.discard()
+def test_an_abandoned_clip_is_not_decoded():
+    ended = threading.Event()
+    video = opened(clips.video(numbered_frames(4)), DECODERS.until(ended.is_set))
+    ended.set()
     with pytest.raises(RequestError, match="abandoned"):
         frames_at(video, [0])

@@ -4,6 +4,7 @@ import io
 import os
 import resource
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -104,28 +105,31 @@ def test_closing_one_engines_decoders_leaves_anothers_running(decoders, started)
         Pdf(b"%PDF-", other)  # whose kind of decoder had never started
 
 
-def test_discarding_a_picture_ends_its_decoding(decoders, started, monkeypatch):
-    picture = Picture(encoded(GOOD), decoders)
+def test_abandoning_a_picture_ends_its_decoding(decoders, started, monkeypatch):
+    ended = threading.Event()
+    picture = Picture(encoded(GOOD), decoders.until(ended.is_set))
     monkeypatch.setattr(image_decoder, "decode", faults.hang)
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(picture.decode)
         with pytest.raises(TimeoutError):
             future.result(0.2)
-        picture.discard()
+        ended.set()
         with pytest.raises(RequestError, match="abandoned"):
             future.result(10)
     wait_until(lambda: len(started()) == 1)  # the fork server
 
 
-def test_discarding_a_picture_ends_the_sending_of_its_file(decoders, started):
-    picture = Picture(encoded(noise(800, 800)), decoders)  # more than a socket holds
+def test_abandoning_a_picture_ends_the_sending_of_its_file(decoders, started):
+    ended = threading.Event()
+    data = encoded(noise(800, 800))  # more than a socket holds
+    picture = Picture(data, decoders.until(ended.is_set))
     [idle_decoder] = [pid for pid in started() if not faults.descendants(pid)]
     os.kill(idle_decoder, signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(picture.decode)
         with pytest.raises(TimeoutError):
             future.result(0.2)
-        picture.discard()
+        ended.set()
         with pytest.raises(RequestError, match="abandoned"):
             future.result()
     wait_until(lambda: not faults.is_alive(idle_decoder))

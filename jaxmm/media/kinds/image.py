@@ -46,7 +46,7 @@ def open_image(part: MediaPart, decoders: Decoders) -> Picture | Tiff | SizeOnly
     if isinstance(part.source, SizeOnly):
         return part.source
     picture = Picture(part.source, decoders)
-    if picture.paged_file:
+    if isinstance(picture.paged_file, bytes):
         tiff = Tiff(picture.paged_file, decoders)
         if len(tiff) > 1:  # or the rest are previews
             return tiff
