@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxmm.media.decoders import Decoders
-from jaxmm.media.kinds import audio, file, image, video
+from jaxmm.media.kinds import audio, image, video
 from jaxmm.media.measured import Sizer
 from jaxmm.media.parts import AUDIO, FILE, IMAGE, VIDEO, MediaPart, Opened
 
@@ -49,8 +49,8 @@ KINDS = {
     FILE: MediaKind(
         noun="a file",
         part_types=("file",),
-        read=file.read_file,
-        open=file.open_file,
+        read=image.read_file,
+        open=image.open_file,
         sizer=None,
     ),
 }

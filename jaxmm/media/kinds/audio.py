@@ -10,7 +10,7 @@ from jaxmm.errors import RequestError
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.clip import Sound, clip_file
 from jaxmm.media.decoders import Decoders
-from jaxmm.media.measured import Decoded, MeasuredMedia, MediaLimits, Sizer
+from jaxmm.media.measured import Decoded, MeasuredMedia, Sizer
 from jaxmm.media.parts import AUDIO, MediaPart, OpenedPart, read_part
 from jaxmm.media.sources import as_url, bytes_or_path
 from jaxmm.media.unit import MediaUnit
@@ -50,23 +50,25 @@ class MeasuredAudio(MeasuredMedia):
 
 class AudioSizer(Sizer):
     def measure(self, opened: OpenedPart[Sound]) -> MeasuredAudio:
-        return measure_sound(opened.part, opened.media, self.limits)
-
-
-def measure_sound(part: MediaPart, sound: Sound, limits: MediaLimits) -> MeasuredAudio:
-    """A sound that is surely over the context is refused before any of it is decoded."""
-    processor = limits.processors.audio
-    assert processor
-    seconds = sound.stated_seconds
-    least_samples = int((seconds - _STATED_SECONDS_SLACK) * processor.rate)
-    if least_samples > processor.rate and processor.embeddings(least_samples) > limits.context:
-        tokens = processor.embeddings(int(seconds * processor.rate))
-        raise RequestError(
-            f"the sound lasts {seconds:,.0f} s, which is about {tokens} tokens, but this "
-            f"model's maximum context length is {limits.context} tokens. Shorten it, or raise "
-            "--max-model-len"
+        """A sound that is surely over the context is refused before any of it is decoded."""
+        part, sound = opened
+        processor = self.limits.processors.audio
+        assert processor
+        seconds = sound.stated_seconds
+        least_samples = int((seconds - _STATED_SECONDS_SLACK) * processor.rate)
+        if (
+            least_samples > processor.rate
+            and processor.embeddings(least_samples) > self.limits.context
+        ):
+            tokens = processor.embeddings(int(seconds * processor.rate))
+            raise RequestError(
+                f"the sound lasts {seconds:,.0f} s, which is about {tokens} tokens, but this "
+                f"model's maximum context length is {self.limits.context} tokens. Shorten it, or "
+                "raise --max-model-len"
+            )
+        return MeasuredAudio(
+            part, processor, processor.embeddings(sound.length(processor.rate)), sound
         )
-    return MeasuredAudio(part, processor, processor.embeddings(sound.length(processor.rate)), sound)
 
 
 def _input_audio(value: Any, where: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An image in a request, which is sized by its own settings, the request's and the server's."""
+"""An image in a request, or a PDF, whose pages take its place as images."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,16 +8,17 @@ import numpy as np
 
 from jaxmm.errors import RequestError
 from jaxmm.media.decoders import Decoders
-from jaxmm.media.document import PdfPage, Tiff, TiffPage
+from jaxmm.media.document import Pdf, PdfPage, Tiff, TiffPage
 from jaxmm.media.measured import Decoded, MeasuredMedia, MediaLimits, Run, Sizer
-from jaxmm.media.parts import IMAGE, MediaPart, OpenedPart, url_object
+from jaxmm.media.parts import FILE, HINTS, IMAGE, MediaPart, OpenedPart, url_object
 from jaxmm.media.picture import MAX_ASPECT_RATIO, MAX_PIXELS, Picture, SizeOnly
 from jaxmm.media.processor import ImageLayout, ImageProcessor, ImageSizing
+from jaxmm.media.sources import as_url, bytes_or_path
 from jaxmm.options.parsers import check_number
 from jaxmm.params import PromptOptions
 
 _URL_SETTINGS = ("detail", "max_image_tokens", "max_dynamic_patch")  # may stand beside the url
-PART_SETTINGS = (*_URL_SETTINGS, "min_pixels", "max_pixels", "resized_height", "resized_width")
+_PART_SETTINGS = (*_URL_SETTINGS, "min_pixels", "max_pixels", "resized_height", "resized_width")
 
 
 def read_image(part: Mapping[str, Any], where: str) -> MediaPart:
@@ -26,12 +27,12 @@ def read_image(part: Mapping[str, Any], where: str) -> MediaPart:
     source = given.pop("url", None)
     if source is None:
         raise RequestError(f"{where} has no image.")
-    settings = {key: part[key] for key in PART_SETTINGS if part.get(key) is not None}
+    settings = {key: part[key] for key in _PART_SETTINGS if part.get(key) is not None}
     for key, setting in given.items():
         if key not in _URL_SETTINGS:
             raise RequestError(
                 f"{where} sets {key!r:.40} beside its url, where only {', '.join(_URL_SETTINGS)} "
-                f"may stand. The part itself may set {', '.join(PART_SETTINGS)}."
+                f"may stand. The part itself may set {', '.join(_PART_SETTINGS)}."
             )
         if setting is not None:
             if settings.get(key, setting) != setting:
@@ -40,6 +41,25 @@ def read_image(part: Mapping[str, Any], where: str) -> MediaPart:
     if settings.get("detail") not in (None, "auto", "low", "high", "original"):
         raise RequestError(f"{where}: detail is auto, low or high, not {settings['detail']!r:.40}.")
     return MediaPart(where, source, IMAGE, settings)
+
+
+def read_file(part: Mapping[str, Any], where: str) -> MediaPart:
+    """Its pages take the settings that an image would."""
+    given = url_object(part)
+    given.pop("filename", None)
+    if unknown := [key for key in part if key not in ("file", *HINTS, *_PART_SETTINGS)]:
+        raise RequestError(
+            f"{where} sets {unknown[0]!r:.40}; a file takes {', '.join(_PART_SETTINGS)}."
+        )
+    if given.pop("file_id", None):
+        raise RequestError(f"{where} has a file_id, but jaxmm stores no files. Send file_data.")
+    data = given.pop("file_data", None)
+    link = given.pop("file_url", None)
+    if data or link:
+        given["url"] = as_url(data) if isinstance(data, str) else data or link
+    if given.get("url") is None:
+        raise RequestError(f"{where} has no file_data.")
+    return read_image({**part, "file": given}, where)._replace(kind=FILE)
 
 
 def open_image(part: MediaPart, decoders: Decoders) -> Picture | Tiff | SizeOnly:
@@ -51,6 +71,10 @@ def open_image(part: MediaPart, decoders: Decoders) -> Picture | Tiff | SizeOnly
         if len(tiff) > 1:  # or the rest are previews
             return tiff
     return picture
+
+
+def open_file(part: MediaPart, decoders: Decoders) -> Pdf:
+    return Pdf(bytes_or_path(part.source, "a file"), decoders)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from jaxmm.errors import RequestError
 from jaxmm.media.clip import FrameList, NoSoundError, Video, clip_file
 from jaxmm.media.decoders import Decoders
 from jaxmm.media.frame_shape import Resizing
-from jaxmm.media.kinds.audio import MeasuredAudio, measure_sound
+from jaxmm.media.kinds.audio import AudioSizer, MeasuredAudio
 from jaxmm.media.measured import Decoded, MeasuredMedia, MediaLimits, Run, Sizer, decoded_bytes
 from jaxmm.media.parts import AUDIO, VIDEO, MediaPart, OpenedPart, naming, read_part
 from jaxmm.media.processor import Crop
@@ -126,6 +126,7 @@ class VideoSizer(Sizer):
         super().__init__(limits, options, count)
         _, self._served = limits.processors.read_kwargs(None, limits.processor_kwargs)
         self._asked = iter(_requested_settings(limits.processors, options, count))
+        self._sounds = AudioSizer(limits, options, count)
         planned = limits.max_image_tokens
         self._frame_tokens = min(planned, options.max_image_tokens or planned)
 
@@ -177,7 +178,7 @@ class VideoSizer(Sizer):
             if asked.use_audio_in_video:
                 raise
             return None
-        return measure_sound(opened.part, sound, self.limits)
+        return self._sounds.measure(OpenedPart(opened.part, sound))
 
 
 def _requested_settings(
