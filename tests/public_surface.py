@@ -1,7 +1,7 @@
 """Lists what users depend on: names, commands, routes, metrics and the plan's keys.
 
-It imports only what every release has. Run as a script, with a release's code on PYTHONPATH, it
-prints that release's list for tests/data.
+Run as a script, it prints those that this checkout documents. At a release, save that in
+tests/data/documented.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from jaxmm_serving.app import create_app
 MODEL = Path(__file__).parent / "data/tiny-idefics3"
 SETTINGS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
 PROTOCOL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+ONLY_RETURNED = ("Plan", "Reply", "TokenLogprob", "ToolCall")  # so nobody calls these
 HTTP_METHODS = ("GET", "HEAD", "POST")
 # The OpenAPI spec leaves these out.
 UNLISTED_PATHS = ("/", "/openapi.json", "/healthz", "/readiness", "/liveness")
@@ -145,6 +146,26 @@ def keys(value):
     return sorted(found)
 
 
+def documented(found, root):
+    """Without the Python names that the manual never shows. The others describe themselves."""
+    pages = "\n".join(page.read_text() for page in [root / "README.md", *root.glob("docs/*.md")])
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL))
+    shown = {*re.findall(r"\w+", re.sub("--(no-)?", " ", code).replace("-", "_")), "self", "**"}
+    shown |= {*PROTOCOL_METHODS, "Exception", "ValueError", *found["fields"]["llm.stats"]}
+    kept = dict(found)
+    for section in ("names", "parameters", "fields"):
+        kept[section] = {
+            entry: [word for word in words if word.rpartition(":")[2] in shown]
+            for entry, words in found[section].items()
+            if not (section == "parameters" and entry in ONLY_RETURNED)
+        }
+    return kept
+
+
+def as_text(found):
+    text = json.dumps(found, indent=2)
+    return re.sub(r"\[[^\]]*\]", lambda words: json.dumps(json.loads(words[0])), text)
+
+
 if __name__ == "__main__":
-    text = json.dumps(surface(), indent=2)
-    print(re.sub(r"\[[^\]]*\]", lambda found: json.dumps(json.loads(found[0])), text))
+    print(as_text(documented(surface(), Path(__file__).parents[1])))

@@ -1,6 +1,7 @@
-"""What was released keeps working, and a user's installation works.
+"""What the releases documented and stored keeps working, and a user's installation works.
 
-The release of commit 150334e wrote tests/data/release-0.1.0. Never write that folder again.
+Commit 150334e wrote tests/data/release-0.1.0, and d4adc7f wrote release-d4adc7f. Never write those
+folders again.
 """
 
 import json
@@ -21,6 +22,8 @@ from packaging.version import Version
 
 from jaxmm import LLM, SamplingParams, __version__
 from jaxmm.batch.lines import Lines
+from tests.batch.test_batch import FLAGS, records, text_of
+from tests.batch.test_resuming import retrain
 from tests.public_surface import surface
 from tests.support import (
     DATA,
@@ -32,12 +35,14 @@ from tests.support import (
     expected_cases,
     flags_of,
     jaxmm,
+    jaxmm_in_process,
     serving,
+    tiny_copy,
     user,
 )
 
 RELEASE = DATA / "release-0.1.0"
-RELEASED_SURFACE = json.loads((RELEASE / "surface.json").read_text())
+LAST_RELEASE = DATA / "release-d4adc7f"
 # The release's batches were run with these. They are part of each result's id.
 BATCH_DEFAULTS = {"max_tokens": 4, "temperature": 0.0}
 
@@ -47,15 +52,16 @@ def todays_surface():
     return surface()
 
 
-@pytest.mark.parametrize("section", RELEASED_SURFACE)
-def test_all_that_was_released_remains(todays_surface, section):
-    today = todays_surface[section]
+@pytest.mark.parametrize("commit", ["150334e", "d4adc7f"])
+def test_all_that_a_release_documented_remains(todays_surface, commit):
     lost = []
-    for entry, words in RELEASED_SURFACE[section].items():
-        if entry in today:
-            lost += [f"{entry}: {word}" for word in words if word not in today[entry]]
-        else:
-            lost.append(entry)
+    for section, entries in json.loads((DATA / f"documented/{commit}.json").read_text()).items():
+        today = todays_surface[section]
+        for entry, words in entries.items():
+            if entry in today:
+                lost += [f"{entry}: {word}" for word in words if word not in today[entry]]
+            else:
+                lost.append(entry)
     assert not lost
 
 
@@ -101,6 +107,25 @@ def test_a_batch_that_the_release_left_half_finished_resumes(tmp_path, source, r
     assert done.returncode == 0 and f"{half} from before" in done.stderr
     assert out.read_bytes().startswith(whole_lines)
     assert outcomes(out.read_bytes()) == outcomes(finished)
+
+
+@pytest.mark.slow
+def test_a_half_finished_batch_of_the_last_release_resumes_until_the_weights_change(tmp_path):
+    model = tiny_copy(tmp_path / "model")
+    out = tmp_path / "out.jsonl"
+    stored = (LAST_RELEASE / "half-finished.jsonl").read_text().replace("MODEL_FOLDER", str(model))
+    out.write_text(stored)
+    command = "batch", model, LAST_RELEASE / "documents", out, "--prompt=Read.", "--max-tokens=4"
+    command += (*FLAGS, "--max-image-tokens=16", "--xlsx", tmp_path / "t.xlsx")
+    done = jaxmm_in_process(*command)
+    assert "6 results, 4 from before: 6 answered" in done.stderr
+    assert out.read_text().startswith(stored) and (tmp_path / "t.xlsx").exists()
+    added = {record["source"]: text_of(record) for record in records(out)[4:]}
+    assert added == {"a.pdf#page=3": "ih\x1e]", "c.tif#page=2": "&"}  # as that release went on
+
+    retrain(model / "model.safetensors")
+    done = jaxmm_in_process(*command)
+    assert done.returncode == 2 and "from other weights" in done.stderr
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])

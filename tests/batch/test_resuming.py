@@ -1,7 +1,4 @@
-"""A batch carries on only with the weights that began it.
-
-The release of commit d4adc7f wrote tests/data/release-d4adc7f. Never write that folder again.
-"""
+"""A batch carries on only with the weights that began it."""
 
 import shutil
 
@@ -12,11 +9,9 @@ from jaxmm import SettingsError
 from jaxmm.batch.inputs import Item
 from jaxmm.batch.results import Results
 from jaxmm.batch.weights import weights_of
-from tests.batch.test_batch import FLAGS, records, text_of
+from tests.batch.test_batch import records
 from tests.batch.test_documents import answered
-from tests.support import DATA, TINY, jaxmm_in_process, tiny_copy
-
-RELEASE = DATA / "release-d4adc7f"
+from tests.support import DATA, TINY, tiny_copy
 
 
 def retrain(file):
@@ -24,25 +19,6 @@ def retrain(file):
     tensors = load_file(file)
     next(iter(tensors.values())).flat[-1] += 1
     save_file(tensors, file)
-
-
-@pytest.mark.slow
-def test_a_half_finished_batch_of_the_last_release_resumes_until_the_weights_change(tmp_path):
-    model = tiny_copy(tmp_path / "model")
-    out = tmp_path / "out.jsonl"
-    stored = (RELEASE / "half-finished.jsonl").read_text().replace("MODEL_FOLDER", str(model))
-    out.write_text(stored)
-    command = "batch", model, RELEASE / "documents", out, "--prompt=Read.", "--max-tokens=4"
-    command += (*FLAGS, "--max-image-tokens=16", "--xlsx", tmp_path / "t.xlsx")
-    done = jaxmm_in_process(*command)
-    assert "6 results, 4 from before: 6 answered" in done.stderr
-    assert out.read_text().startswith(stored) and (tmp_path / "t.xlsx").exists()
-    added = {record["source"]: text_of(record) for record in records(out)[4:]}
-    assert added == {"a.pdf#page=3": "ih\x1e]", "c.tif#page=2": "&"}  # as that release went on
-
-    retrain(model / "model.safetensors")
-    done = jaxmm_in_process(*command)
-    assert done.returncode == 2 and "from other weights" in done.stderr
 
 
 def test_the_fingerprint_follows_the_bytes_of_the_weights_and_the_adapter(tmp_path):
