@@ -1,8 +1,4 @@
-"""Who is told of each request's progress. Callers' threads and the engine's share this.
-
-It takes no lock. The collector could end a dropped stream on a thread that held one, and that waits
-for the stream's feed, whose own thread may be waiting here.
-"""
+"""Who is told of each request's progress. Intake's thread and the engine's share it, unlocked."""
 
 import contextlib
 from collections.abc import Mapping
