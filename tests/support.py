@@ -37,6 +37,8 @@ HOUSE = ROOT / "docs/house.png"
 SHARED = ROOT.parent / "shared"
 # Settings that give the tiny model few programs, so that it starts in seconds.
 SMALL = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
+# An engine whose pool is given compiles each program once, and not also over a probe's pool.
+GIVEN_POOL = {"kv_cache_memory_bytes": "16MiB"}
 DECODERS = Decoders()  # for the tests that have no engine
 
 needs_gpu_compiler = pytest.mark.skipif(

@@ -17,6 +17,7 @@ ASKS = [user({"url": HOUSE, "detail": "low"}, "What?"), user("See", noise(128, 5
 
 def run(kernels, dtype):
     settings = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "max_model_len": 128}
+    settings["kv_cache_memory_bytes"] = "512KiB"
     with LLM(TINY, kernels=kernels, dtype=dtype, max_image_tokens=48, **settings) as llm:
         return llm.plan.kernels, llm.chat([*ASKS, user("Hi")], [PARAMS, PARAMS, SCORED])
 

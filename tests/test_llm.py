@@ -30,6 +30,7 @@ from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.job import Job
 from jaxmm.runtime.runner import Runner
 from tests.support import (
+    GIVEN_POOL,
     HOUSE,
     SHARED,
     SMALL,
@@ -166,7 +167,8 @@ def test_a_bad_conversation_in_a_batch_is_named_and_starts_nothing(tiny_llm):
 
 
 def test_a_long_list_holds_few_images_at_once_and_keeps_its_order(tiny_llm, monkeypatch):
-    asks = [user(f"Say {i}", *[noise(9, 9, i)] * (i % 5 > 0)) for i in range(100)]
+    images = [{"url": noise(9, 9, i), "detail": "low"} for i in range(100)]
+    asks = [user(f"Say {i}", *[images[i]] * (i % 5 > 0)) for i in range(100)]
     params = [replace(SHORT, max_tokens=2, n=1 + i % 2) for i in range(100)]
     real, live, counts = PromptBuilder.decode, weakref.WeakValueDictionary(), []
 
@@ -357,14 +359,23 @@ def test_faults_fail_requests_and_never_hang(tmp_path, monkeypatch):
 
 def test_dummy_weights_need_only_a_config(tmp_path):
     shutil.copy(TINY / "config.json", tmp_path)
-    with LLM(tmp_path, load_format="dummy", max_num_seqs=1, max_num_batched_tokens=32) as llm:
+    limits = {"max_num_seqs": 1, "max_num_batched_tokens": 32, **GIVEN_POOL}
+    with LLM(tmp_path, load_format="dummy", **limits) as llm:
         assert len(llm.chat(user(HOUSE, "Hello"), SHORT).token_ids) == 6
         assert any("preprocessor_config.json" in note for note in llm.plan.notes)
 
 
-def test_a_model_that_does_not_fit_is_refused_with_the_figures():
-    with pytest.raises(PlanError, match=r"does not fit.*more than the budget of 2.0 MiB.*--memory"):
-        LLM(TINY, **SMALL, memory="2MiB")
+@pytest.mark.parametrize(
+    ("memory", "shown"),
+    [
+        ("64KiB", "64.0 KiB"),
+        # The weights fit in this, so each lower precision is probed for a suggestion.
+        pytest.param("2MiB", "2.0 MiB", marks=pytest.mark.slow),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused_with_the_figures(memory, shown):
+    with pytest.raises(PlanError, match=f"does not fit.*more than the budget of {shown}.*--memory"):
+        LLM(TINY, **SMALL, memory=memory)
 
 
 @pytest.mark.parametrize(

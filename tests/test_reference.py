@@ -31,6 +31,10 @@ def prompt_ids(llm, messages, kwargs=None):
     return llm.tokenize(messages, mm_processor_kwargs=kwargs)
 
 
+def page_bytes(name):
+    return 2 * 2 * 2 * PAGE * 64 * 4 if name == TINY else 30 * 2 * 3 * PAGE * 64 * 4
+
+
 def assert_matches(reply, case, record_property):
     assert reply.prompt_tokens == len(case["prompt_ids"])
     assert reply.token_ids == case["token_ids"]
@@ -44,6 +48,7 @@ class TestWholePrompts:
     @classmethod
     def llm(cls, model):
         settings = {"max_num_seqs": 1, "max_num_batched_tokens": 512, "max_model_len": 1024}
+        settings["kv_cache_memory_bytes"] = 16 * page_bytes(model[0])
         with LLM(model[0], dtype="float32", **settings) as llm:
             yield llm
 
@@ -68,14 +73,13 @@ class TestChunksOf64:
     @pytest.fixture(scope="class")
     @classmethod
     def llm(cls, model):
-        page_bytes = 2 * 2 * 2 * PAGE * 64 * 4 if model[0] == TINY else 30 * 2 * 3 * PAGE * 64 * 4
         with LLM(
             model[0],
             dtype="float32",
             max_num_seqs=4,
             max_num_batched_tokens=64,
             max_model_len=cls.PAGES * PAGE,
-            kv_cache_memory_bytes=cls.PAGES * page_bytes,
+            kv_cache_memory_bytes=cls.PAGES * page_bytes(model[0]),
             enable_prefix_caching=False,
         ) as llm:
             assert llm.plan.kv_cache_tokens == cls.PAGES * PAGE

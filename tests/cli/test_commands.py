@@ -114,6 +114,6 @@ def test_bench_kernels_claims_no_speed_without_a_gpu():
 
 def test_bench_throughput_prints_a_table():
     flags = "--workload=captioning", "--workload=many-images", "--sessions=2", "--output-tokens=3"
-    done = jaxmm_in_process("bench", "throughput", TINY, *SMALL, *flags)
+    done = jaxmm_in_process("bench", "throughput", TINY, *SMALL, "--dtype=float32", *flags)
     for row in ("Images/s", "First token, p99, ms", "Padding of patches"):
         assert re.search(rf"{row} +[\d.,%]+ +[\d.,%]+", done.stdout), done.stdout

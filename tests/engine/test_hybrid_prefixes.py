@@ -29,7 +29,11 @@ def ids(*values):
 
 @pytest.fixture(
     scope="module",
-    params=[("qwen3.5", 1), pytest.param(("qwen3.5-moe", 2), marks=pytest.mark.slow)],
+    params=[
+        ("qwen3.5-moe", 1),  # whose programs tests/models/test_families.py needs too
+        pytest.param(("qwen3.5-moe", 2), marks=pytest.mark.slow),
+        pytest.param(("qwen3.5", 1), marks=pytest.mark.matrix),
+    ],
     ids=str,
 )
 def llm(request):

@@ -9,7 +9,7 @@ from tests.support import TINY, is_idle, noise, start_tight, user, wait_until
 def run(seed, **settings):
     """Streams that stop in every way, under preemption, of which some are dropped part-way."""
     rng, streams = random.Random(seed), []
-    with start_tight(TINY, max_image_tokens=16, **settings) as llm:
+    with start_tight(TINY, **settings) as llm:
         for number in range(40):
             params = SamplingParams(
                 max_tokens=rng.choice([1, 30, 120]),
@@ -21,7 +21,7 @@ def run(seed, **settings):
                 min_tokens=rng.choice([0, 1]),
                 structured_outputs=rng.choice([None, None, {"regex": "[a-z]{3,70}"}]),
             )
-            images = [noise(40, 40, rng.randrange(3))] * rng.randrange(2)
+            images = [{"url": noise(40, 40, rng.randrange(3)), "detail": "low"}] * rng.randrange(2)
             messages = user("x" * rng.randrange(100), *images)
             streams.append((llm.stream(messages, params), rng.choice([3, 999, 999])))
         pieces = [[next(stream)] for stream, _ in streams]

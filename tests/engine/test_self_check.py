@@ -19,7 +19,7 @@ from jaxmm.runtime import model_programs
 from jaxmm.runtime.program_store import ProgramStore
 from jaxmm.runtime.sites import sites_of
 from jaxmm.tuning import in_process, model_trials, trial, tuner
-from tests.support import DATA, QUANTISED, TINY, expected_cases
+from tests.support import DATA, GIVEN_POOL, QUANTISED, TINY, expected_cases
 
 pytestmark = pytest.mark.slow
 
@@ -101,7 +101,7 @@ def test_a_kernel_that_is_wrong_in_one_bucket_gives_way_and_stays_dropped(kernel
     kernels["gated_silu"] = REFERENCES["gated_silu"]
     for start_number in range(2):
         caplog.clear()
-        with start() as llm:
+        with start(**GIVEN_POOL) as llm:
             assert llm.plan.kernels["prefill_attention"] == "triton"
             assert llm.plan.kernels["gated_silu"] == "pallas"
             notes = " ".join(llm.plan.notes)

@@ -22,6 +22,7 @@ from jaxmm.runtime.unpacking import unpack
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import (
     DATA,
+    GIVEN_POOL,
     SMALL,
     TINY,
     assert_same,
@@ -36,6 +37,7 @@ from tests.support import (
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
+ONE_REQUEST = {**SMALL, **GIVEN_POOL, "max_num_seqs": 1}
 CLOSING = list(b"</think>")  # the tiny model's tokens are bytes
 LONG_REPLY = SamplingParams(temperature=0, ignore_eos=True, max_tokens=130)
 
@@ -280,7 +282,7 @@ def test_the_draft_layer_guesses_as_pytorchs_does(tmp_path, family):
     expected = json.loads((DATA / f"drafts/{family}.json").read_text())
     blueprint = open_model(folder, Settings(dtype="float32", speculative_config=MTP))
 
-    with LLM(folder, **SMALL | {"max_num_seqs": 1}, speculative_config=MTP) as llm:
+    with LLM(folder, **ONE_REQUEST, speculative_config=MTP) as llm:
         runner = llm._engine._loop._stepper._runner
         layout = runner.buckets.text_layout(runner.buckets.verifies[0])
 
@@ -325,7 +327,7 @@ def test_a_quantised_decoder_answers_the_same_with_its_draft_layer(tmp_path):
     folder = with_draft_layer(tmp_path, "qwen3.5")
     messages = expected_cases(folder / "expected.json")["text"]["messages"]
     settings = {"quantization": "fp8", "kv_cache_dtype": "fp8", "language_model_only": True}
-    with LLM(folder, **SMALL | {"max_num_seqs": 1}, **settings, speculative_config=MTP) as llm:
+    with LLM(folder, **ONE_REQUEST, **settings, speculative_config=MTP) as llm:
         with forcing(llm, lambda request, count: []):
             plain = llm.chat(messages, GREEDY)
         with forcing(llm, drafter_of(llm).guess):

@@ -15,7 +15,16 @@ from jaxmm.models.weights import Tensor
 from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches
-from tests.support import DATA, QUANTISED, SMALL, TINY, expected_cases, jaxmm_in_process, tiny_copy
+from tests.support import (
+    DATA,
+    GIVEN_POOL,
+    QUANTISED,
+    SMALL,
+    TINY,
+    expected_cases,
+    jaxmm_in_process,
+    tiny_copy,
+)
 
 QWEN = DATA / "tiny-qwen3-vl-moe"
 FOR_QWEN = DATA / "checkpoints/lora-qwen3-vl-moe"
@@ -40,12 +49,12 @@ def edited(folder, source=FOR_QWEN, **changes):
 
 @pytest.mark.slow
 def test_patterns_rank_stabilised_scaling_the_tower_and_saved_modules():
-    check(FOR_QWEN, QWEN, adapter=FOR_QWEN)
+    check(FOR_QWEN, QWEN, adapter=FOR_QWEN, **GIVEN_POOL)
 
 
 @pytest.mark.slow
 def test_an_adapted_embedding_is_parted_from_the_output_layer_that_it_was_tied_to():
-    check(FOR_TINY, TINY, adapter=FOR_TINY)
+    check(FOR_TINY, TINY, adapter=FOR_TINY, **GIVEN_POOL)
 
 
 @pytest.mark.matrix

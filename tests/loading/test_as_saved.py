@@ -16,7 +16,7 @@ from jaxmm.model_files import files
 from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches, rewrite_tensors
-from tests.support import DATA, SMALL, TINY, build, expected_cases, tiny_copy
+from tests.support import DATA, GIVEN_POOL, SMALL, TINY, build, expected_cases, tiny_copy
 
 TEXT_TEMPLATE = (
     "{% for turn in messages %}{{ turn.role + ': ' + turn.content }}<end>{% endfor %}"
@@ -117,7 +117,7 @@ def test_a_trained_head_unties_a_tied_config_and_a_copy_does_not(hub, caplog):
 @pytest.mark.slow
 def test_a_trained_head_that_only_the_download_shows(hub):
     case = json.loads((falsely_tied(hub) / "expected.json").read_text())["text"]
-    with LLM("org/model", **SMALL) as llm:
+    with LLM("org/model", **SMALL, **GIVEN_POOL) as llm:
         assert_matches([llm.chat(case["messages"], GREEDY)], [case])
 
 

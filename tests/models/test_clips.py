@@ -18,11 +18,11 @@ from tests.support import (
     DATA,
     ROOT,
     SHARED,
-    SMALL,
     logprobs,
     needs_gpu_compiler,
     needs_shared,
     start_tight,
+    tight,
 )
 
 OMNI = DATA / "tiny-qwen3-omni-audio"
@@ -152,7 +152,7 @@ def test_smolvlm2_with_its_real_weights(smolvlm):
 
 def test_switching_a_kind_off_frees_its_weights_and_programs(omni):
     off = {"video": 0, "audio": 0}
-    without = plan(OMNI, **SMALL, limit_mm_per_prompt=off)
+    without = plan(OMNI, **tight(OMNI), limit_mm_per_prompt=off)
     assert (without.max_video_tokens, without.takes_audio) == (0, False)
     assert (omni.plan.max_video_tokens, omni.plan.takes_audio) == (320, True)
     assert not any(each.name.startswith(("video", "audio")) for each in without.programs)

@@ -12,7 +12,17 @@ from jaxmm.engine.setup import open_model
 from jaxmm.options.settings import Settings
 from tests.loading.test_converted import assert_same_weights
 from tests.models.test_families import GREEDY, assert_matches, check_engine
-from tests.support import DATA, HOUSE, SMALL, expected_cases, start_tight, tiny_copy, user
+from tests.support import (
+    DATA,
+    GIVEN_POOL,
+    HOUSE,
+    SMALL,
+    expected_cases,
+    start_tight,
+    tight,
+    tiny_copy,
+    user,
+)
 
 CHECKPOINTS = DATA / "checkpoints"
 MATRIX = pytest.mark.matrix
@@ -21,7 +31,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 def check_text(folder, expected="expected.json", **settings):
     case = json.loads((folder / expected).read_text())["text"]
-    with LLM(folder, **SMALL, **settings) as llm:
+    with LLM(folder, **SMALL, **GIVEN_POOL, **settings) as llm:
         assert llm.tokenize(case["messages"]) == case["prompt_ids"]
         assert_matches([llm.chat(case["messages"], GREEDY)], [case])
         assert not any(program.name.startswith("vi") for program in llm.plan.programs)
@@ -105,7 +115,7 @@ def test_a_base_model_without_a_template_takes_raw_prompts(tmp_path):
 def test_language_model_only_answers_text_alike_and_holds_only_the_decoder(family):
     folder = DATA / f"tiny-{family}"
     alone = check_text(folder, language_model_only=True)
-    whole = plan(folder, **SMALL)
+    whole = plan(folder, **tight(folder))
     assert alone.weights_bytes < whole.weights_bytes
     assert alone.image_cache_bytes < whole.image_cache_bytes / 1000
 

@@ -9,6 +9,7 @@ from jaxmm import LLM, SamplingParams, SettingsError, plan
 from tests.models.test_families import GREEDY, assert_matches
 from tests.support import (
     DATA,
+    GIVEN_POOL,
     QUANTISED,
     SMALL,
     expected_cases,
@@ -27,7 +28,8 @@ WITH_KV_SCALES = QUANTISED / "internvl-odd+compressed-nvfp4"
 def start(folder, **settings):
     """Chunks of 32 tokens end inside images."""
     image_settings = expected_cases(folder / "expected.json")["text"]["mm_processor_kwargs"]
-    return LLM(folder, max_model_len=320, mm_processor_kwargs=image_settings, **SMALL | settings)
+    settings = SMALL | GIVEN_POOL | settings
+    return LLM(folder, max_model_len=320, mm_processor_kwargs=image_settings, **settings)
 
 
 def answers(llm, cases):
@@ -96,7 +98,7 @@ def test_a_converted_checkpoint_answers_as_its_source_does_with_the_same_flag(tm
     assert jaxmm_in_process("convert", source, tmp_path / "out", "-q", "fp8").returncode == 0
     assert json.loads((tmp_path / "out/jaxmm.json").read_text())["format_version"] == 2
     case = expected_cases(source / "expected.json")["two_images"]
-    settings = {**SMALL, "max_model_len": 320}
+    settings = {**SMALL, **GIVEN_POOL, "max_model_len": 320}
     with LLM(source, quantization="fp8", **settings) as llm:
         direct = llm.chat(case["messages"], GREEDY)
         first = llm.chat(case["messages"], SamplingParams(max_tokens=1, logprobs=5))

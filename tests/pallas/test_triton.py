@@ -1,5 +1,7 @@
 """What is particular to the Triton kernels, interpreted. `tests/ops` checks the contracts."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -134,9 +136,14 @@ def test_attention_declines_a_head_that_it_cannot_split(width):
     assert not backends.choices("triton", Site("vit_attention", "bfloat16", width), H100)
 
 
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def prefill_work(batch, tokens, group, rows, capacity):
+    return prefill.work_lists(batch, tokens, group, rows, capacity)[0]
+
+
 def test_prefill_skips_decodes_and_starts_with_its_longest_tiles():
     batch = batch_of([9000], [(100, 100), (10, 5000)])
-    work = np.asarray(prefill.work_lists(batch, tokens=128, group=2, rows=128, capacity=1)[0])
+    work = np.asarray(prefill_work(batch, tokens=128, group=2, rows=128, capacity=1))
     assert work[:3, [0, 4, 5]].tolist() == [[2, 202, 222], [1, 130, 202], [1, 2, 130]]
     assert (work[3:, 1] >= work[3:, 2]).all()
 
@@ -147,13 +154,14 @@ def test_a_short_turn_after_a_long_history_fills_the_card(kv_heads, group):
     batch = batch_of([], [(32, 16_384 + 32)])
     for choice in backends.choices("triton", site, H100):
         capacity = prefill.most_parts(H100, kv_heads)
-        work = np.asarray(prefill.work_lists(batch, 96, group, choice.tiles.rows, capacity)[0])
+        work = np.asarray(prefill_work(batch, 96, group, choice.tiles.rows, capacity))
         blocks = kv_heads * np.sum(work[:, 1] < work[:, 2])
         assert 100 <= blocks <= H100.sms
 
 
 def decode_items(lengths, capacity):
-    work, merges = map(np.asarray, decode.work_lists(batch_of(lengths), 1, capacity))
+    work_lists = jax.jit(decode.work_lists, static_argnums=(1, 2))
+    work, merges = map(np.asarray, work_lists(batch_of(lengths), 1, capacity))
     return work[work[:, 1] < work[:, 2]], merges[merges[:, 2] < merges[:, 3]]
 
 

@@ -8,10 +8,11 @@ import pytest
 
 from tests import clips
 from tests.serving.test_page import browser  # noqa: F401
-from tests.support import DATA, SMALL, flags_of, serving, wait_until
+from tests.support import DATA, flags_of, serving, tight, wait_until
 
 pytestmark = pytest.mark.slow
 
+OMNI = DATA / "tiny-qwen3-omni-audio"
 VIDEO = clips.video(clips.moving_frames(24))
 SOUND = base64.b64encode(clips.wav(clips.chirps(1))).decode()
 
@@ -26,10 +27,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def omni(folder, replicas):
-    flags = [*flags_of(SMALL), "--max-model-len=320", f"--allowed-local-media-path={folder}"]
-    with serving(
-        folder / "log", DATA / "tiny-qwen3-omni-audio", *flags, f"-dp={replicas}"
-    ) as server:
+    flags = [*flags_of(tight(OMNI)), f"--allowed-local-media-path={folder}", f"-dp={replicas}"]
+    with serving(folder / "log", OMNI, *flags) as server:
         yield server
 
 

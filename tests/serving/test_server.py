@@ -12,11 +12,13 @@ import pytest
 
 from tests.support import (
     DATA,
+    GIVEN_POOL,
     HOUSE,
     TINY,
     data_url,
     encoded,
     expected_cases,
+    flags_of,
     noise,
     serving,
     user,
@@ -41,7 +43,7 @@ def url(replicas, tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
     flags = "--served-model-name tiny --dtype float32 --max-image-tokens 80"
     flags += f" --max-num-seqs 4 --max-num-batched-tokens 32 -dp {replicas}"
-    with serving(log, TINY, *flags.split()) as server:
+    with serving(log, TINY, *flags.split(), *flags_of(GIVEN_POOL)) as server:
         yield server.url
     assert "Traceback" not in log.read_text()
 
@@ -100,7 +102,7 @@ def test_models_health_and_metrics(client, url):
 def test_drafts_are_counted_under_vllms_names(tmp_path):
     config = '--speculative-config={"method": "ngram", "num_speculative_tokens": 2}'
     flags = "--max-num-seqs=1", "--max-num-batched-tokens=32", "--language-model-only", config
-    with serving(tmp_path / "log", TINY, *flags) as server:
+    with serving(tmp_path / "log", TINY, *flags, *flags_of(GIVEN_POOL)) as server:
         body = {"prompt": "aaaa", "max_tokens": 30, "allowed_token_ids": [97]}
         reply = httpx.post(f"{server.url}/v1/completions", json=body, timeout=60).json()
         assert (reply["choices"][0]["text"], reply["usage"]["completion_tokens"]) == ("a" * 30, 30)
@@ -116,6 +118,7 @@ def test_drafts_are_counted_under_vllms_names(tmp_path):
 
 def test_fifty_small_images_or_one_largest_and_no_more_than_the_limit(tmp_path):
     flags = "--max-num-seqs=1", "--max-num-batched-tokens=32", "--limit-mm-per-prompt=image=50"
+    flags += tuple(flags_of(GIVEN_POOL))
     with serving(tmp_path / "log", DATA / "tiny-qwen2-vl", *flags) as server:
 
         def ask(*images):
