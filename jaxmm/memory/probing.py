@@ -7,6 +7,7 @@ from jaxmm.errors import PlanError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION
 from jaxmm.memory.plan import Footprint
+from jaxmm.memory.solver import SNAPSHOTS_FOR_FEW_REQUESTS
 from jaxmm.runtime.addresses import FENCE_BYTES, HOLE_BYTES
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.model_programs import ModelPrograms, in_flight_bytes
@@ -63,13 +64,15 @@ class ProbedPrograms(ModelPrograms):
             max_model_len=settings.max_model_len or self.context_limit,
         )
         pages = _PROBE_PAGES
+        snapshots = 1
         if not self._devices.attached:
             one_page = resident_shapes(self.blueprint, PoolSizes(1, 0, 0, 0))["caches"]
             pages = cdiv(_VAST_ARRAY_BYTES, max(map(byte_size, one_page)))
         elif settings.kv_cache_memory_bytes:
             pages = max(1, settings.kv_cache_memory_bytes // self.page_bytes)
             first = first._replace(max_model_len=min(first.max_model_len, pages * PAGE))
-        sizes = self.sizes(first, pages, snapshots=1 if self.request_bytes else 0)
+            snapshots = SNAPSHOTS_FOR_FEW_REQUESTS  # the real count is known only after the probe
+        sizes = self.sizes(first, pages, snapshots if self.request_bytes else 0)
         programs = program_list(self.blueprint, self.selection, self.buckets(limits), sizes)
         return programs, resident_shapes(self.blueprint, sizes)
 

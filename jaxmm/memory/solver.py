@@ -19,7 +19,7 @@ _CPU_REQUESTS = 8
 _CPU_STEP_TOKENS = 256
 _VERIFY_ROUNDS = 3
 _FEWEST_SNAPSHOTS = 2  # one prompt's and one reply's
-_SNAPSHOTS_FOR_FEW_REQUESTS = 16
+SNAPSHOTS_FOR_FEW_REQUESTS = 16
 
 
 class Measurable(Protocol):
@@ -192,7 +192,7 @@ class Solver:
         state_bytes = self.model.request_bytes
         if not state_bytes or not self.settings.enable_prefix_caching:
             return 0
-        useful = max(4 * limits.max_num_seqs, _SNAPSHOTS_FOR_FEW_REQUESTS)
+        useful = max(4 * limits.max_num_seqs, SNAPSHOTS_FOR_FEW_REQUESTS)
         share = max(self.spare // 8 // state_bytes, _FEWEST_SNAPSHOTS)
         room = (self.spare - footprint.total_bytes - self.good_kv_bytes) // state_bytes
         return max(0, min(useful, share, room))
