@@ -109,6 +109,7 @@ def test_the_interpreter_runs_loops_and_library_functions():
     assert interpreted_total(rows=4, count=3) == 24
 
 
+@pytest.mark.slow
 def test_the_interpreter_does_not_import_pytorch_where_it_is_installed(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise SystemExit('PyTorch was imported')")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)

@@ -32,6 +32,7 @@ def assert_close(replies, expected, tolerance):
         np.testing.assert_allclose(logprobs_in(reply), logprobs_in(wanted), atol=tolerance)
 
 
+@pytest.mark.slow
 def test_triton_matches_xla():
     kernels, replies = run("triton", "float32")
     assert set(kernels.values()) == {"triton"} and len(kernels) == 9

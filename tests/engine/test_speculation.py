@@ -78,7 +78,7 @@ def with_draft_layer(folder, family):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("qwen3-vl", {}),
+        pytest.param("qwen3-vl", {}, marks=pytest.mark.slow),
         pytest.param("qwen3.5", {}, marks=pytest.mark.matrix),
         pytest.param("qwen3-vl-moe", {"async_scheduling": False}, marks=pytest.mark.matrix),
         pytest.param("qwen3.5-moe", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),

@@ -150,6 +150,7 @@ def test_smolvlm2_with_its_real_weights(smolvlm):
         assert ask(llm, case).token_ids == case["token_ids"]
 
 
+@pytest.mark.slow
 def test_switching_a_kind_off_frees_its_weights_and_programs(omni):
     off = {"video": 0, "audio": 0}
     without = plan(OMNI, **tight(OMNI), limit_mm_per_prompt=off)

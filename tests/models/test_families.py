@@ -132,6 +132,7 @@ def to_original_internvl(config):
     config.update(dynamic_image_size=True, max_dynamic_patch=6, use_thumbnail=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tower", ["300m", pytest.param("6b", marks=pytest.mark.matrix)])
 def test_internvl_in_its_original_format(tmp_path, tower):
     folder = tiny_copy(tmp_path, to_original_internvl, DATA / f"tiny-internvl-{tower}")

@@ -16,7 +16,12 @@ CHIP = CARDS["h100"].chip
 # The largest error in any row, relative to that row's size: a few roundings of the type.
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 
-ROWWISE = [("xla", "float32"), ("xla", "bfloat16"), ("triton", "float32"), ("triton", "float16")]
+ROWWISE = [
+    ("xla", "float32"),
+    pytest.param("xla", "bfloat16", marks=pytest.mark.slow),
+    pytest.param("triton", "float32", marks=pytest.mark.slow),
+    ("triton", "float16"),
+]
 rowwise_backends = pytest.mark.parametrize(("backend", "dtype"), ROWWISE)
 attention_backends = pytest.mark.parametrize(
     ("backend", "dtype"), [*ROWWISE, pytest.param("pallas", "bfloat16", marks=pytest.mark.slow)]

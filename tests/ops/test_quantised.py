@@ -13,7 +13,7 @@ from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.scaled import ScaledWeight, part_types, scaled_product
 from jaxmm.ops.selection import Selection
 from tests.ops import float64
-from tests.ops.test_backends import ROWWISE, TOLERANCE, check, exactly, run
+from tests.ops.test_backends import TOLERANCE, check, exactly, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # the maximum of a padding row
 
@@ -29,7 +29,10 @@ FORMATS = {
 }
 # The interpreter is slowest over float32's small tiles.
 BACKENDS = [
-    pytest.param(*pair, marks=MATRIX if pair == ("triton", "float32") else ()) for pair in ROWWISE
+    ("xla", "float32"),
+    pytest.param("xla", "bfloat16", marks=pytest.mark.slow),
+    pytest.param("triton", "float32", marks=MATRIX),
+    ("triton", "float16"),
 ]
 rowwise_backends = pytest.mark.parametrize(("backend", "dtype"), BACKENDS)
 every_format = pytest.mark.parametrize("weights", FORMATS.values(), ids=FORMATS)

@@ -368,7 +368,10 @@ def random_request(rng):
 
 @pytest.mark.parametrize(
     ("seeds", "compile_seconds"),
-    [(range(120), 0.5), pytest.param(range(120, 220), 5, marks=pytest.mark.matrix)],
+    [
+        pytest.param(range(120), 0.5, marks=pytest.mark.slow),
+        pytest.param(range(120, 220), 5, marks=pytest.mark.matrix),
+    ],
 )
 def test_generated_formats_are_served_or_refused_in_bounded_time(
     grammars, monkeypatch, seeds, compile_seconds

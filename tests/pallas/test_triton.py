@@ -96,6 +96,7 @@ def batch_of(decodes, chunks=()):
     ],
     ids=lambda site: f"{site.op}-{site.width}-{site.span}",
 )
+@pytest.mark.slow
 def test_every_candidate_tiling_is_correct(site):
     chips = H100, CARDS["a100-80gb"].chip
     choices = {choice for chip in chips for choice in backends.choices("triton", site, chip)}

@@ -78,9 +78,9 @@ def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
     ("name", "changes"),
     [
         ("mixed_128", {}),
-        ("sample_8", {}),
-        ("sample_8", {"kernels": "xla"}),
-        ("decode_8", {"tensor_parallel_size": 2}),
+        pytest.param("sample_8", {}, marks=pytest.mark.slow),
+        pytest.param("sample_8", {"kernels": "xla"}, marks=pytest.mark.slow),
+        pytest.param("decode_8", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
         pytest.param(
             "verify_8", {"speculative_config": {"method": "ngram"}}, marks=pytest.mark.slow
         ),
