@@ -105,6 +105,7 @@ def test_images_and_data_urls(format, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [PromptedJsonCalls(), XmlCalls()], ids=["json", "xml"])
+@pytest.mark.slow
 def test_messages_tools_and_options(form):
     folder = ModelFolder(TINY)
     processor = Idefics3Processor(folder)

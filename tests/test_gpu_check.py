@@ -105,6 +105,7 @@ def test_without_jax_triton_it_says_so_and_checks_answers_on_xla(gpu_check):
     assert outcome.files == ["log.txt", "report.txt", "results.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_part_that_overruns_is_stopped_and_the_next_still_starts(gpu_check):
     outcome = gpu_check("--seconds", "0.01")
     assert outcome.status == 1

@@ -357,6 +357,7 @@ def test_faults_fail_requests_and_never_hang(tmp_path, monkeypatch):
         assert "device lost" in llm.stats.error
 
 
+@pytest.mark.slow
 def test_dummy_weights_need_only_a_config(tmp_path):
     shutil.copy(TINY / "config.json", tmp_path)
     limits = {"max_num_seqs": 1, "max_num_batched_tokens": 32, **GIVEN_POOL}
@@ -370,7 +371,7 @@ def test_dummy_weights_need_only_a_config(tmp_path):
     [
         ("64KiB", "64.0 KiB"),
         # The weights fit in this, so each lower precision is probed for a suggestion.
-        pytest.param("2MiB", "2.0 MiB", marks=pytest.mark.slow),
+        pytest.param("2MiB", "2.0 MiB", marks=pytest.mark.matrix),
     ],
 )
 def test_a_model_that_does_not_fit_is_refused_with_the_figures(memory, shown):

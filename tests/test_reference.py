@@ -43,6 +43,7 @@ def assert_matches(reply, case, record_property):
     assert error < 1e-3
 
 
+@pytest.mark.slow
 class TestWholePrompts:
     @pytest.fixture(scope="class")
     @classmethod

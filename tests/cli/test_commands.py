@@ -76,7 +76,7 @@ def test_profile_exits_with_1_and_a_suggestion_that_fits():
     ],
 )
 def test_a_wrong_call_exits_with_2(arguments, message):
-    done = jaxmm(*arguments)
+    done = jaxmm_in_process(*arguments)
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
 
 

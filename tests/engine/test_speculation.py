@@ -172,6 +172,7 @@ def test_min_tokens_holds_back_an_end_that_is_drafted(llm):
     assert reply.token_ids.index(7) == 9 == len(reply.token_ids) - 1
 
 
+@pytest.mark.slow
 def test_sampled_tokens_follow_the_models_distribution_whatever_is_drafted(llm):
     """Four tokens from a choice of two, against the probabilities of all 16 texts."""
     ids = [97, 98]

@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.matrix)])
 @pytest.mark.slow
 def test_it_answers_as_its_source_does_on_any_count_of_devices(folder, devices):
     assert not list(folder.glob("*.safetensors"))

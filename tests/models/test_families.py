@@ -48,7 +48,7 @@ def in_tiers(quick, matrix):
 
 
 @pytest.mark.parametrize(
-    "family", in_tiers(quick=["qwen3-vl", "qwen3.5-moe"], matrix=["qwen3.5", "qwen3-vl-moe"])
+    "family", in_tiers(quick=["qwen3.5-moe"], matrix=["qwen3.5", "qwen3-vl-moe", "qwen3-omni"])
 )
 def test_chunked_batched_preempted_and_after_a_prefix_hit(family):
     folder = DATA / f"tiny-{family}"

@@ -39,7 +39,7 @@ def answers(llm, cases):
 @pytest.mark.parametrize(
     ("name", "kinds", "devices"),
     [
-        ("qwen2-vl+awq", "int4", 1),
+        pytest.param("qwen2-vl+awq", "int4", 1, marks=SLOW),
         pytest.param("idefics3+compressed-fp8", "fp8", 1, marks=SLOW),
         pytest.param("internvl-odd+compressed-nvfp4", "nvfp4", 1, marks=SLOW),
         pytest.param("internvl-odd+gptq-v2", "int4", 1, marks=MATRIX),

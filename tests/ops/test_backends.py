@@ -29,7 +29,8 @@ attention_backends = pytest.mark.parametrize(
 # Every decoder head size, and every count of query heads per KV head.
 decoder_shapes = pytest.mark.parametrize(
     ("width", "group"),
-    [(64, 3), (96, 1), (128, 7), (256, 8)]
+    [(64, 3), (96, 1)]
+    + [pytest.param(*shape, marks=pytest.mark.slow) for shape in ((128, 7), (256, 8))]
     + [
         pytest.param(*shape, marks=pytest.mark.matrix)
         for shape in ((128, 2), (128, 4), (64, 5), (128, 6), (128, 16))

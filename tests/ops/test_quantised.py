@@ -119,7 +119,9 @@ def test_the_reference_never_widens_a_whole_matrix(weights):
 @pytest.mark.parametrize(
     ("backend", "dtype"), [*BACKENDS, pytest.param("pallas", "bfloat16", marks=MATRIX)]
 )
-@pytest.mark.parametrize(("width", "group"), [(96, 1), (128, 7)])
+@pytest.mark.parametrize(
+    ("width", "group"), [(96, 1), pytest.param(128, 7, marks=pytest.mark.slow)]
+)
 def test_attention_over_fp8_pages(backend, dtype, width, group):
     site = partial(Site, dtype=dtype, width=width, heads=2, group=group, fp8_kv=True)
     prefill, decode = site("prefill_attention"), site("decode_attention")

@@ -78,15 +78,14 @@ def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
     ("name", "changes"),
     [
         ("mixed_128", {}),
-        pytest.param("sample_8", {}, marks=pytest.mark.slow),
-        pytest.param("sample_8", {"kernels": "xla"}, marks=pytest.mark.slow),
-        pytest.param("decode_8", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
-        pytest.param(
-            "verify_8", {"speculative_config": {"method": "ngram"}}, marks=pytest.mark.slow
-        ),
+        ("sample_8", {}),
+        ("sample_8", {"kernels": "xla"}),
+        ("decode_8", {"tensor_parallel_size": 2}),
+        ("verify_8", {"speculative_config": {"method": "ngram"}}),
     ],
     ids=["mixed", "sampler", "xla-sampler", "two-cards", "drafts"],
 )
+@pytest.mark.slow
 def test_a_program_is_one_cuda_graph_so_the_host_never_waits_inside_it(tmp_path, name, changes):
     settings = Settings(**changes)
     model = set_up_planner(open_model(TINY, settings), settings, "h100").programs
@@ -148,6 +147,7 @@ def test_a_layer_takes_few_launches_and_copies_no_weight_or_page(tmp_path, name,
 
 
 @needs_gpu_compiler
+@pytest.mark.slow
 def test_a_towers_biases_are_added_by_its_products():
     settings = Settings()
     model = set_up_planner(open_model(DATA / "tiny-qwen3-vl", settings), settings, "h100").programs

@@ -10,6 +10,8 @@ import pytest
 from tests.serving.conftest import SCRIPTED
 from tests.support import SMALL, data_url, encoded, flags_of, noise, serving, user, wait_until
 
+pytestmark = pytest.mark.slow
+
 CHAT, MIB = "/v1/chat/completions", 2**20
 DOT = {"url": data_url(encoded(noise(1, 1))), "detail": "low"}
 
@@ -93,7 +95,6 @@ def test_a_full_queue_answers_429_until_it_empties(tight, images, limit):
 
 
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="it needs Linux")
-@pytest.mark.slow
 def test_a_reply_that_is_never_read_does_not_hold_up_a_stop(thinker, replicas, tmp_path):
     code = "import jaxmm_serving.server as s, jaxmm.cli as c; s._UNREAD_SECONDS = 1; c.main()"
     flags = *flags_of(SMALL), f"-dp={replicas}"

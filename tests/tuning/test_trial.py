@@ -100,6 +100,7 @@ def on_the_standin(folder, script):
 
 
 @needs_gpu_compiler
+@pytest.mark.slow
 def test_a_device_that_gives_only_zeros_passes_nothing_and_no_reference_is_autotuned(tmp_path):
     script = """
 import os
