@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -82,3 +83,26 @@ def smolvlm():
             raise
         pytest.skip(f"the hub is out of reach: {error}")
     return DEFAULT_MODEL
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    from selenium import webdriver
+
+    driver = shutil.which("chromedriver")
+    if not (driver or os.environ.get("CI")):
+        pytest.skip("needs Chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1100,800"):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver or "chromedriver")) as chromium:
+        yield chromium
+
+
+@pytest.fixture(params=[1100, 390], ids=["desktop", "phone"])
+def browser(request, chromium):
+    """The run's one browser, at each width. It is left with no page that could poll a server."""
+    screen = {"width": request.param, "height": 700, "deviceScaleFactor": 1, "mobile": False}
+    chromium.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    yield chromium
+    chromium.get("about:blank")

@@ -1,21 +1,26 @@
 """The chat page, in headless Chromium."""
 
 import base64
-import os
-import shutil
-import time
+import json
+import re
 
 import pytest
 from selenium import webdriver
+from selenium.common import StaleElementReferenceException
+from selenium.webdriver import Keys
+from selenium.webdriver.support.wait import WebDriverWait
 
+from tests.clips import moving_frames, video
+from tests.documents import pdf_of
 from tests.serving.conftest import KEY
-from tests.support import HOUSE, encoded, noise, wait_until
+from tests.support import HOUSE, encoded, noise
 
+PICTURE = encoded(noise(20, 20))
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"><b>bold</b>"
 GIVE_FILE = """
-const [kind, data] = arguments, files = new DataTransfer();
+const [kind, data, name, type] = arguments, files = new DataTransfer();
 const bytes = Uint8Array.from(atob(data), c => c.charCodeAt(0));
-files.items.add(new File([bytes], "a.png", {type: "image/png"}));
+files.items.add(new File([bytes], name, {type}));
 const options = {bubbles: true, cancelable: true, dataTransfer: files, clipboardData: files};
 document.body.dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
 """
@@ -26,28 +31,45 @@ const extra = {max_tokens: 500, chat_template_kwargs: {script, pause: 0.03, ...m
 window.fetch = (url, options) => real(url, options?.body
   ? {...options, body: JSON.stringify({...JSON.parse(options.body), ...extra})} : options);
 """
+# A large file is slow to read. This makes any file so, until finishReading() or failReading().
+HOLD_READING = """
+const real = FileReader.prototype.readAsDataURL;
+FileReader.prototype.readAsDataURL = function (file) {
+  FileReader.prototype.readAsDataURL = real;
+  window.finishReading = () => real.call(this, file);
+  window.failReading = () => { real.call(this, file); this.abort(); };
+};
+"""
+# Answers the next request for a path as a proxy might. With no status, it never answers.
+INTERCEPT_ONCE = """
+const [path, status, body] = arguments, real = window.fetch;
+window.fetch = async (url, options) => {
+  if (url !== path) return real(url, options);
+  window.fetch = real;
+  window.intercepted = true;
+  if (status) return new Response(body, {status});
+  const signal = options?.signal;
+  return new Promise((_, fail) => signal?.addEventListener("abort", () => fail(signal.reason)));
+};
+"""
 
 
-@pytest.fixture
-def browser():
-    driver = shutil.which("chromedriver")
-    if not (driver or os.environ.get("CI")):
-        pytest.skip("needs Chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1100,800"):
-        options.add_argument(f"--{flag}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver or "chromedriver")) as browser:
-        yield browser
+def wait_until(condition):
+    """It polls seldom, since each look at the browser costs CPU time."""
+    WebDriverWait(None, 60, 0.1, [StaleElementReferenceException]).until(lambda _: condition())
 
 
+@pytest.mark.parametrize("browser", [1100], indirect=True)
 def test_images_go_in_and_the_answer_streams_out_as_text(server, browser):
     def find(selector):
         return browser.find_elements("css selector", selector)
 
     def give(kind, data):
         count = len(find(".tile"))
-        browser.execute_script(GIVE_FILE, kind, base64.b64encode(data).decode())
-        wait_until(lambda: len(find(".tile")) == count + 1)
+        browser.execute_script(
+            GIVE_FILE, kind, base64.b64encode(data).decode(), "a.png", "image/png"
+        )
+        wait_until(lambda: len(find(".tile:not(.loading)")) == count + 1)
 
     browser.get(server.url)
     wait_until(find("#key")[0].is_displayed)
@@ -90,10 +112,33 @@ class Page:
     def __getitem__(self, selector):
         return self.all(selector)[-1]
 
-    def attach(self, data):
+    def drop(self, data, name="a.png", type="image/png"):
+        self.run(GIVE_FILE, "drop", base64.b64encode(data).decode(), name, type)
+
+    def attach(self, *file):
         count = len(self.all(".tile"))
-        self.run(GIVE_FILE, "drop", base64.b64encode(data).decode())
-        wait_until(lambda: len(self.all(".tile")) > count)
+        self.drop(*file)
+        wait_until(lambda: len(self.all(".tile:not(.loading)")) > count)
+
+    def tiles(self, selector=".tile"):
+        return [tile.get_attribute("title") for tile in self.all(selector)]
+
+    def draft(self):
+        return self["#question"].get_property("value"), self.tiles()
+
+    def focused(self):
+        return self.run("return document.activeElement.id")
+
+    def double_click(self, element, between):
+        """The second click comes at the same place, once the first has had its effect."""
+        box = self.run("return arguments[0].getBoundingClientRect()", element)
+        place = {"x": box["right"] - 9, "y": box["top"] + 9, "button": "left"}
+        for count in (1, 2):
+            for kind in ("mousePressed", "mouseReleased"):
+                event = {**place, "type": kind, "clickCount": count}
+                self.browser.execute_cdp_cmd("Input.dispatchMouseEvent", event)
+            if count == 1:
+                wait_until(between)
 
     def ask(self, text, script, **variables):
         self.run(SCRIPT_REPLIES, script, variables)
@@ -103,8 +148,7 @@ class Page:
         wait_until(lambda: self["#send"].text == "Send")
 
     def stop(self):
-        time.sleep(0.6)  # any sooner, and it would pass for a double click
-        self["#send"].click()
+        self["#send"].send_keys("\n")  # a click so soon after Send's would be a double click
         self.wait_for_the_end()
 
     def is_uncovered(self, selector):
@@ -115,20 +159,19 @@ class Page:
         )
 
 
-@pytest.fixture(params=[(1100, 700), (390, 700)], ids=["desktop", "phone"])
-def page(request, server, browser):
-    width, height = request.param
-    screen = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+@pytest.fixture
+def locked_page(server, browser):
     browser.get(server.url)
     page = Page(browser)
     wait_until(lambda: page["#error"].text == "This server needs its API key.")
-    page["#key"].send_keys("wr\u00f6ng\u2713\n")
-    wait_until(lambda: page["#error"].text == "That API key is wrong.")
-    page["#key"].clear()
-    page["#key"].send_keys(KEY, "\n")
-    wait_until(lambda: page["#model"].text == "tiny")
     return page
+
+
+@pytest.fixture
+def page(locked_page):
+    locked_page["#key"].send_keys(KEY, "\n")
+    wait_until(lambda: not locked_page["#error"].is_displayed())
+    return locked_page
 
 
 @pytest.mark.slow
@@ -160,8 +203,11 @@ def test_stopping_and_refusals_lose_nothing_and_say_what_happened(page):
     assert not page["#error"].is_displayed()
 
     page.browser.set_network_conditions(offline=True, latency=0, throughput=0)
-    page["#send"].click()
-    wait_until(lambda: page["#error"].text == "The server is not answering.")
+    try:
+        page["#send"].click()  # New chat was the advice, so it has kept the question
+        wait_until(lambda: page["#error"].text == "The server is not answering.")
+    finally:
+        page.browser.delete_network_conditions()
 
 
 @pytest.mark.slow
@@ -182,6 +228,156 @@ def test_the_reader_decides_what_is_in_view(page):
     assert page.is_uncovered(".user")
     page.wait_for_the_end()
     for _ in range(25):
-        page.attach(encoded(noise(20, 20)))
+        page.drop(PICTURE)
+    wait_until(lambda: len(page.all(".tile img")) == 25)
     assert page.is_uncovered("#send") and page[".tile button"].text == "\N{MULTIPLICATION SIGN}"
-    assert "new pictures" in page["label"].text
+
+
+@pytest.mark.slow
+def test_send_waits_for_a_file_that_is_loading(page):
+    page.run(HOLD_READING)
+    page.drop(PICTURE, "lost.png")
+    page.ask("Look", "b<end>")
+    assert page["#attached"].text.startswith("Loading lost.png") and not page.all(".turn")
+    page.run("failReading()")
+    wait_until(lambda: page["#error"].text == "The browser could not read lost.png.")
+    assert page.draft() == ("Look", []) and page["#send"].text == "Send"
+
+    page.run(HOLD_READING)
+    page.drop(PICTURE)
+    page["#question"].send_keys("\n")
+    assert page["#send"].text.startswith("Waiting") and not page.all(".turn")
+    page.run("finishReading()")
+    wait_until(lambda: "of images" in page["#turns"].text)
+    assert page.draft() == ("", [])
+
+
+@pytest.mark.slow
+def test_a_double_click_on_stop_sends_nothing(page):
+    page.run(INTERCEPT_ONCE, "v1/chat/completions")
+    page["#question"].send_keys("Look\n")
+    page.double_click(page["#send"], between=lambda: page["#send"].text == "Send")
+    assert page.draft() == ("Look", []) and not page.all(".turn")
+
+
+@pytest.mark.slow
+def test_a_double_click_removes_one_file(page):
+    for name in "abc":
+        page.attach(PICTURE, name)
+    page.double_click(page.all(".tile button")[0], between=lambda: len(page.all(".tile")) == 2)
+    assert page.tiles() == ["b", "c"]
+
+
+@pytest.mark.slow
+def test_a_new_chat_has_an_empty_box(page):
+    page.attach(PICTURE)
+    page.run(INTERCEPT_ONCE, "v1/chat/completions")
+    page["#question"].send_keys("Look\n")
+    page.stop()
+    assert page.draft() == ("Look", ["a.png"])
+    page["#clear"].click()
+    assert page.draft() == ("", [])
+
+
+@pytest.mark.slow
+def test_leaving_warns_only_if_something_would_be_lost(page):
+    def warns():
+        """The driver would accept the real dialog unseen."""
+        event = "new Event('beforeunload', {cancelable: true})"
+        return page.run(f"return !window.dispatchEvent({event})")
+
+    assert not warns()
+    page["#question"].send_keys("Hi")
+    assert warns()
+    page.ask("", "b<end>")
+    page.wait_for_the_end()
+    assert page.draft() == ("", []) and warns()
+    page["#clear"].click()
+    assert not warns()
+
+
+@pytest.mark.slow
+def test_a_videos_tile_has_a_play_mark_and_its_name_as_text(page):
+    page.attach(video(moving_frames(2)), "<b>a.mp4", "video/mp4")
+    assert page[".tile"].text.startswith("\u25b6\ufe0e <b>a.mp4") and page.all(".tile video")
+
+
+@pytest.mark.slow
+def test_the_detail_is_of_the_pictures_that_its_label_names(page):
+    page.attach(HOUSE.read_bytes())
+    page["#detail"].send_keys("low")
+    page.ask("Look", "b<end>")
+    wait_until(lambda: "(16 of images)" in page["#turns"].text)
+    assert page["label"].text.startswith("Detail of attached pictures")
+
+
+@pytest.mark.slow
+def test_a_long_pdf_is_marked_with_the_tokens_needed_and_allowed(page, http):
+    pdf = pdf_of(["Page"] * 150)
+    urls = [f"data:;base64,{base64.b64encode(data).decode()}" for data in (PICTURE, pdf)]
+    content = [
+        {"type": "image_url", "image_url": {"url": urls[0]}},
+        {"type": "file", "file": {"file_data": urls[1]}},
+        {"type": "text", "text": "Look"},
+    ]
+    body = {"messages": [{"role": "user", "content": content}]}
+    refusal = http.post("/v1/chat/completions", json=body).json()["error"]["message"]
+    allowed, needed = map(int, re.findall(r"\d+", refusal)[:2])
+    page.attach(PICTURE)
+    page.attach(pdf, "long.pdf", "application/pdf")
+    page["#question"].send_keys("Look\n")
+    wait_until(page["#error"].is_displayed)
+    assert f"needs {needed:,} tokens, and the model can read {allowed:,}" in page["#error"].text
+    assert page.tiles(".bad") == ["long.pdf"] and "--" not in page["#error"].text
+
+    page.run(INTERCEPT_ONCE, "v1/chat/completions", 502, "")
+    page["#question"].send_keys("\n")
+    wait_until(lambda: "502" in page["#error"].text)
+    assert not page.tiles(".bad")
+    page.run(INTERCEPT_ONCE, "v1/chat/completions", 413, "")
+    page["#question"].send_keys("\n")
+    wait_until(lambda: page.tiles(".bad") == ["long.pdf"])
+
+
+@pytest.mark.slow
+def test_focus_returns_to_the_question(locked_page):
+    page = locked_page
+    page["#key"].send_keys("wr\u00f6ng\u2713\n")
+    wait_until(lambda: page["#error"].text == "That API key is wrong.")
+    assert page.focused() == "key"
+    page["#key"].send_keys(Keys.BACKSPACE * 6, KEY, "\n")
+    wait_until(lambda: not page["#error"].is_displayed())
+    assert page.focused() == "question"
+
+    page.run("arguments[0].focus()", page["#add"])
+    page["#files"].send_keys(str(HOUSE))
+    wait_until(lambda: page.all(".tile img"))
+    assert page.focused() == "question"
+    for button in (".tile button", "#clear"):
+        page[button].click()
+        assert page.focused() == "question"
+
+
+@pytest.mark.slow
+def test_a_failure_with_no_reason_still_says_what_happened(page):
+    page["#question"].send_keys("Look")
+    for status, body, shown in [
+        (502, "<html>Bad gateway</html>", "The server answered with status 502."),
+        (503, json.dumps({"error": {"message": ""}}), "The server answered with status 503."),
+        (200, "", "The connection closed before the answer ended."),
+    ]:
+        page.run(INTERCEPT_ONCE, "v1/chat/completions", status, body)
+        page["#question"].send_keys("\n")
+        page.wait_for_the_end()
+        assert page["#error"].text == shown and page.draft() == ("Look", [])
+
+
+@pytest.mark.slow
+def test_the_panel_recovers_from_a_call_that_fails_or_hangs(locked_page):
+    page = locked_page
+    page.run(INTERCEPT_ONCE, "metrics")
+    wait_until(lambda: page.run("return window.intercepted"))
+    page.run(INTERCEPT_ONCE, "v1/plan", 502, "")
+    page["#key"].send_keys(KEY, "\n")
+    wait_until(lambda: "tokens" in page["#live"].text)  # which takes both the plan and the metrics
+    assert "KV cache" in page["#parts"].text and not page["#error"].is_displayed()
