@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxmm.common.units import format_bytes
+from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES
-from jaxmm.profiling.study import CardOutcome, Study
+from jaxmm.profiling.study import CardOutcome, Replica, Study
 
 ESTIMATES = (
     "Speeds and costs are estimates, and none is measured: they assume kernels as fast as vLLM's "
@@ -13,6 +15,7 @@ ESTIMATES = (
 )
 _SCALED = "*"
 _CUT = "\N{DAGGER}"
+_AMPLE_CONTEXT = 2  # times the workload's tokens; a cut that leaves so much is not marked
 
 
 class Row(NamedTuple):
@@ -20,9 +23,23 @@ class Row(NamedTuple):
     outcome: CardOutcome
 
     @property
+    def replica(self) -> Replica:
+        return self.outcome.replica or Replica(self.study.plan, self.outcome.occupancy)
+
+    @property
+    def has_own_plan(self) -> bool:
+        """Whether the advice is for another plan than the study's, such as one for two cards."""
+        return self.replica.plan != self.study.plan
+
+    @property
+    def has_tight_context(self) -> bool:
+        plan, occupancy = self.replica
+        return self.outcome.context_cut and plan.max_model_len < _AMPLE_CONTEXT * occupancy.tokens
+
+    @property
     def name(self) -> str:
         marks = _SCALED if self.outcome.image_scaled_down else ""
-        marks += _CUT if self.outcome.context_cut else ""
+        marks += _CUT if self.has_tight_context else ""
         return f"{self.study.name} {marks}".strip()
 
 
@@ -38,15 +55,16 @@ class Ranking(NamedTuple):
 
     @property
     def is_priced(self) -> bool:
-        return any(row.outcome.cost_per_1000_requests is not None for row in self.rows)
+        return any(row.outcome.card_price_per_hour is not None for row in self.rows)
 
     @property
     def exact_headings(self) -> list[str]:
-        return ["Cards" if self.rows[0].outcome.shape.at_once else "At once"]
+        count = "Cards" if self.rows[0].outcome.shape.at_once else "At once"
+        return [count, "Hourly cost"] if self.is_priced else [count]
 
     @property
     def estimated_headings(self) -> list[str]:
-        cost = ["Cost of 1,000"] if self.is_priced else []
+        cost = ["Cost of 1,000 requests"] if self.is_priced else []
         return ["Requests a second", "First token", "Next tokens", *cost, "Limited by"]
 
     def cells(self, row: Row) -> list[str]:
@@ -55,22 +73,43 @@ class Ranking(NamedTuple):
         speed = outcome.speed
         count = outcome.cards if outcome.shape.at_once else outcome.occupancy.requests
         cells = [f"{count:,}" if count else "-"]
+        if self.is_priced:
+            cells.append(money(outcome.cost_per_hour))
         if speed is None:
             reason = "-" if outcome.cards else outcome.occupancy.limited_by
             return [*cells, *["-"] * (len(self.estimated_headings) - 1), reason]
         cells += [figure(speed.requests_per_second), duration(speed.first_token_seconds)]
         cells.append(duration(speed.token_seconds))
         if self.is_priced:
-            cells.append(figure(outcome.cost_per_1000_requests))
+            cost = outcome.cost_per_1000_requests
+            cells.append("no price" if cost is None else figure(cost))
         return [*cells, speed.limited_by]
 
     def legend(self) -> Iterator[str]:
-        order = "cost, then by requests" if self.is_priced else "requests"
-        yield f"Ranked by {order} a second on each card."
+        if self.is_priced:
+            yield "Ranked by the cost of 1,000 requests, then by requests a second on each card."
+            yield from self._prices()
+        else:
+            yield "Ranked by requests a second on each card."
         if any(row.outcome.image_scaled_down for row in self.rows):
             yield f"{_SCALED} The images are scaled down, so it does less work. These come last."
-        if any(row.outcome.context_cut for row in self.rows):
-            yield f"{_CUT} The context is cut to what the KV cache holds."
+        for row in self.rows:
+            if row.has_tight_context:
+                plan, occupancy = row.replica
+                yield (
+                    f"{_CUT} On {row.study.name}, the KV cache limits a request to "
+                    f"{plan.max_model_len:,} tokens. This workload needs {occupancy.tokens:,}."
+                )
+
+    def _prices(self) -> Iterator[str]:
+        prices = {row.study.plan.device: row.outcome.card_price_per_hour for row in self.rows}
+        given = (f"{card} at {money(price)}" for card, price in prices.items() if price is not None)
+        yield f"Costs are in the currency of your prices for a card's hour: {', '.join(given)}."
+        if missing := [card for card, price in prices.items() if price is None]:
+            yield (
+                f"There is no --price for {', '.join(missing)}. A card with no price ranks after "
+                "those with one, even if it is faster."
+            )
 
 
 def rankings(studies: Sequence[Study]) -> list[Ranking]:
@@ -111,6 +150,23 @@ def deployment(row: Row) -> str:
     return f"{text}:"
 
 
+def cards_of(plan: Plan) -> str:
+    return f"{plan.tensor_parallel_size} x {plan.device}"
+
+
+def memory(row: Row) -> str | None:
+    """How the advice's memory relates to the study's. None if they are the same."""
+    plan = row.replica.plan
+    shown = f"The memory above is for {cards_of(row.study.plan)}"
+    if row.has_own_plan:
+        return (
+            f"{shown} with your flags. With this command, each card has "
+            f"{format_bytes(plan.weights_bytes)} of weights and "
+            f"{format_bytes(plan.kv_cache_bytes)} of KV cache."
+        )
+    return f"{shown}, which is one replica." if (row.outcome.replicas or 1) > 1 else None
+
+
 def estimate(outcome: CardOutcome) -> str:
     speed = outcome.speed
     assert speed
@@ -124,8 +180,19 @@ def estimate(outcome: CardOutcome) -> str:
         text += f", and each next one {duration(speed.token_seconds)}"
     text += f". The limit is {speed.limited_by}, with {speed.share:.0%} of the time."
     if outcome.cost_per_1000_requests is not None:
-        text += f" 1,000 requests cost {figure(outcome.cost_per_1000_requests)}."
+        text += (
+            f" At your price of {money(outcome.card_price_per_hour)} for a card's hour, it costs "
+            f"{money(outcome.cost_per_hour)} an hour, or {figure(outcome.cost_per_1000_requests)} "
+            "for 1,000 requests, in the same currency."
+        )
     return text
+
+
+def money(value: float | None) -> str:
+    """With two decimals, or more if its first three digits need them."""
+    if value is None:
+        return "-"
+    return f"{value:,.2f}" if value >= 1 or value == round(value, 2) else figure(value)
 
 
 def figure(value: float | None) -> str:

@@ -27,6 +27,13 @@ class Question(NamedTuple):
     with_curves: bool = False
 
 
+class Replica(NamedTuple):
+    """One server of a deployment. To hold a count, its plan may differ from the one asked for."""
+
+    plan: Plan
+    occupancy: Occupancy
+
+
 class CardOutcome(NamedTuple):
     """One workload on one card. All after `occupancy` is of the deployment that holds it."""
 
@@ -40,12 +47,20 @@ class CardOutcome(NamedTuple):
     speed: Speed | None = None  # of all its replicas together
     cost_per_1000_requests: float | None = None
     curve: Sequence[Speed] = ()  # with fewer requests at once, and then `speed`
+    replica: Replica | None = None
+    card_price_per_hour: float | None = None
 
     @property
     def cards(self) -> int | None:
         if self.tensor_parallel_size is None or self.replicas is None:
             return None
         return self.tensor_parallel_size * self.replicas
+
+    @property
+    def cost_per_hour(self) -> float | None:
+        if self.cards is None or self.card_price_per_hour is None:
+            return None
+        return self.cards * self.card_price_per_hour
 
     def to_dict(self) -> dict[str, Any]:
         speed = self.speed._asdict() if self.speed else {}
@@ -62,6 +77,7 @@ class CardOutcome(NamedTuple):
             **{name: speed.get(name) for name in estimates},
             "speed_limited_by": speed.get("limited_by"),
             "cost_per_1000_requests": self.cost_per_1000_requests,
+            "cost_per_hour": self.cost_per_hour,
         }
 
 
@@ -99,6 +115,7 @@ def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestSha
         occupancy,
         image_scaled_down=served.fits and (is_scaled_down or _is_thinned(planner, served, shape)),
         context_cut=served.fits and served.max_model_len < wanted_context,
+        card_price_per_hour=question.prices.get(plan.device),
     )
     if deployment is None:
         return outcome
@@ -106,14 +123,15 @@ def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestSha
         tensor_parallel_size=served.tensor_parallel_size,
         replicas=deployment.replicas,
         command=_command(question, deployment),
+        replica=Replica(served, deployment.planner.occupancy(served, shape)),
     )
     curve = _speeds(question, deployment, shape)
     if not curve:
         return outcome
     cost = None
-    if plan.device in question.prices:
+    if outcome.cost_per_hour is not None:
         hours = 1000 / curve[-1].requests_per_second / 3600
-        cost = hours * deployment.cards * question.prices[plan.device]
+        cost = hours * outcome.cost_per_hour
     return outcome._replace(speed=curve[-1], cost_per_1000_requests=cost, curve=curve)
 
 

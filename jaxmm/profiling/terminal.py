@@ -1,5 +1,6 @@
 """The answer of `jaxmm profile`, in a terminal."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from rich import box
@@ -13,6 +14,7 @@ from jaxmm.profiling.ranking import Ranking, Row
 from jaxmm.profiling.study import Study
 
 MOST_SIDE_BY_SIDE = 4  # with more cards and precisions, each one's details are left to the JSON
+_HEADING_WIDTH = 9  # with which a priced table fits 80 columns
 
 
 def show(studies: Sequence[Study], console: Console) -> None:
@@ -60,7 +62,8 @@ def _table(ranked: Ranking) -> Table:
     table.add_column("", overflow="fold")
     *figures, limit = ranked.estimated_headings
     for heading in [*ranked.exact_headings, *(f"~{each}" for each in figures)]:
-        table.add_column(heading.replace(" ", "\n", 1), justify="right", no_wrap=True)
+        lines = textwrap.wrap(heading, _HEADING_WIDTH)
+        table.add_column("\n".join(lines), justify="right", no_wrap=True)
     table.add_column(f"~{limit}", overflow="fold")
     for row in ranked.rows:
         table.add_row(Text(row.name), *ranked.cells(row))
@@ -71,3 +74,5 @@ def _deployment(row: Row) -> Iterator[RenderableType]:
     yield Text(ranking.deployment(row))
     if row.outcome.command:
         yield Text(f"  {row.outcome.command}", "cyan", no_wrap=True, overflow="ignore")
+    if memory := ranking.memory(row):
+        yield Text(memory, "dim")

@@ -16,23 +16,50 @@ from jaxmm.profiling import terminal
 from jaxmm.profiling.page import render_page
 from jaxmm.profiling.ranking import rankings
 from jaxmm.profiling.speed import Speed
-from jaxmm.profiling.study import CardOutcome, Study
+from jaxmm.profiling.study import CardOutcome, Replica, Study
 from tests.memory.test_report import PLAN, REFUSED
-from tests.serving.test_page import browser  # noqa: F401
 from tests.support import TINY
 
 SHAPE = RequestShape.parse("image=1654x2339,in=300,out=600,n=50")
 COMMAND = "jaxmm serve " + "a-long-name/" * 9 + " --data-parallel-size 2"
+# Words that lie on two lines though one would hold them, and boxes that cut their text off.
+BROKEN_WORDS = """
+const broken = [], nodes = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+while (nodes.nextNode()) {
+  for (const word of nodes.currentNode.data.matchAll(/\\S+/g)) {
+    const range = new Range();
+    range.setStart(nodes.currentNode, word.index);
+    range.setEnd(nodes.currentNode, word.index + word[0].length);
+    if (range.getClientRects().length > 1 && word[0].length < 30) broken.push(word[0]);
+  }
+}
+const boxes = [...document.querySelectorAll("td, th, .bar span")];
+return [...broken, ...boxes.filter(e => e.scrollWidth > e.clientWidth + 1).map(e => e.innerText)];
+"""
 
 
-def served(device, cards, rate, cost=None, **marks):
+def served(device, cards, rate, price=None, context=8192, **marks):
     speed = Speed(50, rate, 0.65, 9.0, 0.057, "encoding images", 0.4)
     curve = [speed._replace(at_once=2, requests_per_second=rate / 4), speed]
     outcome = CardOutcome(SHAPE, occupancy(PLAN, SHAPE, {"image": 1000}, {}), **marks)
     outcome = outcome._replace(tensor_parallel_size=1, replicas=cards, command=COMMAND)
+    cost = price and price * cards / rate / 3.6
     outcome = outcome._replace(speed=speed, cost_per_1000_requests=cost, curve=curve)
+    outcome = outcome._replace(card_price_per_hour=price)
     kv_tokens = {2**power: 1_470_000 - 2**power for power in range(8, 15)}
-    return Study(replace(PLAN, device=device), [outcome], kv_by_image_cap=kv_tokens)
+    plan = replace(PLAN, device=device, max_model_len=context)
+    return Study(plan, [outcome], kv_by_image_cap=kv_tokens)
+
+
+def on_a_pair():
+    """The study is of one card, and its advice is for two together."""
+    study = served("l40s", 1, 2.0, 1.0)
+    (outcome,) = study.outcomes
+    plan = replace(
+        study.plan, tensor_parallel_size=2, weights_bytes=10 * GIB, kv_cache_bytes=40 * GIB
+    )
+    outcome = outcome._replace(tensor_parallel_size=2, replica=Replica(plan, outcome.occupancy))
+    return study._replace(outcomes=[outcome])
 
 
 UNSERVED = Study(
@@ -43,9 +70,10 @@ UNSERVED = Study(
 STUDIES = [
     UNSERVED,
     served("shrunk", 1, 9.0, image_scaled_down=True),
-    served("many", 4, 6.0, context_cut=True),
+    served("many", 4, 6.0, context=2048, context_cut=True),
     served("rtx-pro-6000", 2, 4.0),
 ]
+PRICED = [served("rtx-pro-6000", 2, 4.0, 1.25), served("h100", 1, 9.0), served("l4", 3, 1.0, 0.455)]
 
 
 def shown(studies):
@@ -61,7 +89,7 @@ def test_rows_rank_by_speed_on_each_card_with_shrunken_pages_after_whole_ones():
 
 
 def test_a_price_outranks_speed():
-    (ranked,) = rankings([served("a", 1, 9.0, 0.5), served("b", 1, 8.0), served("c", 1, 1.0, 0.2)])
+    (ranked,) = rankings([served("a", 1, 9.0, 9.0), served("b", 1, 8.0), served("c", 1, 1.0, 0.2)])
     assert [row.name for row in ranked.rows] == ["c", "a", "b"]
 
 
@@ -71,6 +99,20 @@ def test_the_terminal_sets_estimates_apart_and_never_wraps_the_command():
         assert "none is measured" in " ".join(text.split())
     assert re.search(r"many † +4 +6\.00 +650 ms +57\.0 ms", shown(STUDIES))
     assert "No count of tight holds 50 at once" in shown([UNSERVED])
+
+
+def test_the_terminal_gives_prices_and_costs_within_80_columns():
+    table = shown(PRICED)
+    assert re.search(r"rtx-pro-6000 +2 +2\.50 +4\.00 +650 ms +57\.0 ms +0\.174 +encoding", table)
+    assert re.search(r"h100 +1 +- +9\.00 .* no price", table) and "no --price for h100" in table
+    alone = " ".join(shown(PRICED[:1]).split())
+    assert "1.25 for a card's hour, it costs 2.50 an hour, or 0.174 for 1,000 requests" in alone
+
+
+def test_the_terminal_says_which_cards_its_memory_is_for():
+    pair = " ".join(shown([on_a_pair()]).split())
+    assert "above is for 1 x l40s" in pair and "10.00 GiB of weights and 40.00 GiB of KV" in pair
+    assert "1 x rtx-pro-6000, which is one replica" in shown(STUDIES)
 
 
 def test_the_page_stands_alone_and_escapes_names():
@@ -86,20 +128,66 @@ def test_a_refusal_is_red_only_for_its_shortfall_and_has_no_chart_of_zeros():
     assert "<svg" not in page
 
 
+@pytest.fixture
+def texts(browser, tmp_path):
+    """Shows the studies' page with everything unfolded, and reads the elements of a selector."""
+
+    def texts(studies, selector):
+        (tmp_path / "page.html").write_text(render_page(studies), "utf-8")
+        browser.get((tmp_path / "page.html").as_uri())
+        script = """
+            document.querySelectorAll("details").forEach(each => each.open = true);
+            return [...document.querySelectorAll(arguments[0])].map(each => each.innerText);
+        """
+        return [" ".join(text.split()) for text in browser.execute_script(script, selector)]
+
+    return texts
+
+
 @pytest.mark.slow
-def test_a_phone_clips_nothing_and_shrinks_no_label(browser, tmp_path):  # noqa: F811
-    (tmp_path / "page.html").write_text(render_page(STUDIES), "utf-8")
-    phone = {"width": 390, "height": 800, "deviceScaleFactor": 1, "mobile": False}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
-    browser.get((tmp_path / "page.html").as_uri())
-    labels, cells = browser.execute_script("""
-        document.querySelectorAll("details").forEach(each => each.open = true);
+def test_costs_have_a_unit_and_come_with_their_prices(texts):
+    costs = texts(PRICED, "[data-heading='Cost of 1,000 requests']")
+    assert costs == ["0.174", "0.379", "no price"]
+    assert texts(PRICED, "[data-heading='Hourly cost']")[0] == "2.50"
+    (page,) = texts(PRICED, "body")
+    assert "currency of your prices for a card's hour: rtx-pro-6000 at 1.25, l4 at 0.455." in page
+
+
+@pytest.mark.slow
+def test_a_card_with_no_price_is_told_why_it_ranks_last(texts):
+    (page,) = texts(PRICED, "body")
+    assert "no price" in page and "no --price for h100. A card with no price ranks after" in page
+
+
+@pytest.mark.slow
+def test_advice_stands_beside_the_memory_of_the_cards_that_it_names(texts):
+    one, pair, replicas = texts([on_a_pair(), STUDIES[-1]], "details")
+    assert "For 50 at once" not in one and "Weights 20.00 GiB" in one
+    assert pair.startswith("2 x l40s") and "Weights 10.00 GiB" in pair and "use 2 x l40s" in pair
+    assert replicas.startswith("1 x rtx-pro-6000") and "Each replica has the memory" in replicas
+
+
+@pytest.mark.slow
+def test_a_cut_context_is_marked_only_if_it_is_near_the_workload(texts):
+    ample = served("ample", 1, 9.0, context=37 * 1900, context_cut=True)
+    (page,) = texts([ample, STUDIES[2]], "body")
+    assert "ample †" not in page and "many †" in page
+    assert "limits a request to 2,048 tokens. This workload needs 1,900." in page
+
+
+@pytest.mark.slow
+def test_no_word_is_broken_nothing_is_clipped_and_no_label_shrinks(texts, browser):
+    plan = replace(PLAN, weights_bytes=7 * GIB, state_bytes=15 * GIB)
+    studies = [*STUDIES, PRICED[0]._replace(plan=plan, precision="int4+fp8-kv")]
+    assert " ".join(COMMAND.split()) in texts(studies, "pre")
+    assert browser.execute_script(BROKEN_WORDS) == []
+    labels, cells, width = browser.execute_script("""
         const boxes = query => [...document.querySelectorAll(query)]
             .map(each => each.getBoundingClientRect().toJSON()).filter(box => box.width);
-        return [boxes("svg text"), boxes("td, th, pre")];
+        return [boxes("svg text"), boxes("td, th, pre, .word"), innerWidth];
     """)
     assert len(labels) > 50 and min(box["height"] for box in labels) >= 11
-    assert all(box["left"] >= 0 and box["right"] <= 390 for box in labels + cells)
+    assert all(box["left"] >= 0 and box["right"] <= width for box in labels + cells)
 
 
 def test_a_card_of_ones_own_keeps_its_models_chip():

@@ -105,6 +105,7 @@ def test_cards_of_one_generation_share_their_programs_and_prices_give_a_cost(pla
     (row,) = found.to_dict()["workloads"]
     assert row["image_scaled_down"] and not row["context_cut"] and row["cards"] == 1
     assert row["cost_per_1000_requests"] == pytest.approx(0.25 / row["requests_per_second"])
+    assert row["cost_per_hour"] == 0.9 and found.outcomes[0].replica.plan == found.plan
     assert "scaled from the l40s's" in found.caveat
 
 
