@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxmm.runtime.compiler_options import compiler_options
-from jaxmm.tuning.trial import TrialTiming, on_gpu, seconds_for
+from jaxmm.tuning.trial import on_gpu, seconds_for
 
 
 class Dense(NamedTuple):
@@ -57,7 +57,7 @@ def matrix_flops_per_second() -> float:
     return 2 * size**3 / seconds_for(lambda: product(x, x))
 
 
-def cudnn(dense: Dense) -> TrialTiming:
+def cudnn_seconds(dense: Dense) -> float:
     @jax.jit
     def attend(inputs: list[list[jax.Array]]) -> list[jax.Array]:
         return [
@@ -69,10 +69,10 @@ def cudnn(dense: Dense) -> TrialTiming:
     library: Literal["cudnn", "xla"] = "cudnn" if on_gpu() else "xla"
     inputs = [[_normal(*shape) for shape in dense.shapes]] * 4  # several a launch, as ours get
     jax.block_until_ready(attend(inputs))
-    return TrialTiming(seconds_for(lambda: attend(inputs)) / len(inputs))
+    return seconds_for(lambda: attend(inputs)) / len(inputs)
 
 
-def sdpa(dense: Dense) -> TrialTiming:
+def sdpa_seconds(dense: Dense) -> float:
     import torch
 
     device = "cuda" if on_gpu() else "cpu"
@@ -91,4 +91,4 @@ def sdpa(dense: Dense) -> TrialTiming:
 
     seconds = seconds_for(launch, wait=lambda event: event and event.synchronize())
     torch.cuda.empty_cache()
-    return TrialTiming(seconds / calls)
+    return seconds / calls

@@ -20,14 +20,13 @@ from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.ops.work import least_work, stored_bytes
 from jaxmm.tuning.cases import Case, cases_for
 from jaxmm.tuning.child import TrialProcess
-from jaxmm.tuning.trial import TrialTiming
 
 _DTYPE = "bfloat16"
-_ITEM_BYTES = 2
 _ROUTER = Site("router_norm", _DTYPE, 2048, outputs=128)
 _ROUTE = Site("route", "float32", 128, group=8, normalised=True)
 _CONVOLUTION = Site("delta_conv", _DTYPE, 640, 16, 3, outputs=4)
 _VERIFY = Site("delta_verify", _DTYPE, 128, 16, 3, outputs=128)
+_DRAFTED = Case(_VERIFY, samples.drafted, ((3,) * 16, 16, 48))
 
 
 class Benchmark(NamedTuple):
@@ -64,12 +63,15 @@ def _decode(
     return Benchmark(title, case, Dense(batch, 1, length, kv_heads, group, 128), moved)
 
 
-def _rows(op: str, width: int, rows: int, passes: int, heads: int = 1, group: int = 1) -> Benchmark:
-    """A row-wise operation. For each row, it reads or writes `passes` times `width` elements."""
+def _moving(title: str, case: Case, rows: int, load: Load) -> Benchmark:
+    """Of an operation that memory bandwidth bounds."""
+    return Benchmark(title, case, moved_bytes=int(least_work(case.site, rows, load).bytes))
+
+
+def _rows(op: str, width: int, rows: int, heads: int = 1, group: int = 1) -> Benchmark:
     make = samples.rotary if op == "rotary_kv_write" else samples.rowwise
     case = Case(Site(op, _DTYPE, width, heads, group), make, (rows, rows))
-    moved = rows * width * passes * _ITEM_BYTES
-    return Benchmark(f"{rows} rows of {width}", case, moved_bytes=moved)
+    return _moving(f"{rows} rows of {width}", case, rows, Load())
 
 
 def _product(weights: str, rows: int) -> Benchmark:
@@ -121,23 +123,14 @@ def _delta(op: str, decodes: int, tokens: int) -> Benchmark:
     site = Site(op, _DTYPE, 128, 16, 3, outputs=128)
     requests = max(1, decodes)
     case = Case(site, samples.recurrent, (decodes, () if decodes else (tokens,), requests, tokens))
-    state_bytes = requests * 48 * 128 * 128 * 4  # float32, read once and written once
-    token_bytes = tokens * (2 * 16 + 2 * 48) * 128 * _ITEM_BYTES  # q and k, v and the result
-    moved = 2 * state_bytes + token_bytes
-    return Benchmark(f"48 heads, {requests} x {tokens // requests}", case, moved_bytes=moved)
+    load = Load(decodes=(1,) * decodes) if decodes else Load(chunks=((tokens, tokens),))
+    return _moving(f"48 heads, {requests} x {tokens // requests}", case, tokens, load)
 
 
 def _sampler(rows: int) -> Benchmark:
     """Qwen3-VL's vocabulary, with its default options."""
-    site = Site("sample", "float32", 151_936)
-    case = Case(site, samples.sampling, (rows, rows, False))
-    return Benchmark(f"top_k and top_p, {rows} rows", case, moved_bytes=rows * site.width * 4)
-
-
-def _of_one_step(title: str, case: Case, rows: int, requests: int) -> Benchmark:
-    """A kernel that is mostly its launch, at the size at which a decode step calls it."""
-    moved = least_work(case.site, rows, Load(decodes=(1,) * requests)).bytes
-    return Benchmark(title, case, moved_bytes=int(moved))
+    case = Case(Site("sample", "float32", 151_936), samples.sampling, (rows, rows, False))
+    return _moving(f"top_k and top_p, {rows} rows", case, rows, Load())
 
 
 # In case the run is cut short, those with a published time or a target come first.
@@ -156,8 +149,8 @@ BENCHMARKS = [
     _decode("fp8 KV, group 4, 64 x 4096", 8, 4, 64, 4096, fp8_kv=True),
     _sampler(256),
     _sampler(1),
-    _rows("rms_norm", 3584, 16384, 4),
-    _rows("gelu", 5120, 16384, 2),
+    _rows("rms_norm", 3584, 16384),
+    _rows("gelu", 5120, 16384),
     _expert_layer(4096),
     _expert_layer(64),
     _expert_layer(4096, "fp8 blocks"),
@@ -169,9 +162,9 @@ BENCHMARKS = [
     _prefill("head 256, 2 x 4096", 256, 4, 4),
     _vit("head 64, 16 x 1024", 64, 16, 1024, span=1024),
     _vit("head 128, 4 x 4096", 128, 4, 4096),
-    _rows("layer_norm", 1280, 65536, 4),
-    _rows("gated_silu", 18944, 4096, 3),
-    _rows("rotary_kv_write", 128, 16384, 2 * 4 * 9, heads=4, group=7),
+    _rows("layer_norm", 1280, 65536),
+    _rows("gated_silu", 18944, 4096),
+    _rows("rotary_kv_write", 128, 16384, heads=4, group=7),
     _decode("group 7, 64 x 4096", 4, 7, 64, 4096),
     _product("fp8 blocks", 1),
     _product("int4", 64),
@@ -181,10 +174,11 @@ BENCHMARKS = [
     _expert_layer(64, "int4"),
     _experts(4096),
     _experts(16),
-    _of_one_step("1 token, 128 experts", Case(_ROUTER, samples.router_norm, (1, 1)), 1, 1),
-    _of_one_step("1 token, 8 of 128", Case(_ROUTE, samples.routing, (1, 1)), 1, 1),
-    _of_one_step("16 heads, 64 x 1", Case(_CONVOLUTION, samples.convolved, (64, 64)), 64, 64),
-    _of_one_step("48 heads, 16 x 3", Case(_VERIFY, samples.drafted, ((3,) * 16, 16, 48)), 48, 16),
+    # These four are mostly their launch, at the sizes at which a decode step calls them.
+    _moving("1 token, 128 experts", Case(_ROUTER, samples.router_norm, (1, 1)), 1, Load()),
+    _moving("1 token, 8 of 128", Case(_ROUTE, samples.routing, (1, 1)), 1, Load()),
+    _moving("16 heads, 64 x 1", Case(_CONVOLUTION, samples.convolved, (64, 64)), 64, Load()),
+    _moving("48 heads, 16 x 3", _DRAFTED, 48, Load(decodes=(1,) * 16)),
     _vit("head 64, 32 tiles of 1025", 64, 32, 1025, span=1025),
     _vit("head 80, 1024 windows of 64", 80, 1024, 64, span=64),
     _prefill("head 96, 2 x 4096", 96, 32, 1),
@@ -240,7 +234,7 @@ def time_kernels(
                 yield {**row, "failure": "it hung at an earlier shape"}
                 continue
             try:
-                row["seconds"] = timing().seconds
+                row["seconds"] = timing()
             except ChildError as failure:
                 row["failure"] = str(failure)
                 if isinstance(failure, ChildSilentError):
@@ -265,23 +259,21 @@ def _rates(benchmark: Benchmark, seconds: float, limits: dict[str, float]) -> di
 
 def _contenders(
     child: TrialProcess, benchmark: Benchmark, machine: Machine, all_tiles: bool
-) -> Iterator[tuple[dict[str, Any], Callable[[], TrialTiming]]]:
+) -> Iterator[tuple[dict[str, Any], Callable[[], float]]]:
     """Each contender's names, and the call that times it in the child."""
     for choice in machine.choices(benchmark.case.site, all_tiles=all_tiles):
         names = {"backend": choice.backend, "tiles": list(choice.tiles.sizes.values())}
         yield names, partial(_time_ours, child, benchmark, choice, machine.chip)
-    if benchmark.dense:
+    if dense := benchmark.dense:
         library = "cudnn" if machine.gpu else "jax.nn"
-        yield {"backend": library}, partial(child.call, partial(baselines.cudnn, benchmark.dense))
+        yield {"backend": library}, partial(child.call, partial(baselines.cudnn_seconds, dense))
         if find_spec("torch"):
-            yield {"backend": "sdpa"}, partial(child.call, partial(baselines.sdpa, benchmark.dense))
+            yield {"backend": "sdpa"}, partial(child.call, partial(baselines.sdpa_seconds, dense))
 
 
-def _time_ours(
-    child: TrialProcess, benchmark: Benchmark, choice: Choice, chip: Chip
-) -> TrialTiming:
+def _time_ours(child: TrialProcess, benchmark: Benchmark, choice: Choice, chip: Chip) -> float:
     seconds = try_kernel(child, benchmark.case, choice, chip).seconds
     for case in benchmark.following:
         default = backends.choices(choice.backend, case.site, chip)[0]
         seconds += try_kernel(child, case, default, chip).seconds
-    return TrialTiming(seconds)
+    return seconds
