@@ -133,7 +133,14 @@ async def send_stream(
         else:
             await outbox.end_with("".join(ending()) + last_event)
 
-    return _EventStream(fill, write, bursts, service.reply_memory)
+    async def send_events(scope: Scope, send: Send) -> None:
+        async with asyncio.timeout(None) as deadline:
+            shortcut = scope.get("state", {}).get("chunk_writer")
+            outbox = Outbox(send, shortcut, write, service.reply_memory, deadline, LAG_SECONDS)
+            with contextlib.closing(outbox):
+                await fill(outbox)
+
+    return _EventStream(send_events, bursts)
 
 
 async def _build_on_thread(build: Callable[[], Json], memory: ReplyMemory) -> Response:
@@ -175,34 +182,22 @@ class _EventStream(Response):
     media_type = "text/event-stream"
 
     def __init__(
-        self,
-        fill: Callable[[Outbox], Coroutine[Any, Any, None]],
-        write: Write,
-        bursts: Bursts,
-        memory: ReplyMemory,
+        self, send_events: Callable[[Scope, Send], Coroutine[Any, Any, None]], bursts: Bursts
     ) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-        self._fill = fill
-        self._write = write
+        self._send_events = send_events
         self._bursts = bursts
-        self._memory = memory
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await self._send_events(scope, send)
+
         async with contextlib.aclosing(self._bursts):
             with contextlib.suppress(TimeoutError):  # the server then closes the connection
-                await while_connected(self._stream(scope, send), receive)
-
-    async def _stream(self, scope: Scope, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        async with asyncio.timeout(None) as deadline:
-            shortcut = scope.get("state", {}).get("chunk_writer")
-            outbox = Outbox(send, shortcut, self._write, self._memory, deadline, LAG_SECONDS)
-            try:
-                await self._fill(outbox)
-            finally:
-                outbox.cancel()
+                await while_connected(respond(), receive)
 
 
 async def while_connected[T](work: Coroutine[Any, Any, T], receive: Receive) -> T | None:

@@ -74,7 +74,7 @@ class Outbox:
     async def end_with(self, text: str) -> None:
         await self._send_in_time(text.encode(), more=False)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         self._stop_pings()
         if self._flushing:
             self._flushing.cancel()

@@ -34,7 +34,8 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
     try:
         async with exchange(socket, _forwarded(scope, body)) as response:
             has_begun = True
-            await _relay_response(response, send, state.get("chunk_writer"))
+            with contextlib.suppress(TimeoutError):
+                await _relay_response(response, send, state.get("chunk_writer"))
     except ReplicaLostError:
         state["is_logged"] = False
         if not has_begun:
@@ -51,14 +52,9 @@ def _forwarded(scope: Scope, body: bytes | bytearray) -> Forwarded:
 
 
 async def _relay_response(response: Exchange, send: Send, shortcut: ChunkWriter | None) -> None:
-    headers = _without(response.headers, _NOT_SENT_BACK)
-    with contextlib.suppress(TimeoutError):
-        await send({"type": "http.response.start", "status": response.status, "headers": headers})
-        await _relay_body(response, send, shortcut)
-
-
-async def _relay_body(response: Exchange, send: Send, shortcut: ChunkWriter | None) -> None:
     """A slow reader holds up the replica's writes, and has as long as a lone server gives it."""
+    sent_back = _without(response.headers, _NOT_SENT_BACK)
+    await send({"type": "http.response.start", "status": response.status, "headers": sent_back})
     headers = Headers(raw=list(response.headers))
     if headers.get("transfer-encoding") != "chunked":
         shortcut = None

@@ -35,7 +35,7 @@ async def messages(body: MessagesRequest, service: ServiceParameter) -> Response
             bursts,
             message.events,
             message.last_events,
-            error_event=_error_event,
+            error_event=lambda error: named_event({"type": "error", **error}),
             ping=lambda: named_event({"type": "ping"}),
         )
     return await send_whole(service, bursts, message.whole)
@@ -131,7 +131,3 @@ def _event_of(change: Change) -> str:
     else:
         data = {"type": "content_block_stop"}
     return named_event({**data, "index": block.index})
-
-
-def _error_event(body: Json) -> str:
-    return named_event({"type": "error", **body})
