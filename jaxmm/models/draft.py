@@ -27,7 +27,7 @@ from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import indices, owners
-from jaxmm.ops.recent import Inputs
+from jaxmm.ops.recent import RecentInputs
 
 
 class Vocabulary(Protocol):
@@ -59,8 +59,8 @@ class DraftLayer(nnx.Module):
         attention = self.layer.mixer
         assert isinstance(attention, Attention)
         pages, last_hidden, last_position = caches
-        hiddens = Inputs.after(last_hidden, hidden, tokens.states)
-        positions = Inputs.after(last_position, tokens.positions.T, tokens.states)
+        hiddens = RecentInputs.after(last_hidden, hidden, tokens.states)
+        positions = RecentInputs.after(last_position, tokens.positions.T, tokens.states)
         x, _ = self.layer.mixer_norm(ops, self._input(ops, embeddings, hiddens.earlier(1)), None)
         cos_sin = self.layer.spec.rotary(positions.earlier(1).T, tokens.long_context)
         _, pages = attention.write(ops, x, _slots_before(tokens), cos_sin, pages)
@@ -74,7 +74,7 @@ class DraftLayer(nnx.Module):
         It takes and returns all of the decoder's. `follow` replaces the keys that it writes.
         """
         *others, pages, last_hidden, last_position = caches
-        positions = Inputs.after(last_position, tokens.positions.T, tokens.states)
+        positions = RecentInputs.after(last_position, tokens.positions.T, tokens.states)
         tokens = tokens._replace(positions=positions.earlier(1).T)
         starts = tokens.batch.query_starts[:-1]
         ends = tokens.batch.query_starts[1:]

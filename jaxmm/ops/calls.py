@@ -16,7 +16,7 @@ from jaxmm.ops.experts import FEW_PAIRS, ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS, Fp8Rows, Fp8Use, Input, Output, Terms, plain
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Scores, Segments, StateBatch, owners
-from jaxmm.ops.recent import Inputs
+from jaxmm.ops.recent import RecentInputs
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.ops.sampler import History
 from jaxmm.ops.scaled import FEW_ROWS, ScaledWeight
@@ -29,7 +29,7 @@ class PendingInputs(NamedTuple):
     """A pool of recent inputs, and those of a step whose drafts have not been judged."""
 
     pool: Array
-    inputs: Inputs
+    inputs: RecentInputs
 
 
 class PendingState(NamedTuple):
@@ -174,7 +174,7 @@ class Ops:
             taps = weights.taps.shape[1]
             kernel = self._kernel("delta_conv", x, heads=heads, group=group, outputs=taps)
             return kernel(x, raw_gates, pool, weights, batch)
-        inputs = Inputs.after(pool, x, batch)
+        inputs = RecentInputs.after(pool, x, batch)
         return *delta_arguments(inputs, raw_gates, weights), self.remember(inputs, pool)
 
     def delta_rule(
@@ -194,7 +194,7 @@ class Ops:
         out, state = prefill(qkv, gates, state, batch)
         return _with_decodes(out, decoded, batch.num_decodes), state
 
-    def remember(self, inputs: Inputs, pool: Array) -> Cache:
+    def remember(self, inputs: RecentInputs, pool: Array) -> Cache:
         """The pool, with each request's last inputs."""
         if self.drafts:
             return PendingInputs(pool, inputs)

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmm.ops.layout import CHUNK, UNIT_EPS, StateBatch
-from jaxmm.ops.recent import Inputs
+from jaxmm.ops.recent import RecentInputs
 
 
 class ConvWeights(NamedTuple):
@@ -29,7 +29,9 @@ class ConvWeights(NamedTuple):
     rates: Array  # float32[key_heads, 2, group]: the log of the decay's rate, then its bias
 
 
-def delta_arguments(inputs: Inputs, raw_gates: Array, weights: ConvWeights) -> tuple[Array, Array]:
+def delta_arguments(
+    inputs: RecentInputs, raw_gates: Array, weights: ConvWeights
+) -> tuple[Array, Array]:
     """`qkv`, which is SiLU of a depthwise convolution over each request's tokens, and `gates`.
 
     `raw_gates` is `[tokens, key_heads, 2, group]`. XLA fuses each result into one pass.
@@ -53,7 +55,7 @@ def delta_conv(
 
     The pool is `[slots, taps - 1, key_heads, channels]`. The results of padding are undefined.
     """
-    inputs = Inputs.after(pool, x, batch)
+    inputs = RecentInputs.after(pool, x, batch)
     qkv, gates = delta_arguments(inputs, raw_gates, weights)
     return qkv, gates, inputs.stored(pool, jnp.diff(batch.query_starts))
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxmm.ops.layout import StateBatch, owners
 
 
-class Inputs(NamedTuple):
+class RecentInputs(NamedTuple):
     """They are kept between steps in a pool, `[slots, history, ...]`."""
 
     before: Array  # [requests, history, ...]; zeros for a fresh request
@@ -16,7 +16,7 @@ class Inputs(NamedTuple):
     batch: StateBatch
 
     @classmethod
-    def after(cls, pool: Array, now: Array, batch: StateBatch) -> "Inputs":
+    def after(cls, pool: Array, now: Array, batch: StateBatch) -> "RecentInputs":
         before = jnp.where(_like(batch.fresh > 0, pool), 0, pool[batch.slots])
         # Without this, XLA would read the pool again after writing it, and so copy it first.
         return cls(lax.optimization_barrier(before), now, batch)

@@ -50,7 +50,7 @@ class Upload:
         self.claim.add(max(0, parsed_bytes - _COPIES * self.size))
 
 
-class Admission:
+class QueueGuard:
     def __init__(
         self, app: ASGIApp, limits: QueueLimits, bodies: Backlog, replies: Backlog
     ) -> None:

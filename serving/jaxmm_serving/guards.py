@@ -6,7 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from jaxmm.intake.backlog import Backlog
-from jaxmm_serving.admission import Admission, QueueLimits
+from jaxmm_serving.admission import QueueGuard, QueueLimits
 from jaxmm_serving.gate import Gate
 
 
@@ -18,7 +18,7 @@ def guarded(
     bodies: Backlog,
     replies: Backlog,
 ) -> ASGIApp:
-    gate = Gate(Admission(app, limits, bodies, replies), api_keys, origins)
+    gate = Gate(QueueGuard(app, limits, bodies, replies), api_keys, origins)
     if not origins:
         return gate
     # Outside the gate, since a browser's preflight request carries no key.

@@ -29,7 +29,7 @@ from jaxmm_serving.protocols.billing_line import without_billing_line
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.usage import Usage
 
-type Prompts = Messages | RawPrompt | list[RawPrompt]
+type ClientPrompts = Messages | RawPrompt | list[RawPrompt]
 # Each has the pieces that were ready together. The first is empty if the engine is slow to begin.
 type Bursts = AsyncGenerator[list[Reply]]
 
@@ -77,7 +77,7 @@ class Service:
             raise HTTPException(404, message)
         check_options(body, self._path, needless)
 
-    def stream(self, prompts: Prompts, params: SamplingParams, **options: Any) -> Bursts:
+    def stream(self, prompts: ClientPrompts, params: SamplingParams, **options: Any) -> Bursts:
         salt = options.get("cache_salt")
         if self._key_number and salt != "":  # which the engine refuses
             # Otherwise a cache hit would tell one key's holder what another has sent.
@@ -92,11 +92,11 @@ class Service:
         self.reply_memory.add(len(text))
         return text
 
-    async def _vetted(self, prompts: Prompts) -> Any:
+    async def _vetted(self, prompts: ClientPrompts) -> Any:
         return _vet(prompts) if self._is_small else await asyncio.to_thread(_vet, prompts)
 
     async def _recorded(
-        self, prompts: Prompts, params: SamplingParams, options: Mapping[str, Any]
+        self, prompts: ClientPrompts, params: SamplingParams, options: Mapping[str, Any]
     ) -> Bursts:
         prompts = await self._vetted(prompts)
         bursts = stream_bursts(self._llm, prompts, params, options, PING_SECONDS)
@@ -120,7 +120,7 @@ async def _service(request: Request) -> Service:  # async, or FastAPI would take
 ServiceParameter = Annotated[Service, Depends(_service)]
 
 
-def _vet(prompts: Prompts) -> Any:
+def _vet(prompts: ClientPrompts) -> Any:
     _refuse_local_paths(prompts)
     return without_billing_line(prompts) if isinstance(prompts, list) else prompts
 

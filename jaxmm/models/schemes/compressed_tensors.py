@@ -11,7 +11,7 @@ from jaxmm.models.schemes.scheme import (
     fp8_blocks,
     listed,
     refuse,
-    require,
+    require_keys,
 )
 from jaxmm.ops.kernel import WeightFormat
 
@@ -36,11 +36,11 @@ class _Targets:
 
 
 def read_compressed_tensors(config: Mapping[str, Any]) -> Scheme:
-    require(_METHOD, config, transform_config={})
-    require(_METHOD, config.get("sparsity_config") or {}, format="dense")
+    require_keys(_METHOD, config, transform_config={})
+    require_keys(_METHOD, config.get("sparsity_config") or {}, format="dense")
     groups = list((config.get("config_groups") or {}).values())
     if groups and config.get("quantization_status") != "frozen":  # as older versions wrote it
-        require(_METHOD, config, quantization_status="compressed")
+        require_keys(_METHOD, config, quantization_status="compressed")
     ignored = _Targets(listed(config, "ignore"))
     encodings = [
         (
@@ -63,7 +63,7 @@ def read_compressed_tensors(config: Mapping[str, Any]) -> Scheme:
     static_inputs = any(each and each.get("dynamic") is not True for each in inputs)
     kv = config.get("kv_cache_scheme")
     if kv:
-        require(f"{_METHOD}' kv_cache_scheme", kv, type="float", num_bits=8)
+        require_keys(f"{_METHOD}' kv_cache_scheme", kv, type="float", num_bits=8)
     return Scheme(_METHOD, match, static_inputs, fp8_kv=bool(kv))
 
 

@@ -11,13 +11,13 @@ from jaxmm.models.schemes.scheme import (
     fp8_blocks,
     is_head,
     listed,
-    require,
+    require_keys,
 )
 from jaxmm.ops.kernel import WeightFormat
 
 
 def read_fp8(config: Mapping[str, Any]) -> Scheme:
-    require("fp8", config, fmt="e4m3", scale_fmt="float")
+    require_keys("fp8", config, fmt="e4m3", scale_fmt="float")
     if block := config.get("weight_block_size"):
         encoding = Encoding("fp8", fp8_blocks("fp8", block, fp8_inputs=True))
     else:

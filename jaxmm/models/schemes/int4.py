@@ -12,13 +12,13 @@ from jaxmm.models.schemes.scheme import (
     is_head,
     listed,
     refuse,
-    require,
+    require_keys,
 )
 from jaxmm.ops.kernel import WeightFormat
 
 
 def read_awq(config: Mapping[str, Any]) -> Scheme:
-    require("awq", config, bits=4, w_bit=4, zero_point=True)
+    require_keys("awq", config, bits=4, w_bit=4, zero_point=True)
     layout = config.get("version") or config.get("format") or "gemm"
     if layout.lower() != "gemm":
         refuse(f"awq's version {layout!r:.40}")
@@ -65,7 +65,7 @@ def _gptq_rules(config: Mapping[str, Any]) -> list[tuple[re.Pattern[str], Encodi
 
 
 def _gptq_encoding(config: Mapping[str, Any]) -> Encoding:
-    require("gptq", config, bits=4, pack_dtype="int32", is_marlin_format=False, rotation=None)
+    require_keys("gptq", config, bits=4, pack_dtype="int32", is_marlin_format=False, rotation=None)
     layout: Any = config.get("checkpoint_format") or config.get("format") or "gptq"
     if layout not in ("gptq", "gptq_v2"):
         refuse(f"gptq's format {layout!r:.40}")

@@ -87,7 +87,7 @@ def refuse(what: str) -> NoReturn:
     raise ModelError(f"jaxmm cannot load weights that are quantised with {what}. {_SUPPORTED}")
 
 
-def require(method: str, config: Mapping[str, Any], **implemented: Any) -> None:
+def require_keys(method: str, config: Mapping[str, Any], **implemented: Any) -> None:
     """Refuses a key that is set to anything but the one value that jaxmm implements."""
     for key, value in implemented.items():
         if config.get(key) not in (None, value):

@@ -24,7 +24,7 @@ from jaxmm.pallas.triton import flash, paged
 from jaxmm.pallas.triton.call import call
 
 
-class Split(NamedTuple):
+class KeyParts(NamedTuple):
     """The first four have an entry for each item of work. One that is not in use has no keys."""
 
     run: Array
@@ -36,7 +36,7 @@ class Split(NamedTuple):
 
 def split_keys(
     keys: Array, first_rows: Array, stop_rows: Array, capacity: int, least_pages: int
-) -> Split:
+) -> KeyParts:
     """Cuts runs of so many `keys` into at most `capacity` parts in all."""
     pages = (keys + PAGE - 1) // PAGE
     counts = part_counts(pages, capacity, least_pages)
@@ -53,7 +53,7 @@ def split_keys(
     high = jnp.where(used, jnp.minimum(first_key(1), keys[run]), 0)
     part = jnp.where(used & (parts[run] > 0), first_parts[run] + number, -1)
     merges = paged.longest_first(parts, first_rows, stop_rows, first_parts, stop_parts)
-    return Split(run, low, high, part, merges[: capacity // 2])  # each has at least two parts
+    return KeyParts(run, low, high, part, merges[: capacity // 2])  # each has at least two parts
 
 
 def part_types(q: Array, capacity: int, rows: int) -> list[ShapeDtypeStruct]:

@@ -125,7 +125,7 @@ class Media(NullableBody):
     images: list[Image] = Field(default_factory=list)
 
 
-class Inputs(NullableBody):
+class PromptBody(NullableBody):
     parameters: Parameters = Parameters()
     multimodal_params: Media = Media()
 
@@ -136,7 +136,7 @@ class Inputs(NullableBody):
         return RawPrompt(text, images, self.parameters.add_special_tokens)
 
 
-class GenerateRequest(Inputs):
+class GenerateRequest(PromptBody):
     # The library checks a prompt's length first, and then its ids, off the event loop.
     inputs: SkipValidation[str | list[int]]
 
@@ -149,7 +149,7 @@ class GenerateRequest(Inputs):
         )
 
 
-class TokensRequest(Inputs):
+class TokensRequest(PromptBody):
     text: str
 
 

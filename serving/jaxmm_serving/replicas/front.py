@@ -34,7 +34,7 @@ _METRICS_SECONDS = 5
 
 
 def run_front(
-    launches: Sequence[ReplicaCommand],
+    commands: Sequence[ReplicaCommand],
     listener: socket.socket,
     connections: int,
     api_keys: Sequence[str],
@@ -43,7 +43,7 @@ def run_front(
 ) -> None:
     """Serves until SIGTERM or SIGINT. It then finishes its requests, and stops the replicas."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while they start
-    with running(launches) as replicas:
+    with running(commands) as replicas:
         bodies = Backlog(limits.queued_bytes)
         front = Front(replicas, queue_length=cdiv(limits.requests, len(replicas)))
         app = guarded(front, api_keys, origins, limits, bodies, replies=Backlog(None))

@@ -32,12 +32,12 @@ class ReplicaCommand(NamedTuple):
 
 
 class Replica:
-    def __init__(self, number: int, socket: Path, launch: ReplicaCommand) -> None:
+    def __init__(self, number: int, socket: Path, command: ReplicaCommand) -> None:
         self.number = number
         self.socket = socket
         self.is_up = False
         self.failed_status: int | None = None  # if its latest start ended before it served
-        self._launch = launch
+        self._command = command
         self._process: subprocess.Popen[bytes] | None = None
         self._has_served = False
         self._start_at = 0.0
@@ -64,12 +64,12 @@ class Replica:
             self._clear_away()
 
     def _start(self) -> None:
-        command = [sys.executable, "-P", *PROGRAM, "serve", f"--replica-socket={self.socket}"]
+        serve = [sys.executable, "-P", *PROGRAM, "serve", f"--replica-socket={self.socket}"]
         self._has_served = False
         try:
             self._process = subprocess.Popen(
-                [*command, *self._launch.arguments],
-                env={**self._launch.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+                [*serve, *self._command.arguments],
+                env={**self._command.environment, "PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.PIPE,  # see lifeline.py
                 start_new_session=True,  # so that Ctrl-C leaves it to serve the front's drain
             )
@@ -110,12 +110,12 @@ class Replica:
 
 
 @contextlib.contextmanager
-def running(launches: Sequence[ReplicaCommand]) -> Iterator[list[Replica]]:
+def running(commands: Sequence[ReplicaCommand]) -> Iterator[list[Replica]]:
     """Yields the replicas once all are ready. Only this user can open their sockets' folder."""
     with tempfile.TemporaryDirectory(prefix="jaxmm-") as folder:
         replicas = [
-            Replica(number, Path(folder, str(number)), launch)
-            for number, launch in enumerate(launches)
+            Replica(number, Path(folder, str(number)), command)
+            for number, command in enumerate(commands)
         ]
         try:
             # The first leaves its trials and programs in the cache, which spares the others both.
