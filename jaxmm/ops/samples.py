@@ -148,8 +148,8 @@ def _terms(site: Site, rows: int, live: int, runs: int) -> Terms:
     return Terms(dtype, _normal(own, 0, rows, runs, site.width, live=live))
 
 
-def rowwise(site: Site, rows: int, live: int, residual: bool = True, runs: int = 3) -> Sample:
-    """A call of a norm or an activation. A norm gets a residual only if its site has one."""
+def rowwise(site: Site, rows: int, live: int, runs: int = 3) -> Sample:
+    """A call of a norm or an activation."""
     shape: tuple[int, ...] = (rows, site.width)
     if site.op == "gated_silu":
         shape = (rows, 2, site.width)
@@ -159,7 +159,7 @@ def rowwise(site: Site, rows: int, live: int, residual: bool = True, runs: int =
     if site.terms:
         x = _terms(site, rows, live, runs)
     fp8_use = {"fp8_use": site.fp8_result} if site.fp8_result else {}
-    added = _normal(site, 1, *shape, live=live) if residual and site.residual else None
+    added = _normal(site, 1, *shape, live=live) if site.residual else None
     weight = _weights(site, 2, site.width)
     bias = _weights(site, 3, site.width)
     calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
@@ -182,16 +182,16 @@ def router_norm(site: Site, rows: int, live: int, runs: int = 3) -> Sample:
     return norm._replace(args=(*inputs, routers[:-1], shared_gate, live_rows))
 
 
-def rotary(site: Site, tokens: int, live: int, half: int = 0, qk_norm: bool = False) -> Sample:
-    """A call of `rotary_kv_write`. `half` and `qk_norm` default to the site's."""
-    half = half or site.rotary_half or site.width // 2
+def rotary(site: Site, tokens: int, live: int) -> Sample:
+    """A call of `rotary_kv_write`."""
+    half = site.rotary_half or site.width // 2
     rng = np.random.default_rng(0)
     qkv = _normal(site, 0, tokens, site.heads, site.group + 2, site.width, live=live)
     angles = rng.uniform(0, 7, (tokens, half)).astype(np.float32)
     pages = _normal(site, 1, cdiv(tokens, PAGE) + 2, 2, site.heads, PAGE, site.width)
     slots = _ints(rng.permutation(len(pages) * PAGE)[:tokens])
     slots[live:] = -1
-    weights = _weights(site, 2, 2, site.width) if qk_norm or site.qk_norm else None
+    weights = _weights(site, 2, 2, site.width) if site.qk_norm else None
     kv_scales = None
     if site.fp8_kv:
         pages = _fp8_codes(pages)

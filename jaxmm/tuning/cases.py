@@ -85,7 +85,7 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             # One run comes in the model's type, and more in float32.
             rows = 8 if tiny else 64
             return [
-                Case(site, samples.rowwise, (rows, rows - 3, True, runs), timed=runs > 1)
+                Case(site, samples.rowwise, (rows, rows - 3, runs), timed=runs > 1)
                 for runs in (MOST_RUNS - 1, 1)
             ]
         case "router_norm":

@@ -73,14 +73,14 @@ def test_norms_and_activations(card, site):
     [(96, 1, 48, False), (128, 7, 64, True), (256, 8, 32, True)],
 )
 def test_rotary_kv_write(card, width, group, half, qk_norm):
-    site = Site("rotary_kv_write", "bfloat16", width, 2, group)
-    check("triton", card, site, samples.rotary(site, 21, 13, half, qk_norm))
+    site = Site("rotary_kv_write", "bfloat16", width, 2, group, qk_norm=qk_norm, rotary_half=half)
+    check("triton", card, site, samples.rotary(site, 21, 13))
 
 
 @every_card
 def test_keys_and_values_take_the_nearest_fp8_code(card):
-    site = Site("rotary_kv_write", "bfloat16", 96, 2, 3, fp8_kv=True)
-    sample = samples.rotary(site, 21, 13, half=16)
+    site = Site("rotary_kv_write", "bfloat16", 96, 2, 3, fp8_kv=True, rotary_half=16)
+    sample = samples.rotary(site, 21, 13)
     qkv, cos, sin, pages, slots, _, scales = sample.args
     qkv[0, :, -2:] *= 3000  # past the largest code
     qkv[1, :, -2:] /= 300  # to FP8's subnormal values

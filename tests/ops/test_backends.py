@@ -85,7 +85,7 @@ def check(backend, site, sample, chip=CHIP):
     ("op", "make", "live"),
     [
         ("gelu", lambda site: samples.rowwise(site, 21, 13), range(13)),
-        ("rotary_kv_write", lambda site: samples.rotary(site, 21, 13, half=32), range(13)),
+        ("rotary_kv_write", lambda site: samples.rotary(site, 21, 13), range(13)),
         ("vit_attention", lambda site: samples.packed(site, [3, 9], rows=16), range(12)),
         ("decode_attention", lambda site: samples.paged(site, [7, 1], [(3, 9)], 4, 8), range(2)),
         ("prefill_attention", lambda site: samples.paged(site, [7], [(3, 9)], 4, 8), range(1, 4)),
@@ -121,8 +121,8 @@ def test_gated_silu(backend, dtype, width):
 @pytest.mark.parametrize("residual", [True, False])
 @pytest.mark.parametrize(("width", "heads"), [(576, 1), (3584, 1), (128, 5)])
 def test_norms(backend, dtype, op, residual, width, heads):
-    site = Site(op, dtype, width, heads)
-    check(backend, site, samples.rowwise(site, 21, 13, residual=residual))
+    site = Site(op, dtype, width, heads, residual=residual)
+    check(backend, site, samples.rowwise(site, 21, 13))
 
 
 @rowwise_backends
@@ -131,8 +131,8 @@ def test_norms(backend, dtype, op, residual, width, heads):
     [(64, 3, 32, False), (96, 1, 48, False), (128, 7, 64, True), (256, 16, 32, True)],
 )
 def test_rotary_kv_write(backend, dtype, width, group, half, qk_norm):
-    site = Site("rotary_kv_write", dtype, width, 2, group)
-    check(backend, site, samples.rotary(site, 21, 13, half, qk_norm))
+    site = Site("rotary_kv_write", dtype, width, 2, group, qk_norm=qk_norm, rotary_half=half)
+    check(backend, site, samples.rotary(site, 21, 13))
 
 
 @attention_backends

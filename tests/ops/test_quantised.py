@@ -139,8 +139,8 @@ def test_hopper_presumes_pallas_over_fp8_pages_and_tries_triton_too(op):
 
 @rowwise_backends
 def test_keys_and_values_take_the_nearest_fp8_code_and_large_ones_saturate(backend, dtype):
-    site = Site("rotary_kv_write", dtype, 96, 2, 3, fp8_kv=True)
-    sample = samples.rotary(site, 21, 13, half=16)
+    site = Site("rotary_kv_write", dtype, 96, 2, 3, fp8_kv=True, rotary_half=16)
+    sample = samples.rotary(site, 21, 13)
     qkv, cos, sin, pages, slots, _, scales = sample.args
     qkv[0, :, -2:] *= 3000
     qkv[1, :, -2:] /= 300  # to FP8's subnormal values

@@ -37,7 +37,7 @@ def sample_for(site):
     if site.op.endswith("attention"):
         return samples.paged(site, [300, 5], [(45, 175), (2, 2)], requests=5, tokens=50)
     if site.op == "rotary_kv_write":
-        return samples.rotary(site, 5, 3, half=site.width // 4, qk_norm=True)
+        return samples.rotary(site._replace(rotary_half=site.width // 4, qk_norm=True), 5, 3)
     if site.op == "grouped_product":
         return samples.routed(site, 37, 19)
     if site.op == "route":
