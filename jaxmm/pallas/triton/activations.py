@@ -100,7 +100,7 @@ def _rounded_gated_silu(
     fp8_rows.store(out, (out_ptr, codes_ptr, scales_ptr), row, row >= 0, WIDTH)
 
 
-def _activate(kernel: Any, launch: Launch, inputs: list[Array], **constants: str) -> Array:
+def _activate(kernel: Any, launch: Launch, inputs: list[Array], **constants: Any) -> Array:
     x = inputs[0]
     tiles = launch.tiles
     rows = x.shape[0]
@@ -111,7 +111,6 @@ def _activate(kernel: Any, launch: Launch, inputs: list[Array], **constants: str
         (cdiv(rows, tiles.rows) * cdiv(width, tiles.columns),),
         inputs,
         [ShapeDtypeStruct((rows, width), x.dtype)],
-        in_place=None,
         WIDTH=width,
         ROWS=tiles.rows,
         COLUMNS=tiles.columns,

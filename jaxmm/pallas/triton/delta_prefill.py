@@ -29,10 +29,9 @@ from jaxmm.common.units import cdiv
 from jaxmm.ops import layout
 from jaxmm.ops.kernel import HELPER_SCOPE, Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import StateBatch
-from jaxmm.pallas.shares import number_items
 from jaxmm.pallas.triton.call import call
 from jaxmm.pallas.triton.delta import head_start, result_type, serves, sizes, state_tile
-from jaxmm.pallas.triton.ragged import most_tiles
+from jaxmm.pallas.triton.ragged import most_tiles, number_items
 
 _PARALLEL_TILES = Tiles(columns=64, warps=4, stages=1)  # of the first and the last kernel
 # For the products of float32 factors: enough digits beyond those of the model's type.

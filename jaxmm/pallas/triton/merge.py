@@ -19,9 +19,9 @@ from jax import Array, ShapeDtypeStruct
 
 from jaxmm.common.units import PAGE
 from jaxmm.ops.kernel import HELPER_SCOPE, Launch, Tiles
-from jaxmm.pallas.shares import number_items, part_counts
 from jaxmm.pallas.triton import flash, paged
 from jaxmm.pallas.triton.call import call
+from jaxmm.pallas.triton.ragged import number_items
 
 
 class KeyParts(NamedTuple):
@@ -39,7 +39,7 @@ def split_keys(
 ) -> KeyParts:
     """Cuts runs of so many `keys` into at most `capacity` parts in all."""
     pages = (keys + PAGE - 1) // PAGE
-    counts = part_counts(pages, capacity, least_pages)
+    counts = _part_counts(pages, capacity, least_pages)
     parts = jnp.where(counts > 1, counts, 0)
     stop_parts = jnp.cumsum(parts)
     first_parts = stop_parts - parts
@@ -54,6 +54,16 @@ def split_keys(
     part = jnp.where(used & (parts[run] > 0), first_parts[run] + number, -1)
     merges = paged.longest_first(parts, first_rows, stop_rows, first_parts, stop_parts)
     return KeyParts(run, low, high, part, merges[: capacity // 2])  # each has at least two parts
+
+
+def _part_counts(lengths: Array, capacity: int, least: int) -> Array:
+    """Shares `capacity` parts among runs by their lengths. No part that is cut is under `least`.
+
+    A run with any length gets at least one, so runs that fill the card by themselves stay whole.
+    """
+    by_share = lengths * capacity // jnp.maximum(lengths.sum(), 1)
+    counts = jnp.maximum(jnp.minimum(by_share, lengths // least), 1)
+    return jnp.where(lengths > 0, counts, 0)
 
 
 def part_types(q: Array, capacity: int, rows: int) -> list[ShapeDtypeStruct]:

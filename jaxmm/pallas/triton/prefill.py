@@ -22,10 +22,9 @@ from jax import Array
 from jaxmm.common.units import PAGE
 from jaxmm.ops.kernel import Chip, Launch
 from jaxmm.ops.layout import Fp8Pages, PagedBatch
-from jaxmm.pallas.shares import number_items
 from jaxmm.pallas.triton import flash, merge, paged
 from jaxmm.pallas.triton.call import call, like
-from jaxmm.pallas.triton.ragged import most_tiles
+from jaxmm.pallas.triton.ragged import most_tiles, number_items
 
 # A shorter part would not repay its prologue and its share of the merge.
 _MIN_PART_PAGES = 4

@@ -3,23 +3,22 @@
 import triton
 import triton.language as tl
 
-from jaxmm.ops.sampling_rows import SAMPLING
+from jaxmm.ops import sampling_rows
 
-_NAMES = list(SAMPLING.names or ())
-COLUMNS = tl.constexpr(len(_NAMES))
-SLOT = tl.constexpr(_NAMES.index("slot"))
-POSITION = tl.constexpr(_NAMES.index("position"))
-TEMPERATURE = tl.constexpr(_NAMES.index("temperature"))
-TOP_P = tl.constexpr(_NAMES.index("top_p"))
-TOP_K = tl.constexpr(_NAMES.index("top_k"))
-MIN_P = tl.constexpr(_NAMES.index("min_p"))
-PRESENCE_PENALTY = tl.constexpr(_NAMES.index("presence_penalty"))
-FREQUENCY_PENALTY = tl.constexpr(_NAMES.index("frequency_penalty"))
-REPETITION_PENALTY = tl.constexpr(_NAMES.index("repetition_penalty"))
-TOP_LOGPROBS = tl.constexpr(_NAMES.index("top_logprobs"))
-SEED_LOW = tl.constexpr(_NAMES.index("seed_low"))
-SEED_HIGH = tl.constexpr(_NAMES.index("seed_high"))
-ADJUSTS = tl.constexpr(_NAMES.index("adjusts"))
+COLUMNS = tl.constexpr(len(sampling_rows.COLUMNS))
+SLOT = tl.constexpr(sampling_rows.COLUMNS["slot"])
+POSITION = tl.constexpr(sampling_rows.COLUMNS["position"])
+TEMPERATURE = tl.constexpr(sampling_rows.COLUMNS["temperature"])
+TOP_P = tl.constexpr(sampling_rows.COLUMNS["top_p"])
+TOP_K = tl.constexpr(sampling_rows.COLUMNS["top_k"])
+MIN_P = tl.constexpr(sampling_rows.COLUMNS["min_p"])
+PRESENCE_PENALTY = tl.constexpr(sampling_rows.COLUMNS["presence_penalty"])
+FREQUENCY_PENALTY = tl.constexpr(sampling_rows.COLUMNS["frequency_penalty"])
+REPETITION_PENALTY = tl.constexpr(sampling_rows.COLUMNS["repetition_penalty"])
+TOP_LOGPROBS = tl.constexpr(sampling_rows.COLUMNS["top_logprobs"])
+SEED_LOW = tl.constexpr(sampling_rows.COLUMNS["seed_low"])
+SEED_HIGH = tl.constexpr(sampling_rows.COLUMNS["seed_high"])
+ADJUSTS = tl.constexpr(sampling_rows.COLUMNS["adjusts"])
 
 
 @triton.jit
