@@ -1,7 +1,5 @@
 """One layer of a decoder: a mixer and an MLP, each behind a norm."""
 
-from collections.abc import Hashable
-
 from flax import nnx
 from jax import Array
 
@@ -34,11 +32,8 @@ class DecoderLayer(nnx.Module):
             self.mlp = Experts(scope / "mlp", spec.mlp, width)
         else:
             self.mlp = GatedMLP(scope / "mlp", width, spec.mlp.inner, fused=spec.mlp.fused)
-        self.formats = tuple((path, found.type) for path, found in quantised_matrices(self))
-
-    @property
-    def kind(self) -> Hashable:
-        return self.spec, self.formats
+        formats = tuple((path, found.type) for path, found in quantised_matrices(self))
+        self.kind = spec, formats  # for the `Repeater`
 
     def __call__(
         self,

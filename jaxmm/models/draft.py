@@ -9,7 +9,7 @@ its last key in a shared page is that of whichever request wrote there last.
 """
 
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from flax import nnx
@@ -29,13 +29,8 @@ from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import indices, owners
 from jaxmm.ops.recent import RecentInputs
 
-
-class Vocabulary(Protocol):
-    """The embedding and the output layer, which it shares with the decoder."""
-
-    def embed(self, ops: Ops, ids: Array) -> Array: ...
-
-    def logits(self, ops: Ops, hidden: Array) -> Array: ...
+if TYPE_CHECKING:
+    from jaxmm.models.decoder import Decoder
 
 
 class DraftLayer(nnx.Module):
@@ -67,11 +62,12 @@ class DraftLayer(nnx.Module):
         return [pages, ops.remember(hiddens, last_hidden), ops.remember(positions, last_position)]
 
     def guess(
-        self, ops: Ops, vocabulary: Vocabulary, tokens: Tokens, caches: list[Array]
+        self, ops: Ops, decoder: "Decoder", tokens: Tokens, caches: list[Array]
     ) -> tuple[Array, list[Array]]:
         """For a step with drafts: the token ids with its guesses in them, and the caches.
 
-        It takes and returns all of the decoder's. `follow` replaces the keys that it writes.
+        It takes and returns all of the decoder's, whose embedding and output layer it shares.
+        `follow` replaces the keys that it writes.
         """
         *others, pages, last_hidden, last_position = caches
         positions = RecentInputs.after(last_position, tokens.positions.T, tokens.states)
@@ -85,11 +81,11 @@ class DraftLayer(nnx.Module):
         hidden = last_hidden[tokens.states.slots, 0]
         for turn in range(turns):
             one_each = _one_each(tokens._replace(ids=ids), jnp.minimum(starts + turn, ends - 1))
-            x = self._input(ops, vocabulary.embed(ops, one_each.ids), hidden)
+            x = self._input(ops, decoder.embed(ops, one_each.ids), hidden)
             cos_sin = self.layer.spec.rotary(one_each.positions, one_each.long_context)
             x, residual, [pages] = repeat(self.layer, x, None, one_each, cos_sin, [pages])
             hidden, _ = self.norm(ops, x, residual)
-            guesses = jnp.argmax(vocabulary.logits(ops, hidden), axis=-1)
+            guesses = jnp.argmax(decoder.logits(ops, hidden), axis=-1)
             rows = starts + turn + 1
             ids = ids.at[jnp.where(rows < ends, rows, len(ids))].set(guesses, mode="drop")
         return ids, [*others, pages, last_hidden, last_position]

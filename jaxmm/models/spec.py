@@ -90,8 +90,5 @@ class DecoderSpec:
         """The tensor-parallel sizes that divide the heads of every layer."""
         mixers = {layer.mixer for layer in self.layers}
         query_heads = [m.kv_heads * m.group for m in mixers if isinstance(m, AttentionSpec)]
-        counts = []
-        for count in range(1, max(query_heads, default=1) + 1):
-            if all(mixer.divides_among(count) for mixer in mixers):
-                counts.append(count)
-        return counts
+        counts = range(1, max(query_heads, default=1) + 1)
+        return [count for count in counts if all(mixer.divides_among(count) for mixer in mixers)]

@@ -123,10 +123,7 @@ class VitBlock(nnx.Module):
             if spec.gelu
             else GatedMLP(scope / "mlp", width, spec.inner, bias=True)
         )
-
-    @property
-    def kind(self) -> VitSpec:
-        return self.attention.spec
+        self.kind = spec  # for the `Repeater`
 
     def __call__(
         self,
