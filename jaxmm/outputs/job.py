@@ -144,9 +144,9 @@ class Job:
                 self.matcher.close()
         elif self.matcher:
             for bound in self._bound_tokens(token, was_thinking):
-                accepted = self.matcher.consume_token(bound)
-                if not accepted:
-                    raise _format_error(self.matcher)
+                if not self.matcher.consume_token(bound):
+                    cause = self.matcher.error
+                    raise RequestError(f"The output format is too complex: {cause:.300}")
         return piece
 
     def banned(self, vocab: int) -> np.ndarray | None:
@@ -244,8 +244,3 @@ class Job:
             prefill=self._first_token_at - self.request.admitted_at,
             decode=time.monotonic() - self._first_token_at,
         )
-
-
-def _format_error(matcher: Matcher) -> RequestError:
-    cause = matcher.error
-    return RequestError(f"The output format is too complex: {cause:.300}")

@@ -65,6 +65,7 @@ class ReplyParser:
         self._start = "" if expected.may_think and not expected.thinking else None
         self._thought = Thought(expected, has_grammar=has_grammar)
         self._calls = CallFinder(expected.call_format, expected.tools) if expected.tools else None
+        self._allows_parallel_calls = expected.tools is not None and expected.tools.parallel
         self._trimmer = _Trimmer()
         if self.thinking:
             self._trimmer.mark()
@@ -168,13 +169,9 @@ class ReplyParser:
             else:
                 self._trimmer.mark()
                 self.call_count += 1
-                if self.call_count == 1 or self._allows_parallel_calls():
+                if self.call_count == 1 or self._allows_parallel_calls:
                     calls.append(item)
         return answer, tuple(calls)
-
-    def _allows_parallel_calls(self) -> bool:
-        tools = self._expected.tools
-        return tools is not None and tools.parallel
 
 
 def _holds_mark(stop: str, expected: Expectation) -> bool:
