@@ -1,5 +1,6 @@
 """Qwen2-VL and Qwen2.5-VL: a rotary tower at native resolution, with windows in the second."""
 
+from abc import abstractmethod
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,7 +26,43 @@ EPS = 1e-6
 NAMES = VitNames(norms=("norm1", "norm2"), attention="attn", qkv=("qkv",), out="proj")
 
 
-class Qwen2VL(Model):
+class QwenModel(Model):
+    """What the generations share: one rotary tower, for images and for pairs of frames."""
+
+    @classmethod
+    def processors(cls, folder: ModelFolder) -> Processors:
+        images = QwenProcessor(folder)
+        return Processors(images, video_processor(folder, images))
+
+    def encode_image(self, ops: Ops, patches: Patches) -> Array:
+        return self._tower(ops, self.embed(ops, patches.pixels), patches)
+
+    def encode_video(self, ops: Ops, patches: Patches) -> Array:
+        return self._tower(ops, self.video(ops, self.embed, patches.pixels), patches)
+
+    @abstractmethod
+    def _tower(self, ops: Ops, x: Array, patches: Patches) -> Array: ...
+
+    def _build_input(
+        self,
+        tower: Scope,
+        vision: Any,
+        width: int,
+        scale: PixelScale,
+        takes: Processors,
+        bias: bool,
+    ) -> None:
+        kernel = tower / "patch_embed.proj"
+        patch = vision.patch_size
+        frames = vision.temporal_patch_size
+        self.embed = PatchEmbedding(kernel, patch, width, scale, bias=bias, frames=frames)
+        if takes.video:
+            self.video = MotionEmbedding(kernel, patch, width)
+        self.head_dim = width // vision.num_heads
+        self.theta = vision_theta(vision)
+
+
+class Qwen2VL(QwenModel):
     tensor_renames = (r"model\.language_model\.", "model."), (r"model\.visual\.", "visual.")
 
     def __init__(self, scope: Scope, folder: ModelFolder, takes: Processors) -> None:
@@ -47,18 +84,7 @@ class Qwen2VL(Model):
 
         tower = scope / "visual"
         scale = PixelScale.from_processor(folder.image_settings, *CLIP_MEAN_STD)
-        self.embed = PatchEmbedding(
-            tower / "patch_embed.proj",
-            vision.patch_size,
-            width,
-            scale,
-            bias=False,
-            frames=vision.temporal_patch_size,
-        )
-        if takes.video:
-            self.video = MotionEmbedding(tower / "patch_embed.proj", vision.patch_size, width)
-        self.head_dim = width // vision.num_heads
-        self.theta = vision_theta(vision)
+        self._build_input(tower, vision, width, scale, takes, bias=False)
         self.blocks = nnx.List(VitBlock(tower / "blocks" / i, spec) for i, spec in enumerate(specs))
         norm = RMSNorm if specs[0].rms_norm else LayerNorm
         self.norm = norm(tower / "merger.ln_q", width, EPS)
@@ -66,17 +92,6 @@ class Qwen2VL(Model):
         self.merged = vision.spatial_merge_size**2
         widths = width * self.merged, width * self.merged, config.text_config.hidden_size
         self.merger = GeluMLP(tower / "merger.mlp.0", tower / "merger.mlp.2", widths, "erf")
-
-    @classmethod
-    def processors(cls, folder: ModelFolder) -> Processors:
-        images = QwenProcessor(folder)
-        return Processors(images, video_processor(folder, images))
-
-    def encode_image(self, ops: Ops, patches: Patches) -> Array:
-        return self._tower(ops, self.embed(ops, patches.pixels), patches)
-
-    def encode_video(self, ops: Ops, patches: Patches) -> Array:
-        return self._tower(ops, self.video(ops, self.embed, patches.pixels), patches)
 
     def _tower(self, ops: Ops, x: Array, patches: Patches) -> Array:
         residual = None

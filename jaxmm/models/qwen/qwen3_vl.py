@@ -12,17 +12,14 @@ from jax import Array
 from jaxmm.media.parts import AUDIO
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
-from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec
 from jaxmm.models.layers import GeluMLP, LayerNorm, gelu_form
-from jaxmm.models.patches import MotionEmbedding, PatchEmbedding, Patches, PixelScale
+from jaxmm.models.patches import Patches, PixelScale
 from jaxmm.models.qwen.audio import AudioTower
 from jaxmm.models.qwen.audio_processor import OmniAudioProcessor
-from jaxmm.models.qwen.config import deepstack_blocks, read_config, vision_theta
-from jaxmm.models.qwen.processor import QwenProcessor
-from jaxmm.models.qwen.qwen2_vl import EPS, NAMES
-from jaxmm.models.qwen.video import video_processor
+from jaxmm.models.qwen.config import deepstack_blocks, read_config
+from jaxmm.models.qwen.qwen2_vl import EPS, NAMES, QwenModel
 from jaxmm.models.repeat import Repeater
 from jaxmm.models.vit import VitBlock, VitSpec, axial_cos_sin
 from jaxmm.models.weights import Scope
@@ -49,7 +46,7 @@ class Merger(nnx.Module):
         return self.mlp(ops.over(ops.live // self.merged), x.reshape(rows, -1))
 
 
-class Qwen3VL(Model):
+class Qwen3VL(QwenModel):
     unused_tensors: tuple[str, ...] = ("mtp.*",)  # Qwen3.5's draft layer, if it is not asked for
     deep_after: tuple[int, ...] = ()  # the blocks whose output the decoder's early layers get
 
@@ -80,18 +77,8 @@ class Qwen3VL(Model):
 
         tower = scope / "model.visual"
         scale = PixelScale.from_processor(folder.image_settings, 0.5, 0.5)
-        self.embed = PatchEmbedding(
-            tower / "patch_embed.proj",
-            vision.patch_size,
-            width,
-            scale,
-            frames=vision.temporal_patch_size,
-        )
-        if takes.video:
-            self.video = MotionEmbedding(tower / "patch_embed.proj", vision.patch_size, width)
+        self._build_input(tower, vision, width, scale, takes, bias=True)
         self.positions = tower.weight("pos_embed.weight", vision.num_position_embeddings, width)
-        self.head_dim = width // vision.num_heads
-        self.theta = vision_theta(vision)
         self.blocks = nnx.List(VitBlock(tower / "blocks" / i, spec) for i in range(vision.depth))
 
         merged = vision.spatial_merge_size**2
@@ -103,20 +90,9 @@ class Qwen3VL(Model):
             for i in range(len(self.deep_after))
         )
 
-    @classmethod
-    def processors(cls, folder: ModelFolder) -> Processors:
-        images = QwenProcessor(folder)
-        return Processors(images, video_processor(folder, images))
-
     @property
     def image_row_width(self) -> int:
         return self.decoder.spec.width * (1 + len(self.deep_after))
-
-    def encode_image(self, ops: Ops, patches: Patches) -> Array:
-        return self._tower(ops, self.embed(ops, patches.pixels), patches)
-
-    def encode_video(self, ops: Ops, patches: Patches) -> Array:
-        return self._tower(ops, self.video(ops, self.embed, patches.pixels), patches)
 
     def _tower(self, ops: Ops, x: Array, patches: Patches) -> Array:
         residual = self._interpolated_positions(patches.places)
