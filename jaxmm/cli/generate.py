@@ -10,6 +10,10 @@ from jaxmm.common.progress import console
 from jaxmm.options.settings import DEFAULT_MODEL
 from jaxmm.params import SamplingParams
 
+# Steps this long already keep the device busy, and need about half of the usual programs.
+_GPU_STEP_TOKENS = 640
+_CPU_STEP_TOKENS = 80
+
 
 @with_engine_flags
 def generate(
@@ -47,7 +51,7 @@ def generate(
     from jaxmm.llm import LLM
     from jaxmm.memory.report import render
 
-    with LLM(model, **settings) as llm:
+    with LLM(model, **_for_one_question(media, settings)) as llm:
         console.print(render(llm.plan), "")
         begun = False
         for piece in llm.stream(messages, params):
@@ -56,6 +60,20 @@ def generate(
             begun = begun or bool(text)
             print(text, end="", flush=True)
         print()
+
+
+def _for_one_question(media: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, over defaults that leave out the programs that would only delay the answer."""
+    from jaxmm.memory.target import attached_gpu
+
+    defaults: dict[str, Any] = {}
+    if not settings.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
+        step_tokens = _GPU_STEP_TOKENS if attached_gpu() else _CPU_STEP_TOKENS
+        defaults |= {"max_num_seqs": 1, "max_num_batched_tokens": step_tokens}
+    if not media["video"]:  # whose sound may be wanted too
+        unused = ["video"] if media["audio"] else ["video", "audio"]
+        defaults["limit_mm_per_prompt"] = dict.fromkeys(unused, 0)
+    return defaults | settings
 
 
 def _check_files(parts: list[dict[str, str]]) -> None:

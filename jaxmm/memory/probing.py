@@ -7,7 +7,7 @@ from jaxmm.errors import PlanError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION
 from jaxmm.memory.plan import Footprint
-from jaxmm.memory.solver import SNAPSHOTS_FOR_FEW_REQUESTS
+from jaxmm.memory.solver import CPU_ROOM_BYTES, SNAPSHOTS_FOR_FEW_REQUESTS
 from jaxmm.runtime.addresses import FENCE_BYTES, HOLE_BYTES
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.model_programs import ModelPrograms, in_flight_bytes
@@ -56,7 +56,7 @@ class ProbedPrograms(ModelPrograms):
         So trying another image cap recompiles only the tower, whose first probe is usually a final
         program too. An engine goes on to compile over its real pool, and compares. A forecast does
         not, so its pool is vast: a copy of any of its arrays could not be mistaken. A pool whose
-        size the settings give is probed as it is, so that each program is compiled only once.
+        size the settings fix is probed as it is, so that each program is compiled only once.
         """
         settings = self._settings
         first = limits._replace(
@@ -68,13 +68,19 @@ class ProbedPrograms(ModelPrograms):
         if not self._devices.attached:
             one_page = resident_shapes(self.blueprint, PoolSizes(1, 0, 0, 0))["caches"]
             pages = cdiv(_VAST_ARRAY_BYTES, max(map(byte_size, one_page)))
-        elif settings.kv_cache_memory_bytes:
-            pages = max(1, settings.kv_cache_memory_bytes // self.page_bytes)
+        elif known_bytes := settings.kv_cache_memory_bytes or self._lone_request_bytes(first):
+            pages = max(1, known_bytes // self.page_bytes)
             first = first._replace(max_model_len=min(first.max_model_len, pages * PAGE))
             snapshots = SNAPSHOTS_FOR_FEW_REQUESTS  # the real count is known only after the probe
         sizes = self.sizes(first, pages, snapshots if self.request_bytes else 0)
         programs = program_list(self.blueprint, self.selection, self.buckets(limits), sizes)
         return programs, resident_shapes(self.blueprint, sizes)
+
+    def _lone_request_bytes(self, limits: Limits) -> int:
+        """On the CPU, the pool of a single request with a modest context is just that. Else 0."""
+        size = cdiv(limits.max_model_len, PAGE) * self.page_bytes
+        is_lone = self._devices.chip is None and limits.max_num_seqs == 1
+        return size if is_lone and size <= CPU_ROOM_BYTES // 2 else 0
 
     def _footprint(self, limits: Limits, costs: list[tuple[Program, ProgramMemory]]) -> Footprint:
         resident = resident_shapes(self.blueprint, self.sizes(limits, pages=0))

@@ -109,7 +109,7 @@ class Solver:
         return 0 < (self.settings.kv_cache_memory_bytes or 0) < self.least_kv_bytes
 
     def forecast(self) -> Fit:
-        """Lowers the limits that the user left unset. docs/memory.md gives the rule."""
+        """Lowers the limits that the user left unset. docs/guides/plan.md gives the rule."""
         limits = self.wanted
         tried = []
         while True:
@@ -188,7 +188,7 @@ class Solver:
         return Fit(True, limits._replace(max_model_len=context), pages, footprint, snapshots)
 
     def _snapshots(self, limits: Limits, footprint: Footprint) -> int:
-        """How many recurrent states the prefix cache keeps. docs/memory.md gives the rule."""
+        """How many recurrent states the prefix cache keeps. docs/internals/memory.md says why."""
         state_bytes = self.model.request_bytes
         if not state_bytes or not self.settings.enable_prefix_caching:
             return 0
