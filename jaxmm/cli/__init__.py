@@ -33,6 +33,7 @@ app = typer.Typer(
     context_settings={"token_normalize_func": lambda name: name.replace("_", "-")},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut long flags short in a narrow terminal
 )
 for command in (generate, profile, serve, batch, convert, doctor):
     app.command(cls=ServeCommand if command is serve else None)(command)

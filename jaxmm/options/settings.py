@@ -80,93 +80,104 @@ class Settings:
     """Sizes and counts may be given as text, such as "24GiB". None leaves a limit to the plan."""
 
     max_model_len: int | None = option(
-        "The context, in tokens. Default: the longest that fits.", CONTEXT
+        "The most tokens in a request's prompt and output. Default: the longest that fits.", CONTEXT
     )
     max_image_tokens: int | None = option(
-        "Embeddings an image; larger ones are scaled. Default: the model's.",
+        "The most tokens for an image. Larger ones are scaled down. Default: the model's.",
         COUNT,
         shapes_answers=True,
     )
     max_video_tokens: int | None = option(
-        "Embeddings a video; longer ones are thinned. Default: the context.",
+        "The most tokens for a video. Longer ones get fewer frames. Default: the context.",
         COUNT,
         shapes_answers=True,
     )
     mm_processor_kwargs: Mapping[str, Any] | None = option(
-        'Image settings, like {"size": {"longest_edge": 512}}.', JSON, shapes_answers=True
+        'Image and video settings in JSON, like {"size": {"longest_edge": 512}}.',
+        JSON,
+        shapes_answers=True,
     )
     limit_mm_per_prompt: Mapping[str, int] | None = option(
-        "Refuse more than this, like image=10. video=0 or audio=0 frees what those cost.",
+        "The most media in a prompt, like image=10. With video=0 or audio=0, that kind is "
+        "not loaded.",
         MEDIA_LIMITS,
     )
     max_num_seqs: int | None = option(
-        "Requests that run at once. Default: 256 on a GPU, 8 on the CPU.", integer(1)
+        "The batch size, in requests. Default: 256 on a GPU, 8 on the CPU.", integer(1)
     )
     max_num_batched_tokens: int | None = option(
-        "Tokens a step. Default: 4096 on a GPU, 256 on the CPU.", COUNT
+        "The most tokens in one step. Default: 4096 on a GPU, 256 on the CPU.", COUNT
     )
     tensor_parallel_size: int = option(
-        "Divide the model among this many devices. Default: 1.", integer(1), default=1, short="-tp"
+        "Divide the model among this many GPUs. Default: 1.", integer(1), default=1, short="-tp"
     )
     memory: int | None = option(
-        "Each device's budget, like 24GiB. Default: all that a GPU has free.", SIZE
+        "The memory budget of each device, like 24GiB. Default: all that a GPU has free.", SIZE
     )
     gpu_memory_utilization: float | None = option(
-        "The budget, as a share of the device's memory.", real(0.001, 1)
+        "The memory budget, as a share of the device's memory.", real(0.001, 1)
     )
     kv_cache_memory_bytes: int | None = option(
-        "The KV cache's size. Default: what the budget leaves.", SIZE
+        "The size of the KV cache. Default: what the budget leaves.", SIZE
     )
     max_queued_bytes: int | None = option(
-        "Host memory for requests. A server's default: a quarter of it.", SIZE
+        "Host memory for unfinished requests. Default: a quarter of it in a server, else no limit.",
+        SIZE,
     )
     enable_prefix_caching: bool = option(
         "Reuse the KV of earlier prompts. Default: on.", SWITCH, default=True
     )
     speculative_config: Mapping[str, Any] | None = option(
-        'Drafts, like {"method": "ngram" or "mtp", "num_speculative_tokens": 3}.', JSON, short="-sc"
+        'Speculative decoding, like {"method": "ngram" or "mtp", "num_speculative_tokens": 3}.',
+        JSON,
+        short="-sc",
     )
     async_scheduling: bool = option(
-        "Launch a step before reading the last. Default: on.", SWITCH, default=True
+        "Launch each step before reading the one before. Default: on.", SWITCH, default=True
     )
-    seed: int | None = option("Seeds the requests that have none.", integer(-(2**63), 2**64))
+    seed: int | None = option(
+        "Seeds the requests that have no seed of their own.", integer(-(2**63), 2**64)
+    )
     jpeg_draft: bool = option(
-        "Decode large JPEGs at reduced size, which changes pixels slightly.",
+        "Decode large JPEGs at a reduced size. This is quicker, and changes pixels slightly.",
         SWITCH,
         default=False,
         shapes_answers=True,
     )
     allowed_media_domains: Sequence[str] = option(
-        "Fetch media only from these hosts, public or not.", LIST, default=()
+        "Fetch media only from these hosts, even private ones. Default: any public host.",
+        LIST,
+        default=(),
     )
     allowed_local_media_path: str | None = option(
         "The folder that file: URLs may read. Default: none.", FOLDER, is_path=True
     )
     dtype: str = option(
-        "auto, bfloat16, float16 or float32.",
+        "bfloat16, float16 or float32. The default, auto, is bfloat16 unless the "
+        "checkpoint is float16.",
         one_of("auto", "bfloat16", "float16", "float32", aliases=vllm_options.DTYPES),
         default="auto",
         shapes_answers=True,
     )
     quantization: str | None = option(
-        "fp8 or int4: quantise the decoder as it loads. Default: as stored.",
+        "Quantise the decoder to fp8 or int4 as it loads. Default: as it is stored.",
         Parser(str, _read_quantization),
         short="-q",
         shapes_answers=True,
     )
     kv_cache_dtype: str = option(
-        "auto, which is --dtype, or fp8, which doubles the KV tokens.",
+        "fp8 doubles the tokens in the KV cache. The default, auto, follows --dtype.",
         one_of("auto", "fp8", "fp8_e4m3"),
         default="auto",
         shapes_answers=True,
     )
     kernels: str = option(
-        "auto, pallas (for attention, with Triton for the rest), triton or xla.",
+        "pallas, triton or xla. The default, auto, takes the fastest that passes its checks.",
         one_of("auto", "pallas", "triton", "xla"),
         default="auto",
     )
     load_format: str = option(
-        "auto, or dummy for random weights from a config alone.",
+        "dummy makes random weights, and needs only a config. Default: auto.",
         one_of("auto", "dummy", aliases=dict.fromkeys(vllm_options.PLAIN_LOAD_FORMATS, "auto")),
         default="auto",
         shapes_answers=True,
@@ -181,10 +192,13 @@ class Settings:
         is_path=True,
     )
     hf_overrides: Mapping[str, Any] | None = option(
-        "Changes to config.json.", JSON, shapes_answers=True
+        "Changes to the model's config.json, in JSON.", JSON, shapes_answers=True
     )
     chat_template: str | os.PathLike[str] | None = option(
-        "A Jinja file, or its text. Default: the model's.", TEXT, shapes_answers=True, is_path=True
+        "The chat template, as a Jinja file or its text. Default: the model's.",
+        TEXT,
+        shapes_answers=True,
+        is_path=True,
     )
     language_model_only: bool = option(
         "Take only text, and give the encoders' memory to the KV cache.", SWITCH, default=False

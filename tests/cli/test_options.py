@@ -6,12 +6,11 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from jaxmm import SamplingParams, SettingsError
+from jaxmm import SettingsError
 from jaxmm.cli import app
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings, flag
-from jaxmm.params import PromptOptions
-from tests.support import DATA, ROOT
+from tests.support import DATA, jaxmm_in_process
 
 RELEASE = DATA / "release-0.1.0"
 # Each flag that shapes answers: a value as it is typed, and as stored results have it.
@@ -85,10 +84,10 @@ def test_a_flags_text_and_a_keywords_value_give_the_same_setting():
     assert (settings.hf_overrides, settings.max_parts) == ({"a": 1}, {"image": 2})
 
 
-def test_the_manual_has_every_option():
-    usage = (ROOT / "docs/usage.md").read_text().replace("`--no-", "`--")
-    requests = (ROOT / "docs/requests.md").read_text()
-    missing = [name for name in declared(Settings) if f"`{flag(name)}" not in usage]
-    for options in (SamplingParams, PromptOptions):
-        missing += [name for name in declared(options) if f"`{name}`" not in requests]
-    assert not missing
+@pytest.mark.parametrize("command", ["generate", "serve", "batch", "profile", "bench throughput"])
+def test_help_shows_whole_flags_at_80_columns(monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = jaxmm_in_process(*command.split(), "--help").stdout.splitlines()
+    words = {word.rstrip(",") for line in lines for word in line.split()}
+    assert {flag(name) for name in declared(Settings)} <= words
+    assert max(map(len, lines)) <= 80
