@@ -1,6 +1,7 @@
 """The library: `LLM`, `AsyncLLM` and `plan`. Their settings are the fields of `Settings`."""
 
 import asyncio
+import copy
 import os
 import queue
 import weakref
@@ -17,12 +18,14 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.call import Call, Event, Signal
 from jaxmm.intake.collector import Collector
 from jaxmm.intake.intake import CallOptions
+from jaxmm.intake.job_builder import default_params
 from jaxmm.intake.keywords import ChatKeywords, PromptKeywords, spelled_out
 from jaxmm.intake.mailbox import Inbox, mailbox
-from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts
+from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts, without_vllm_keywords
 from jaxmm.media.kinds.image import ImageSizer
 from jaxmm.memory.plan import Plan
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
+from jaxmm.options.spelling import naming_keywords
 from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 
@@ -34,13 +37,15 @@ type Params = SamplingParams | Sequence[SamplingParams] | None
 
 def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
     """The memory plan for this machine, or for the card named `gpu`. It reads no weights."""
-    parsed = Settings.parse(settings)
-    return set_up_planner(open_model(model, parsed), parsed, gpu).plan()
+    with naming_keywords():
+        parsed = Settings.parse(settings)
+        return set_up_planner(open_model(model, parsed), parsed, gpu).plan()
 
 
 class _Client:
     def __init__(self, model: Model = DEFAULT_MODEL, **settings: Any) -> None:
-        self._engine = start_engine(model, Settings.parse(settings))
+        with naming_keywords():
+            self._engine = start_engine(model, Settings.parse(settings))
         self._close = weakref.finalize(self, self._engine.close)
 
     @property
@@ -55,6 +60,16 @@ class _Client:
     def generation_config(self) -> Mapping[str, Any]:
         """The model's generation config, from which unset sampling options come."""
         return self._engine.generation_config
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Those that the model's generation config sets."""
+        return default_params(self.generation_config)
+
+    def get_tokenizer(self) -> Any:
+        """A copy of the model's tokenizer from transformers, with the chat template in use."""
+        tokenizer = copy.deepcopy(self._engine.tokenizer.pretrained)
+        tokenizer.chat_template = self._engine.tokenizer.info["chat_template"]
+        return tokenizer
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of some tokens, special ones included."""
@@ -79,7 +94,10 @@ class _Client:
         prompts = messages if is_list else [messages]
         params = _params_for_each(len(prompts), sampling_params)
         call_options = CallOptions(
-            PromptOptions.parse(options), is_list, return_exceptions, joins_pieces
+            PromptOptions.parse(without_vllm_keywords(options)),
+            is_list,
+            return_exceptions,
+            joins_pieces,
         )
         return self._engine.new_call(prompts, params, call_options)
 
@@ -145,7 +163,10 @@ class LLM(_Client):
     @spelled_out
     def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
         """The prompt's ids, however long it is. Of each image, only the header is read."""
-        with self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids:
+        with (
+            naming_keywords(),
+            self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids,
+        ):
             return token_ids.result()
 
     def close(self) -> None:
@@ -157,7 +178,7 @@ class LLM(_Client):
 
         def read() -> Generator[Event]:
             events = queue.SimpleQueue[Event]()
-            with call.running(events.put):
+            with naming_keywords(), call.running(events.put):
                 while (event := events.get()) is not Signal.ENDED:
                     yield event
                     self._engine.check_process()  # a stream may be carried into a forked child
@@ -227,7 +248,10 @@ class AsyncLLM(_Client):
 
     @spelled_out
     async def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
-        with self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids:
+        with (
+            naming_keywords(),
+            self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids,
+        ):
             # Awaiting it outright would pass a closing engine off as this task's own cancelling.
             await asyncio.gather(asyncio.wrap_future(token_ids), return_exceptions=True)
             return token_ids.result()
@@ -272,7 +296,7 @@ def stream_bursts(
 async def _bursts(call: Call, patience_seconds: float | None = None) -> AsyncGenerator[list[Reply]]:
     inbox = Inbox[Event]()
     call.start()
-    with call.running(partial(mailbox().post, inbox.put)):
+    with naming_keywords(), call.running(partial(mailbox().post, inbox.put)):
         events = await inbox.take()
         if patience_seconds is not None and events == [Signal.ACCEPTED]:
             try:

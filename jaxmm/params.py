@@ -66,6 +66,12 @@ def _read_biases(name: str, biases: Any) -> Any:
     return biases
 
 
+def _refuse_unknown(given: Mapping[str, Any], options: type) -> None:
+    known = declared(options)
+    if unknown := given.keys() - known:
+        raise RequestError(f"{min(unknown)} is not an option. They are: {', '.join(known)}.")
+
+
 def _token_id(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) <= 12 else key
 
@@ -122,8 +128,15 @@ class SamplingParams:
     )
     ignore_eos: bool = option("Go on past the model's own end tokens.", SWITCH, default=False)
     skip_special_tokens: bool = option("The text has no special tokens.", SWITCH, default=True)
+    spaces_between_special_tokens: bool = option(
+        "vLLM's option, which changes nothing.", SWITCH, default=True, in_bodies=False
+    )
     response_format: Mapping[str, Any] | None = option("A format, as OpenAI spells it.", _OBJECT)
     structured_outputs: Mapping[str, Any] | None = option("A format, as vLLM spells it.", _OBJECT)
+
+    def __new__(cls, **given: Any) -> Self:
+        _refuse_unknown(given, SamplingParams)
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
         parse_fields(self)
@@ -156,6 +169,7 @@ class RawPrompt:
     text: str | Sequence[int]
     images: Sequence[Any] = ()  # one for each of the model's image tokens in the text
     add_special_tokens: bool = True
+    videos: Sequence[Any] = ()  # each as in a part: `{"video": ...}`, with any settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,8 +203,5 @@ class PromptOptions:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
-        known = declared(PromptOptions)
-        unknown = sorted(given.keys() - known)
-        if unknown:
-            raise RequestError(f"{unknown[0]} is not an option. They are: {', '.join(known)}.")
+        _refuse_unknown(given, PromptOptions)
         return cls(**{name: value for name, value in given.items() if value is not None})

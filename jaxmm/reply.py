@@ -61,6 +61,12 @@ class Reply:
     prompt_logprobs: list[TokenLogprob | None] | None = None
     prompt_token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
     prompt: str | None = field(default=None, compare=False, repr=False)  # as `generate` got it
+    request_id: str = field(default="", compare=False, repr=False)  # unique, in a whole answer
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """None unless `logprobs` were asked for."""
+        return None if self.logprobs is None else sum(entry.logprob for entry in self.logprobs)
 
     @property
     def choices(self) -> list["Reply"]:

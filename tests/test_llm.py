@@ -264,7 +264,7 @@ def test_a_call_that_is_alone_is_never_refused_for_the_queues_size(tmp_path):
     with LLM(TINY, **SMALL, max_queued_bytes=100, allowed_local_media_path=str(tmp_path)) as llm:
         assert len(llm.chat([user(picture.as_uri())] * 3, SHORT)) == 3
         other = llm.stream(user("a"), ENDLESS)
-        with pytest.raises(OverloadedError, match="--max-queued-bytes"):
+        with pytest.raises(OverloadedError, match="max_queued_bytes"):
             llm.chat(user("b"), SHORT)
         del other
         assert llm.chat(user("b"), SHORT).token_ids
@@ -383,17 +383,17 @@ def test_a_model_that_does_not_fit_is_refused_with_the_figures(memory, shown):
     ("settings", "message"),
     [
         ({"max_tokens": 3}, "max_tokens is not a setting"),
-        ({"dtype": "int8"}, "--dtype is one of"),
-        ({"memory": "lots"}, "--memory must be a size"),
+        ({"dtype": "int8"}, "dtype is one of"),
+        ({"memory": "lots"}, "memory must be a size"),
         ({"memory": "900TiB"}, "more than the"),
-        ({"max_num_seqs": 0}, "--max-num-seqs must be"),
-        ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "is above --max-num-batched-tokens"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be"),
+        ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, "is above max_num_batched_tokens"),
         ({"max_model_len": 4096}, "own limit of 2048"),
         ({"limit_mm_per_prompt": {"image": -1}}, "image must be a whole number"),
         ({"limit_mm_per_prompt": "images=2"}, "is like image=10"),
         ({"max_image_tokens": 3}, "at least 16"),
         ({"mm_processor_kwargs": {"fps": 2}}, "does not take 'fps'"),
-        ({"kernels": "pallas", "dtype": "float32"}, "--kernels pallas has no"),
+        ({"kernels": "pallas", "dtype": "float32"}, "kernels='pallas' has no"),
     ],
 )
 def test_wrong_settings_are_named(settings, message):

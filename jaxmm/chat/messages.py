@@ -7,7 +7,7 @@ from jaxmm.chat.history import parse_calls
 from jaxmm.chat.ordering import Message, Turn, with_results_in_order
 from jaxmm.errors import RequestError
 from jaxmm.media.kinds import KINDS, KINDS_BY_PART_TYPE
-from jaxmm.media.parts import IMAGE, MediaPart
+from jaxmm.media.parts import IMAGE, VIDEO, MediaPart
 from jaxmm.params import RawPrompt
 
 type Messages = Sequence[Mapping[str, Any]]
@@ -67,15 +67,18 @@ def _raw(prompt: RawPrompt) -> Conversation[MediaPart]:
     has_text = isinstance(prompt.text, str | list | tuple)
     if not has_text or not isinstance(prompt.images, list | tuple):
         raise RequestError("A raw prompt has text or a list of token ids, and a list of images.")
-    if prompt.images and not isinstance(prompt.text, str):
-        raise RequestError("A prompt with images must be text, not token ids.")
+    if (prompt.images or prompt.videos) and not isinstance(prompt.text, str):
+        raise RequestError("A prompt with images or videos must be text, not token ids.")
     if len(prompt.images) > _MAX_PARTS:
         raise RequestError(f"There are {len(prompt.images):,} images; the limit is {_MAX_PARTS:,}.")
-    images = [
+    media = [
         KINDS[IMAGE].read({"type": IMAGE, IMAGE: image}, f"images[{index}]")
         for index, image in enumerate(prompt.images)
     ]
-    return Conversation([], images, prompt)
+    for index, video in enumerate(prompt.videos):
+        part = video if isinstance(video, Mapping) else {VIDEO: video}
+        media.append(KINDS[VIDEO].read({**part, "type": VIDEO}, f"videos[{index}]"))
+    return Conversation([], media, prompt)
 
 
 def _message(message: Any, where: str) -> Message:

@@ -22,8 +22,7 @@ class Placeholders:
     """Finds the processors' placeholders. A model that takes only text has none."""
 
     def __init__(self, processors: Processors) -> None:
-        self._images = processors.image
-        by_kind = processors.by_kind
+        self._processors = by_kind = processors.by_kind
         self._kinds = {processor.placeholder: kind for kind, processor in by_kind.items()}
         self._pattern = re.compile(f"({'|'.join(map(re.escape, self._kinds)) or '(?!)'})")
         self.reserved = set()
@@ -44,18 +43,36 @@ class Placeholders:
                 text = stripped + self.escape_mark + text[len(stripped) :]
         return text
 
-    def normalize_raw(self, text: str, images: int) -> str:
-        """A raw prompt with the usual placeholder for each image, and all other text escaped."""
-        if self._images is None or not images:
-            return self.escape(text)
-        placeholder = self._images.placeholder
-        stretches = re.split(self._images.raw_placeholder or re.escape(placeholder), text)
-        places = len(stretches) - 1
-        if places != images:
-            raise RequestError(
-                f"The prompt has {places} places for {images} images. Mark each with {placeholder}."
+    def raw_kinds(self, text: str, given: Sequence[str]) -> list[str]:
+        """The kinds of a raw prompt's media, in the order in which its text marks their places."""
+        placed = [str(place.lastgroup) for place in self._raw_places(given).finditer(text)]
+        for kind in dict.fromkeys(given):
+            if placed.count(kind) != given.count(kind):
+                raise RequestError(
+                    f"The prompt has {placed.count(kind)} places for {given.count(kind)} {kind}s. "
+                    f"Mark each with {self._processors[kind].placeholder}."
+                )
+        return placed
+
+    def normalize_raw(self, text: str, given: Sequence[str]) -> str:
+        """A raw prompt with the usual placeholder at each place, and all other text escaped."""
+        pieces = []
+        end = 0
+        for place in self._raw_places(given).finditer(text):
+            placeholder = self._processors[str(place.lastgroup)].placeholder
+            pieces += [self.escape(text[end : place.start()]), placeholder]
+            end = place.end()
+        return "".join([*pieces, self.escape(text[end:])])
+
+    def _raw_places(self, kinds: Sequence[str]) -> re.Pattern[str]:
+        """Finds the places of these kinds, each as a group of its name."""
+        groups = []
+        for kind in sorted(set(kinds)):
+            processor = self._processors[kind]
+            groups.append(
+                f"(?P<{kind}>{processor.raw_placeholder or re.escape(processor.placeholder)})"
             )
-        return placeholder.join(self.escape(stretch) for stretch in stretches)
+        return re.compile("|".join(groups) or "(?!)")
 
     def split(self, text: str, markups: Sequence[Markup]) -> list[str]:
         """The stretches of a prompt's text before, between and after its media."""

@@ -35,6 +35,7 @@ _PLAIN_END = "<|end|>"
 
 class Tokenizer:
     def __init__(self, pretrained: Any, template: str, processors: Processors) -> None:
+        self.pretrained = pretrained
         self.placeholders = Placeholders(processors)
         self.template = ChatTemplate(pretrained, template, processors, self.placeholders.escape)
         self.backend: tokenizers.Tokenizer = pretrained.backend_tokenizer

@@ -9,6 +9,7 @@ import typer
 
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings, flag
+from jaxmm.options.spelling import keeping_flags
 
 type Command = Callable[..., None]
 
@@ -31,7 +32,8 @@ def with_engine_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
     def run(**given: Any) -> None:
         settings = {name: value for name in names if (value := given.pop(name)) is not None}
         Settings(**settings)  # which checks them, before the command imports or touches anything
-        command(**given, settings=settings)
+        with keeping_flags():
+            command(**given, settings=settings)
 
     run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -41,9 +43,7 @@ def with_engine_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
 def _parameter(name: str) -> inspect.Parameter:
     setting = declared(Settings)[name]
     spellings = (flag(name), setting.short) if setting.short else ()
-    option = typer.Option(
-        *spellings, help=setting.help, metavar=setting.parser.metavar, rich_help_panel="Engine"
-    )
+    option = typer.Option(*spellings, help=setting.help, metavar=setting.parser.metavar)
     written_as = setting.parser.written_as
     annotation = Annotated[written_as | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(

@@ -66,6 +66,8 @@ def start_engine(model: Any, settings: Settings) -> Engine:
         settings.max_parts,
         settings.jpeg_draft,
         settings.max_video_tokens,
+        _image_cap_origin(planner, plan),
+        has_whole_context=plan.max_model_len == planner.programs.context_limit,
     )
     intake = Intake(
         JobBuilder(prompts, generation_config, runner.vocab, settings.seed),
@@ -99,6 +101,18 @@ def _checked_runner(
         planner.programs.compiler.release()
         planner = planner_for(blueprint, settings, planner.target, trials.run_in_process(cases))
         weights = _weights_opener(blueprint, settings)
+
+
+def _image_cap_origin(planner: Planner, plan: Plan) -> str:
+    settings = planner.settings
+    largest_under = planner.programs.image_tokens
+    if plan.max_image_tokens < largest_under(settings.max_image_tokens):
+        return "--max-image-tokens was lowered to that, so that the model fits"
+    if plan.max_image_tokens < largest_under(None):
+        return f"the largest under --max-image-tokens {settings.max_image_tokens}"
+    if settings.mm_processor_kwargs:
+        return "the largest under the engine's --mm-processor-kwargs"
+    return "the largest under the model's own settings, which --mm-processor-kwargs can raise"
 
 
 def _load_tokenizer(blueprint: Blueprint, settings: Settings) -> Tokenizer:

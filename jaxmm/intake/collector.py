@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from jaxmm.common.progress import console, progress
 from jaxmm.errors import JaxmmError
 from jaxmm.intake.call import Call
+from jaxmm.options.spelling import name_keywords
 from jaxmm.reply import Reply, join
 
 _LONG_LIST = 4  # of conversations, from which a terminal shows a bar
@@ -39,6 +41,8 @@ class Collector:
 
     def result(self) -> Any:
         """Once the call has ended: its prompt's reply or error, or a list of those."""
+        for error in self._call.failures.values():
+            name_keywords(error)
         results = [
             reply or self._call.failures.get(number, self._error)
             for number, reply in enumerate(self._finished())
@@ -54,7 +58,7 @@ class Collector:
             indices = range(first_index, first_index + count)
             if all(index in ended for index in indices):
                 first, *others = (replace(ended[i], index=i - first_index) for i in indices)
-                replies.append(replace(first, others=tuple(others)))
+                replies.append(replace(first, others=tuple(others), request_id=uuid4().hex))
             else:
                 replies.append(None)
             first_index += count

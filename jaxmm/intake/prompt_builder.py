@@ -1,6 +1,6 @@
 """Turns a conversation into a prompt, and refuses one that can never fit before decoding it."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,6 +51,8 @@ class PromptBuilder:
     max_parts: Mapping[str, int] = field(default_factory=dict)  # by kind
     jpeg_draft: bool = False
     max_video_tokens: int | None = None
+    image_cap_origin: str = "--max-image-tokens"  # for errors: what set `max_image_tokens`
+    has_whole_context: bool = False  # whether `max_model_len` is the model's own limit
 
     @property
     def image_sizer(self) -> ImageSizer | None:
@@ -88,6 +90,8 @@ class PromptBuilder:
             self._check_id_count(raw.text, output_tokens)
         conversation = with_pages(conversation)
         self.check_count([each.part for each in conversation.media])  # a page counts as an image
+        if raw is not None and isinstance(raw.text, str):
+            conversation = conversation.with_media(self._as_placed(raw.text, conversation.media))
         context = self.max_model_len if output_tokens else _MAX_COUNTED
         media = self._measure_media(conversation.media, options, context)
         if any(each.flexible_embeddings for each in media):
@@ -113,6 +117,16 @@ class PromptBuilder:
             runs += decoded.runs
         return Prompt(measured.token_ids, positions_of(len(measured.token_ids), runs), units)
 
+    def _as_placed(self, text: str, media: list[OpenedPart]) -> list[OpenedPart]:
+        """A raw prompt lists each kind apart, and its text gives their order."""
+        kinds = [each.part.kind for each in media]
+        queues = {
+            kind: deque(each for each in media if each.part.kind == kind) for kind in set(kinds)
+        }
+        return [
+            queues[kind].popleft() for kind in self.tokenizer.placeholders.raw_kinds(text, kinds)
+        ]
+
     def _limits(self, context: int) -> MediaLimits:
         return MediaLimits(
             self.processors,
@@ -122,6 +136,7 @@ class PromptBuilder:
             self.max_video_tokens,
             self.processor_kwargs,
             self.jpeg_draft,
+            self.image_cap_origin,
         )
 
     def _measure_media(
@@ -200,7 +215,7 @@ class PromptBuilder:
             raise RequestError("Tools need messages. A raw prompt has no place for them.")
         elif isinstance(raw.text, str):
             budget.add_characters("the prompt", len(raw.text))
-            text = tokenizer.placeholders.normalize_raw(raw.text, len(markups))
+            text = tokenizer.placeholders.normalize_raw(raw.text, [each.kind for each in markups])
             expected = Expectation(continues=True)
             add_special_tokens = bool(raw.add_special_tokens)
         else:
@@ -255,10 +270,12 @@ class PromptBuilder:
             shares[name] = shares.get(name, 0) + each.embeddings
         needs = ", ".join(f"{count} of {name}" for name, count in shares.items())
         advice = "".join(dict.fromkeys(each.advice for each in media))
+        if not self.has_whole_context:
+            advice = f" The model allows a longer --max-model-len.{advice}"
         raise RequestError(
             f"This model's maximum context length is {self.max_model_len} tokens. "
             f"The request needs {tokens + output}: {needs} and {output} of output. Shorten it, "
-            f"lower max_image_tokens or max_tokens, or raise --max-model-len.{advice}"
+            f"or lower max_image_tokens or max_tokens.{advice}"
         )
 
 

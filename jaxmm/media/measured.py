@@ -75,6 +75,7 @@ class MediaLimits(NamedTuple):
     max_video_tokens: int | None
     processor_kwargs: Mapping[str, Any]
     jpeg_draft: bool
+    image_cap_origin: str
 
     def check_taken(self, kind: str, fault: str) -> None:
         processors = self.processors

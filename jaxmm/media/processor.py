@@ -60,6 +60,7 @@ class Processor(ABC):
     kind: ClassVar[str]
     encoder: str  # the name of the device's half, and of its programs
     placeholder: ClassVar[str]  # what the chat template writes for a part of this kind
+    raw_placeholder: ClassVar[str | None] = None  # a regex, if raw prompts spell it in more ways
     inline: str | None = None  # for a template that knows no such part, if not `placeholder`
     token: str  # whose place an embedding takes
     pixel_type: type = np.uint8  # as they travel to the device
@@ -83,7 +84,6 @@ class Processor(ABC):
 class ImageProcessor(Processor):
     kind = IMAGE
     encoder = VISION
-    raw_placeholder: ClassVar[str | None] = None  # a regex, if raw prompts spell it in more ways
     is_always_inline = False  # since its template takes a message only as one string
     tokenize_apart: ClassVar[bool] = False  # each stretch between images is a text of its own
     stop_tokens: ClassVar[tuple[str, ...]] = ()  # beside those that the model's files name

@@ -19,7 +19,7 @@ _SWITCHES = ("do_sample_frames", "use_audio_in_video")
 _SIDES = ("resized_width", "resized_height")
 # The keys of mm_processor_kwargs that concern only videos, and those that images share.
 VIDEO_KWARGS = (*_COUNTS, *_RATES, *_SWITCHES, *_ALIASES, "total_pixels")
-SHARED_KWARGS = ("min_pixels", "max_pixels", "size")
+SHARED_KWARGS = ("min_pixels", "max_pixels", "size", "do_resize")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class VideoSettings:
     size: Mapping[str, int] | None = None  # as the model's own video processor means it
     resized_width: int | None = None
     resized_height: int | None = None
+    do_resize: bool | None = None  # false keeps the frames' own size
     use_audio_in_video: bool | None = None
 
     @classmethod
@@ -87,7 +88,7 @@ class VideoSettings:
 
     @property
     def fixes_size(self) -> bool:
-        return bool(self.min_pixels or self.resized_width)
+        return bool(self.min_pixels or self.resized_width or self.do_resize is False)
 
     @property
     def sets_size(self) -> bool:
@@ -106,7 +107,7 @@ class VideoSettings:
 
 
 def _check(name: str, value: Any) -> None:
-    if name in _SWITCHES:
+    if name in (*_SWITCHES, "do_resize"):
         if not isinstance(value, bool):
             raise RequestError(f"{name} must be true or false.")
     elif name in _RATES:

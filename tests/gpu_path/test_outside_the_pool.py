@@ -101,7 +101,7 @@ with LLM({str(TINY)!r}, **{FEW_PROGRAMS}) as llm:
 
     logging.getLogger("jaxmm").removeFilter(relent)
     lose_the_graphs()
-    with pytest.raises(EngineError, match="outside XLA's pool.*--gpu-memory-utilization"):
+    with pytest.raises(EngineError, match="outside XLA's pool.*gpu_memory_utilization"):
         llm.chat(user("Hi"), params)
     assert "Recorded commands" not in llm.stats.error
 """)

@@ -100,7 +100,7 @@ def test_a_base_model_without_a_template_takes_raw_prompts(tmp_path):
     case = json.loads((tmp_path / "expected.json").read_text())["text"]
     with start_tight(tmp_path) as llm:
         assert_matches([llm.chat(RawPrompt(case["prompt_ids"]), GREEDY)], [case])
-        with pytest.raises(RequestError, match="--chat-template"):
+        with pytest.raises(RequestError, match="with chat_template"):
             llm.chat(case["messages"])
 
 
@@ -122,7 +122,7 @@ def test_language_model_only_answers_text_alike_and_holds_only_the_decoder(famil
 
 @MATRIX
 def test_language_model_only_says_why_it_refuses_an_image():
-    refused = pytest.raises(RequestError, match="is an image, but --language-model-only is set")
+    refused = pytest.raises(RequestError, match="is an image, but language_model_only is set")
     with start_tight(CHECKPOINTS / "internvl-llama", language_model_only=True) as llm, refused:
         llm.chat(user(HOUSE))
 

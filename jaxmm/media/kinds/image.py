@@ -148,7 +148,8 @@ class ImageSizer(Sizer):
         if layout.embeddings > self.limits.max_image_tokens:
             raise RequestError(
                 f"the request's settings make this image {layout.embeddings} tokens, but memory "
-                f"was planned for {self.limits.max_image_tokens} an image (--max-image-tokens)"
+                f"was planned for {self.limits.max_image_tokens} an image "
+                f"({self.limits.image_cap_origin})"
             )
 
 

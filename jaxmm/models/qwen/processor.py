@@ -25,7 +25,7 @@ class QwenProcessor(ImageProcessor):
     placeholder = token = "<|image_pad|>"
     raw_placeholder = r"<\|image_pad\|>|(?<=<\|vision_start\|>)(?=<\|vision_end\|>)"
     inline = "<|vision_start|><|image_pad|><|vision_end|>"
-    options: ClassVar = {"min_pixels": MAX_PIXELS, "max_pixels": math.inf}
+    options: ClassVar = {"min_pixels": MAX_PIXELS, "max_pixels": math.inf, "do_resize": bool}
     min_embeddings = 4
     low_detail_embeddings = 256
 
@@ -61,6 +61,8 @@ class QwenProcessor(ImageProcessor):
 
     def _respell(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         size = size_edges(kwargs.pop("size"), *_EDGES) if "size" in kwargs else {}
+        if kwargs.get("do_resize") is True:  # the default
+            del kwargs["do_resize"]
         return {_EDGES[edge]: area for edge, area in size.items()} | kwargs
 
     def layout(self, width: int, height: int, sizing: ImageSizing) -> ImageLayout:
@@ -68,6 +70,8 @@ class QwenProcessor(ImageProcessor):
         cell = self.cell
         cap = sizing.max_tokens
         grid = self._grid(width, height, kwargs["min_pixels"], kwargs["max_pixels"])
+        if kwargs.get("do_resize") is False:
+            grid = [max(1, round(side / cell)) for side in (width, height)]
         if cap and math.prod(grid) > cap:
             shrink = math.sqrt(width * height / (cap * cell**2))
             grid = [max(1, math.floor(side / shrink / cell)) for side in (width, height)]

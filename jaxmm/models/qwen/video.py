@@ -56,6 +56,9 @@ class Qwen2Video(VideoProcessor):
         if settings.resized_width and settings.resized_height:
             asked = ImageSizing(None, self.images.part_areas())
             return self.images.layout(settings.resized_width, settings.resized_height, asked)
+        if settings.do_resize is False:
+            as_it_is = ImageSizing(None, {"do_resize": False})
+            return self.images.layout(footage.width, footage.height, as_it_is)
         least, most = self._areas(count, settings)
         if settings.total_pixels:
             most = min(most, Fraction(settings.total_pixels, cdiv(count, 2)))
