@@ -4,7 +4,7 @@
     python scripts/gpu_check.py --out DIR --parts memory timings
     python scripts/gpu_check.py --out DIR --parts speed rival
 
-With no GPU it rehearses the same code at tiny sizes. See docs/gpu-check.md.
+With no GPU it rehearses the same code at tiny sizes. See docs/internals/gpu.md.
 """
 
 import argparse
@@ -36,7 +36,7 @@ class Part(NamedTuple):
 
 
 # In the order of what we most need to learn. Each is a module in gpu_parts. They never overlap, so
-# nothing else uses the card while a time is taken. docs/gpu-check.md says how the costs were found.
+# nothing else uses the card while a time is taken. docs/internals/gpu.md has the costs' source.
 PARTS = {
     "kernels": Part(Cost(cpu_seconds=200, most_cores=6)),
     "answers": Part(Cost(cpu_seconds=3000, most_cores=16), call_seconds=240),  # a whole engine

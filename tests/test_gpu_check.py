@@ -124,7 +124,7 @@ def test_a_parts_limit_follows_from_its_cpu_time_and_the_later_parts(seconds_lef
 
 
 def test_each_documented_command_is_expected_to_end_in_time_on_16_cores():
-    manual = (ROOT / "docs/gpu-check.md").read_text()
+    manual = (ROOT / "docs/internals/gpu.md").read_text()
     commands = re.findall(
         r"^python scripts/gpu_check.py --out DIR(?: --parts (.*))?$", manual, re.M
     )

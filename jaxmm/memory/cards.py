@@ -31,7 +31,7 @@ def _chip(capability: int, sms: int) -> Chip:
     return Chip(capability, sms, shared_memory_bytes.get(capability, 101_376))
 
 
-# docs/profile.md gives the figures' sources.
+# docs/internals/performance.md gives the figures' sources.
 _KNOWN = (
     Card("a100-40gb", "NVIDIA A100-SXM4-40GB", _chip(80, 108), 42_298_834_944, 1555, 312),
     Card("a100-80gb", "NVIDIA A100-SXM4-80GB", _chip(80, 108), 85_100_068_864, 2039, 312),

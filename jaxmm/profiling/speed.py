@@ -14,7 +14,7 @@ from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import RequestShape
 from jaxmm.scheduler.prompt import Prompt
 
-# For each array that a step is given. docs/performance.md has the measurement.
+# For each array that a step is given. docs/internals/performance.md has the measurement.
 _LAUNCH_SECONDS_PER_ARRAY = 5e-6
 
 

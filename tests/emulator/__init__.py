@@ -1,4 +1,4 @@
-"""Executes the PTX that Triton and Mosaic emit, on the CPU. See docs/emulator.md."""
+"""Executes the PTX that Triton and Mosaic emit, on the CPU. See docs/internals/emulator.md."""
 
 from tests.emulator.faults import (
     Deadlock,

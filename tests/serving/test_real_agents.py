@@ -1,6 +1,6 @@
-"""The real Codex CLI and Claude Code, set up as docs/agents.md says, against a scripted model.
+"""The real Codex CLI and Claude Code, set up as their guide says, against a scripted model.
 
-They run only where there is no network but loopback. docs/contributing.md has the command.
+They run only where there is no network but loopback. The contributing page has the command.
 """
 
 import json
@@ -20,7 +20,7 @@ PACKAGES = Path(os.environ.get("JAXMM_AGENTS", "")) / "node_modules"
 KEY = "made-up"
 CONTEXT = 131072
 NOTE = "The kettle is blue."
-MANUAL = (ROOT / "docs/agents.md").read_text()
+MANUAL = (ROOT / "docs/guides/agents.md").read_text()
 
 pytestmark = [
     pytest.mark.matrix,

@@ -1,6 +1,6 @@
 """A stand-in for NVIDIA's driver, on which JAX's real CUDA client and the whole engine run.
 
-Kernels do nothing and reads give zeros. docs/standin.md says what it can and cannot show.
+Kernels do nothing and reads give zeros. docs/internals/gpu.md says what it can and cannot show.
 """
 
 import mmap
