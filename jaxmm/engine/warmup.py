@@ -62,7 +62,7 @@ def _warm_runner(
     cuts = list(_CUTS)
     while True:
         pages = plan.kv_cache_tokens // PAGE
-        runner = Runner(planner.programs.build(plan.limits, pages, plan.state_snapshots), weights)
+        runner = planner.programs.runner(plan.limits, pages, plan.state_snapshots, weights)
         try:
             if check:
                 note = check.warm_up(runner, planner.programs.image_kwargs, plan.max_model_len)

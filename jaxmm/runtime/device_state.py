@@ -10,7 +10,6 @@ from jax.sharding import Mesh
 from jaxmm.compat import direct_call
 from jaxmm.runtime.addresses import leaving_holes, split_upload
 from jaxmm.runtime.compiler import Executable
-from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_store import reloaded
 
 
@@ -24,19 +23,17 @@ class DeviceState:
         vocab: int,
     ) -> None:
         self.vocab = vocab
+        self.has_graphs = mesh.devices.flat[0].platform == "gpu"
+        self.programs = {entry.program.name: entry.program for entry in executables}
         self.resident: dict[str, Any] = {"weights": weights}
         self.executables = {entry.program.name: entry for entry in executables}
         self._calls = {entry.program.name: self._bind(entry) for entry in executables}
         self._mesh = mesh
         self._holes = holes
 
-    @property
-    def programs(self) -> list[Program]:
-        return [entry.program for entry in self.executables.values()]
-
     def call(self, name: str, *inputs: Any) -> Any:
         """Launches a program, and returns its result without waiting for it."""
-        program = self.executables[name].program
+        program = self.programs[name]
         resident = (
             self.resident[key] for key in program.reads + program.updates if key != "weights"
         )

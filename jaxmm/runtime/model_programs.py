@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+import jax
+
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.errors import RequestError, SettingsError
 from jaxmm.media.processor import ImageSizing
@@ -15,13 +17,14 @@ from jaxmm.ops.selection import Selection
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.addresses import count_holes
 from jaxmm.runtime.compiler import Compiler, Executable
+from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.devices import Devices
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
 from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
-from jaxmm.runtime.runner import Build
+from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.sites import sites_of
 from jaxmm.scheduler.buckets import Buckets, choose_buckets
 from jaxmm.scheduler.drafter import Drafting
@@ -91,17 +94,14 @@ class ModelPrograms:
             kernels_of(backend)
         return self.compiler.compile(*self.programs(limits, pages, snapshots))
 
-    def build(self, limits: Limits, pages: int, snapshots: int = 0) -> Build:
+    def runner(
+        self, limits: Limits, pages: int, snapshots: int, weights: list[jax.Array]
+    ) -> Runner:
         executables = self.executables(limits, pages, snapshots)
-        costs = [(entry.program, entry.memory) for entry in executables]
-        return Build(
-            self.buckets(limits),
-            self.scheduler_limits(limits, pages, snapshots),
-            resident_shapes(self.blueprint, self.sizes(limits, pages, snapshots)),
-            executables,
-            self._devices.mesh,
-            self.holes(in_flight_bytes(costs)),
-        )
+        holes = self.holes(in_flight_bytes([(each.program, each.memory) for each in executables]))
+        vocab = self.blueprint.model.decoder.spec.vocab
+        state = DeviceState(executables, weights, self._devices.mesh, holes, vocab)
+        return Runner(state, self.buckets(limits), self.scheduler_limits(limits, pages, snapshots))
 
     def holes(self, in_flight_bytes: int) -> int:
         """To leave in the pool. The CPU has no pool, and no graphs."""

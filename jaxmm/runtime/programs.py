@@ -7,17 +7,15 @@ from jax import ShapeDtypeStruct as Shape
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime import stages
+from jaxmm.runtime.heads import sampling, scoring, verifying
 from jaxmm.runtime.heads.head import Head
-from jaxmm.runtime.heads.sampling import SamplingHead
-from jaxmm.runtime.heads.scoring import ScoringHead
-from jaxmm.runtime.heads.verifying import VerifyingHead
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ints
 from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, TextBucket
 
 # In the order in which they are launched and read. A prompt's scores come before its first token.
-HEADS_AFTER_DECODER: tuple[type[Head], ...] = ScoringHead, SamplingHead
-_HEADS: tuple[type[Head], ...] = (*HEADS_AFTER_DECODER, VerifyingHead)
+HEADS_AFTER_DECODER: tuple[Head, ...] = scoring, sampling
+_HEADS: tuple[Head, ...] = (*HEADS_AFTER_DECODER, verifying)
 
 
 def program_list(

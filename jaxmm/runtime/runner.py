@@ -1,21 +1,18 @@
 """Launches scheduled steps on the device. It calls nothing but compiled executables."""
 
-import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxmm.common.progress import progress
 from jaxmm.ops.sampling_rows import SAMPLING
-from jaxmm.runtime.compiler import Executable
 from jaxmm.runtime.device_state import DeviceState
+from jaxmm.runtime.heads import verifying
 from jaxmm.runtime.heads.head import FindBans
 from jaxmm.runtime.heads.sampling import send_histories
-from jaxmm.runtime.heads.verifying import VerifyingHead
 from jaxmm.runtime.launched import Launched
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.programs import HEADS_AFTER_DECODER
@@ -27,30 +24,21 @@ from jaxmm.scheduler.step import Step
 from jaxmm.scheduler.wire import empty_text
 
 
-class Build(NamedTuple):
-    """All that a runner needs, but for the weights."""
-
-    buckets: Buckets
-    limits: SchedulerLimits
-    resident: Mapping[str, Any]  # the shapes
-    executables: list[Executable]
-    mesh: Mesh
-    holes: int  # to leave in the pool
-
-
 class Runner:
-    def __init__(self, build: Build, weights: list[jax.Array]) -> None:
-        self.limits = build.limits
-        self.vocab: int = build.resident["history"].counts.shape[1]
-        self._table_width = build.resident["page_table"].shape[1]
-        self._has_graphs = build.mesh.devices.flat[0].platform == "gpu"
-        self._state = DeviceState(build.executables, weights, build.mesh, build.holes, self.vocab)
-        self._use(build.buckets)
+    def __init__(self, state: DeviceState, buckets: Buckets, limits: SchedulerLimits) -> None:
+        self.buckets = buckets
+        self.limits = limits
+        self.vocab = state.vocab
+        self.tokens = 0  # that have been launched
+        self.padded_tokens = 0
+        self.vision = VisionRunner(state, buckets)
+        self._state = state
+        self._packer = TextPacker(buckets)
 
     def prepare(self, step: Step) -> None:
         """Launches all that comes before a step's decoder: changes to the caches, and encoders."""
         for slot, pages in step.cache.table_rows:
-            row = np.zeros(1 + self._table_width, np.int32)
+            row = np.zeros(self._state.programs["map_pages"].inputs[0].shape, np.int32)
             row[: 1 + len(pages)] = slot, *pages
             self._state.call("map_pages", row)
         for state_copy in step.cache.state_copies:
@@ -63,12 +51,14 @@ class Runner:
         self.tokens += step.tokens
         if step.drafts:  # the decoder is part of this head's program
             self.padded_tokens += self.buckets.verify_for(len(step.decodes)).tokens
-            pending = self._verifying.launch(step, find_bans)
+            pending = verifying.launch(self._state, self.buckets, step, find_bans)
         else:
             for bucket, buffer in self._packer.pack(step):
                 self.padded_tokens += bucket.tokens
                 receipt = self._state.call(bucket.name, buffer)
-            pending = [each for head in self._heads for each in head.launch(step, find_bans)]
+            pending = []
+            for head in HEADS_AFTER_DECODER:
+                pending += head.launch(self._state, self.buckets, step, find_bans)
         for each in pending:
             each.result.copy_to_host_async()
         last_result = pending[-1].result if pending else receipt
@@ -76,9 +66,7 @@ class Runner:
 
     def with_buckets(self, buckets: Buckets) -> "Runner":
         """A runner over the same pools that uses only some of the programs, and counts apart."""
-        other = copy.copy(self)
-        other._use(buckets)
-        return other
+        return Runner(self._state, buckets, self.limits)
 
     def warm_up(self, watch: Callable[[str], AbstractContextManager[Any]] = nullcontext) -> None:
         """Allocates the pools and runs every program, to load its code and prove its memory.
@@ -88,7 +76,7 @@ class Runner:
         """
         with progress("Warming up", len(self._state.programs)) as advance:
             self.rebuild()
-            for program in self._state.programs:
+            for program in self._state.programs.values():
                 with watch(program.name):
                     if program.stage == "sample":
                         self._warm_up_sampler(program)
@@ -115,22 +103,13 @@ class Runner:
         self.vision.forget_pending()
         self._state.close()
 
-    def _use(self, buckets: Buckets) -> None:
-        self.buckets = buckets
-        self.tokens = 0  # that have been launched
-        self.padded_tokens = 0
-        self.vision = VisionRunner(self._state, buckets)
-        self._packer = TextPacker(buckets)
-        self._heads = [head(self._state, buckets) for head in HEADS_AFTER_DECODER]
-        self._verifying = VerifyingHead(self._state, buckets)
-
     def _run_on_zeros(self, program: Program) -> None:
         inputs = [np.zeros(shape.shape, shape.dtype) for shape in program.inputs]
         for bucket in (*self.buckets.decodes, *self.buckets.mixed, *self.buckets.verifies):
             if bucket.name == program.name:
                 inputs[0] = empty_text(self.buckets.text_layout(bucket))
         # XLA builds a graph that holds a kernel of ours only when it runs for the second time.
-        for _ in range(2 if self._has_graphs else 1):
+        for _ in range(2 if self._state.has_graphs else 1):
             result = self._state.call(program.name, *inputs)
             jax.block_until_ready((result, self._state.resident))
 

@@ -203,7 +203,7 @@ def test_healthy_programs_agree_and_all_are_on_a_route(kernels, monkeypatch, fol
 
     def run(self, route, usual=Probe.run):
         state = self._runner._state
-        compiled.update(p.name for p in state.programs if "weights" in p.reads)
+        compiled.update(p.name for p in state.programs.values() if "weights" in p.reads)
         with monkeypatch.context() as patch:
             call = state.call
             patch.setattr(state, "call", lambda name, *xs: called.add(name) or call(name, *xs))

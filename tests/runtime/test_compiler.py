@@ -51,7 +51,7 @@ def test_every_program_compiles_with_our_kernels_and_an_aliased_pool(
         "decode": (DECODER_LAYERS, 4 * DECODER_LAYERS + 1),
         "mixed": (2 * DECODER_LAYERS, 4 * DECODER_LAYERS + 1),
     }
-    executables = model.build(plan.limits, plan.kv_cache_tokens // PAGE).executables
+    executables = model.executables(plan.limits, plan.kv_cache_tokens // PAGE, snapshots=0)
     # The forecast compiled only the largest, and must have found the peak of them all.
     memories = [executable.memory for executable in executables]
     assert set(plan.programs) < set(memories)

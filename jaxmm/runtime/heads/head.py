@@ -1,8 +1,7 @@
 """What the runner asks of each head, and what the engine reads of it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -43,18 +42,15 @@ class Pending(NamedTuple):
     read: Callable[[np.ndarray], Reading]  # takes it as rows of `SAMPLED`
 
 
-class Head(ABC):
-    def __init__(self, state: DeviceState, buckets: Buckets) -> None:
-        self._state = state
-        self._buckets = buckets
+class Head(Protocol):
+    """A module of this package. It keeps no state of its own."""
 
-    @staticmethod
-    @abstractmethod
     def programs(
-        blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+        self, blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
     ) -> list[Program]:
         """Those of each stage in ascending order of size."""
 
-    @abstractmethod
-    def launch(self, step: Step, find_bans: FindBans) -> list[Pending]:
+    def launch(
+        self, state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans
+    ) -> list[Pending]:
         """Nothing, if the step has no work for this head."""

@@ -18,7 +18,7 @@ from jaxmm.ops.selection import Selection
 from jaxmm.params import MAX_BIASES
 from jaxmm.runtime.addresses import reserve_result
 from jaxmm.runtime.device_state import DeviceState
-from jaxmm.runtime.heads.head import FindBans, Head, NewTokens, Pending
+from jaxmm.runtime.heads.head import FindBans, NewTokens, Pending
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
 from jaxmm.scheduler.buckets import Buckets
@@ -29,41 +29,40 @@ _HISTORIES_IN_FLIGHT = 32  # each is as long as the vocabulary, so a step waits 
 _BIASES = Layout(slot=(1,), biases=(2, MAX_BIASES))  # ids, or -1, then the float32 biases
 
 
-class SamplingHead(Head):
-    @staticmethod
-    def programs(
-        blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
-    ) -> list[Program]:
-        vocab = blueprint.model.decoder.spec.vocab
-        samplers = [
-            Program(
-                name=f"sample_{rows}",
-                stage="sample",
-                function=partial(_sample, blueprint, selection, rows),
-                reads=("weights", "hidden", "options"),
-                updates=("last_tokens", "history"),
-                inputs=(ban_bits(rows, vocab),),
-            )
-            for rows in buckets.samples
-        ]
-        set_history = Program(
-            name="set_history",
-            stage="history",
-            function=_set_history,
-            reads=(),
-            updates=("history",),
-            inputs=(Shape((vocab,), jnp.uint16), ints(_BIASES.size)),
-            calls_a_step=min(sizes.requests, _HISTORIES_IN_FLIGHT),
+def programs(
+    blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+) -> list[Program]:
+    vocab = blueprint.model.decoder.spec.vocab
+    samplers = [
+        Program(
+            name=f"sample_{rows}",
+            stage="sample",
+            function=partial(_sample, blueprint, selection, rows),
+            reads=("weights", "hidden", "options"),
+            updates=("last_tokens", "history"),
+            inputs=(ban_bits(rows, vocab),),
         )
-        return [*samplers, set_history]
+        for rows in buckets.samples
+    ]
+    set_history = Program(
+        name="set_history",
+        stage="history",
+        function=_set_history,
+        reads=(),
+        updates=("history",),
+        inputs=(Shape((vocab,), jnp.uint16), ints(_BIASES.size)),
+        calls_a_step=min(sizes.requests, _HISTORIES_IN_FLIGHT),
+    )
+    return [*samplers, set_history]
 
-    def launch(self, step: Step, find_bans: FindBans) -> list[Pending]:
-        requests = step.sampling
-        if not requests:
-            return []
-        rows = self._buckets.sample_for(len(requests))
-        result = self._state.call(f"sample_{rows}", packed_bans(self._state, rows, find_bans()))
-        return [Pending(result, lambda sampled: NewTokens(requests, sampled[: len(requests)], []))]
+
+def launch(state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans) -> list[Pending]:
+    requests = step.sampling
+    if not requests:
+        return []
+    rows = buckets.sample_for(len(requests))
+    result = state.call(f"sample_{rows}", packed_bans(state, rows, find_bans()))
+    return [Pending(result, lambda sampled: NewTokens(requests, sampled[: len(requests)], []))]
 
 
 def send_histories(state: DeviceState, admitted: Sequence[Admission]) -> None:

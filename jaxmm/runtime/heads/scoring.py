@@ -17,7 +17,8 @@ from jaxmm.ops.sampler import History, Options
 from jaxmm.ops.sampling_rows import COLUMNS, SAMPLED, SCORING_SLOT
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import reserve_result
-from jaxmm.runtime.heads.head import FindBans, Head, Pending, PromptScores
+from jaxmm.runtime.device_state import DeviceState
+from jaxmm.runtime.heads.head import FindBans, Pending, PromptScores
 from jaxmm.runtime.heads.sampling import as_sampled
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
@@ -27,35 +28,34 @@ from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.step import Step
 
 
-class ScoringHead(Head):
-    @staticmethod
-    def programs(
-        blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
-    ) -> list[Program]:
-        score = Program(
-            name=f"score_{buckets.scored}",
-            stage="score",
-            function=partial(_score, blueprint, selection),
-            reads=("weights", "hidden", "history"),
-            updates=(),
-            # Each row is the sampler's options, and then the token to score.
-            inputs=(ints(buckets.scored, len(COLUMNS) + 1),),
-            calls_a_step=cdiv(sizes.step_tokens, buckets.scored),
-        )
-        return [score]
+def programs(
+    blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+) -> list[Program]:
+    score = Program(
+        name=f"score_{buckets.scored}",
+        stage="score",
+        function=partial(_score, blueprint, selection),
+        reads=("weights", "hidden", "history"),
+        updates=(),
+        # Each row is the sampler's options, and then the token to score.
+        inputs=(ints(buckets.scored, len(COLUMNS) + 1),),
+        calls_a_step=cdiv(sizes.step_tokens, buckets.scored),
+    )
+    return [score]
 
-    def launch(self, step: Step, find_bans: FindBans) -> list[Pending]:
-        if not any(chunk.scored_ids for chunk in step.chunks):
-            return []
-        size = self._buckets.scored
-        tokens, upload = _packed(step, size)
-        return [
-            Pending(
-                self._state.call(f"score_{size}", upload[start : start + size]),
-                partial(_read, tokens[start : start + size]),
-            )
-            for start in range(0, len(tokens), size)
-        ]
+
+def launch(state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans) -> list[Pending]:
+    if not any(chunk.scored_ids for chunk in step.chunks):
+        return []
+    size = buckets.scored
+    tokens, upload = _packed(step, size)
+    return [
+        Pending(
+            state.call(f"score_{size}", upload[start : start + size]),
+            partial(_read, tokens[start : start + size]),
+        )
+        for start in range(0, len(tokens), size)
+    ]
 
 
 def _packed(step: Step, size: int) -> tuple[list[tuple[Request, int]], np.ndarray]:

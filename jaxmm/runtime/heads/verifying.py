@@ -19,7 +19,8 @@ from jaxmm.ops.sampler import History, Options
 from jaxmm.ops.sampling_rows import COLUMNS, NO_SLOT, REJECTED, SAMPLED
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import reserve_result
-from jaxmm.runtime.heads.head import FindBans, Head, NewTokens, Pending
+from jaxmm.runtime.device_state import DeviceState
+from jaxmm.runtime.heads.head import FindBans, NewTokens, Pending
 from jaxmm.runtime.heads.sampling import as_sampled, packed_bans
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
@@ -31,29 +32,27 @@ from jaxmm.scheduler.step import Step
 from jaxmm.scheduler.wire import FROM_DRAFT_LAYER, Layout
 
 
-class VerifyingHead(Head):
-    @staticmethod
-    def programs(
-        blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
-    ) -> list[Program]:
-        def program(bucket: TextBucket) -> Program:
-            layout = buckets.text_layout(bucket)
-            bans = ban_bits(bucket.requests, blueprint.model.decoder.spec.vocab)
-            return Program(
-                name=bucket.name,
-                stage="verify",
-                function=partial(_verify, blueprint, selection, layout, bucket),
-                reads=("weights", "images"),
-                updates=("caches", "page_table", "last_tokens", "rejected", "history"),
-                inputs=(ints(layout.size), bans),
-            )
+def programs(
+    blueprint: Blueprint, selection: Selection, buckets: Buckets, sizes: PoolSizes
+) -> list[Program]:
+    vocab = blueprint.model.decoder.spec.vocab
+    return [
+        Program(
+            name=bucket.name,
+            stage="verify",
+            function=partial(_verify, blueprint, selection, buckets.text_layout(bucket), bucket),
+            reads=("weights", "images"),
+            updates=("caches", "page_table", "last_tokens", "rejected", "history"),
+            inputs=(ints(buckets.text_layout(bucket).size), ban_bits(bucket.requests, vocab)),
+        )
+        for bucket in buckets.verifies
+    ]
 
-        return [program(bucket) for bucket in buckets.verifies]
 
-    def launch(self, step: Step, find_bans: FindBans) -> list[Pending]:
-        [(bucket, buffer)] = pack_text(step, self._buckets)
-        banned = packed_bans(self._state, bucket.requests, find_bans())
-        return [Pending(self._state.call(bucket.name, buffer, banned), partial(_read, step))]
+def launch(state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans) -> list[Pending]:
+    [(bucket, buffer)] = pack_text(step, buckets)
+    banned = packed_bans(state, bucket.requests, find_bans())
+    return [Pending(state.call(bucket.name, buffer, banned), partial(_read, step))]
 
 
 def _read(step: Step, sampled: np.ndarray) -> NewTokens:
