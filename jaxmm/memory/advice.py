@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from jaxmm.common.units import MIB, PAGE, cdiv, format_bytes
-from jaxmm.memory.solver import CPU_ROOM_BYTES, Fit, Solver, forecast_fits
+from jaxmm.memory.probing import CPU_ROOM_BYTES
+from jaxmm.memory.solver import Fit, Solver
 from jaxmm.memory.target import round_up
 from jaxmm.options.settings import flag
 
@@ -20,11 +21,6 @@ def notes(solver: Solver, fit: Fit) -> Iterator[str]:
             f"On the CPU the default budget is the weights plus {format_bytes(CPU_ROOM_BYTES)}. "
             "--memory changes it."
         )
-    if speculation := solver.settings.speculation:
-        yield (
-            f"Small batches get up to {speculation.drafts} drafts for each request, by "
-            f"{speculation.method}. Their memory is counted, but no estimate of speed counts them."
-        )
     if fit.fits:
         yield from _lowered_limits(solver, fit)
     if fit.limits.max_image_tokens >= fit.limits.max_model_len:
@@ -38,7 +34,7 @@ def suggestions(solver: Solver, fit: Fit) -> list[str]:
         target = solver.target
         if "memory" in change:
             target = replace(target, budget_bytes=change["memory"])
-        if forecast_fits(solver.model, replace(solver.settings, **change), target):
+        if Solver(solver.model, replace(solver.settings, **change), target).should_fit():
             found.append(" ".join(_as_flag(name, value) for name, value in change.items()))
     return found
 

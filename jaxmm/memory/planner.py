@@ -14,7 +14,7 @@ from jaxmm.media.video import VideoLayout
 from jaxmm.memory import advice
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.probing import ProbedPrograms
-from jaxmm.memory.solver import Measurable, Solver, forecast_fits, kv_by_image_cap
+from jaxmm.memory.solver import Solver
 from jaxmm.memory.target import Target
 from jaxmm.memory.workload import Occupancy, RequestShape, occupancy
 from jaxmm.models.families import Blueprint
@@ -42,9 +42,13 @@ class Planner:
         self.settings = settings
         self._trial_notes = trial_notes
 
+    @property
+    def solver(self) -> Solver:
+        return Solver(self.programs, self.settings, self.target)
+
     def check_kv_setting(self) -> None:
         """Refuses, before anything is compiled, a KV cache that is set too small for a request."""
-        solver = self._solver()
+        solver = self.solver
         if solver.kv_setting_is_too_small:
             cures = [item for cure in advice.kv_setting_cures(solver) for item in cure.items()]
             raise PlanError(
@@ -55,7 +59,7 @@ class Planner:
 
     def should_fit(self) -> bool:
         """From the probes alone. `plan` goes on to compile every program, and then knows."""
-        return forecast_fits(self.programs, self.settings, self.target)
+        return self.solver.should_fit()
 
     def plan(self, reserve_bytes: int | None = None) -> Plan:
         """`reserve_bytes` replaces the target's estimate, when that has proved too small."""
@@ -143,12 +147,6 @@ class Planner:
         selection = replace(self.programs.selection, measured={})
         return Planner(blueprint, settings, target, selection)
 
-    def kv_by_image_cap(self) -> dict[int, int]:
-        return kv_by_image_cap(self.programs, self.settings, self.target)
-
-    def _solver(self) -> Solver:
-        return Solver(self.programs, self.settings, self.target)
-
     def _audio_tokens(self, shape: RequestShape) -> int:
         processor = self.blueprint.processors.audio
         if processor is None:
@@ -162,8 +160,8 @@ class Planner:
         if drafting := self.programs.drafting(plan.limits):
             yield (
                 f"While at most {drafting.most_requests} requests run, {plan.speculative_method} "
-                f"drafts up to {plan.num_speculative_tokens} tokens for each. Forecasts of speed "
-                "leave that out."
+                f"drafts up to {plan.num_speculative_tokens} tokens for each. Their memory is "
+                "counted, but forecasts of speed leave them out."
             )
         if not self.target.attached and settings.kernels == "auto":
             yield (
@@ -191,7 +189,7 @@ class Planner:
 
     def _suggest_other_models(self) -> list[str]:
         """Flags that change the model's arrays, with which it has been forecast to fit."""
-        if self._solver().kv_setting_is_too_small:
+        if self.solver.kv_setting_is_too_small:
             return []
         blueprint = self.blueprint
         precision = blueprint.precision
@@ -215,7 +213,7 @@ class Planner:
         return planner is not None and planner.should_fit()
 
 
-def solve(model: Measurable, settings: Settings, target: Target, name: str, dtype: str) -> Plan:
+def solve(model: ProbedPrograms, settings: Settings, target: Target, name: str, dtype: str) -> Plan:
     """Runs the solver, and writes its outcome down as a plan."""
     solver = Solver(model, settings, target)
     fit = solver.verify(solver.forecast())

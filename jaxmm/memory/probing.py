@@ -7,7 +7,6 @@ from jaxmm.errors import PlanError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION
 from jaxmm.memory.plan import Footprint
-from jaxmm.memory.solver import CPU_ROOM_BYTES, SNAPSHOTS_FOR_FEW_REQUESTS
 from jaxmm.runtime.addresses import FENCE_BYTES, HOLE_BYTES
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.model_programs import ModelPrograms, in_flight_bytes
@@ -17,6 +16,8 @@ from jaxmm.runtime.programs import program_list
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 from jaxmm.scheduler.buckets import Buckets
 
+CPU_ROOM_BYTES = 2 * GIB  # the CPU's default budget, beyond the weights
+SNAPSHOTS_FOR_FEW_REQUESTS = 16
 _PROBE_PAGES = 8
 _VAST_ARRAY_BYTES = 32 * GIB  # one layer's pages, in a forecast
 

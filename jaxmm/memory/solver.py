@@ -1,10 +1,11 @@
 """Probe, solve, verify: finds the limits that fit, and gives what is left to the KV cache."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from jaxmm.common.units import GIB, MIB, PAGE, cdiv, format_bytes
+from jaxmm.common.units import MIB, PAGE, cdiv, format_bytes
 from jaxmm.errors import PlanError, SettingsError
 from jaxmm.memory.plan import Footprint
+from jaxmm.memory.probing import CPU_ROOM_BYTES, SNAPSHOTS_FOR_FEW_REQUESTS, ProbedPrograms
 from jaxmm.memory.target import Target, round_down, round_up
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.limits import Limits
@@ -12,35 +13,12 @@ from jaxmm.runtime.limits import Limits
 _GOOD_CONTEXT = 32_768  # an unset image cap is lowered before the context goes below this
 _LEAST_CONTEXT = 2048
 _NEARLY = 0.95
-CPU_ROOM_BYTES = 2 * GIB  # the CPU's default budget, beyond the weights
 _GPU_REQUESTS = 256
 _GPU_STEP_TOKENS = 4096
 _CPU_REQUESTS = 8
 _CPU_STEP_TOKENS = 256
 _VERIFY_ROUNDS = 3
 _FEWEST_SNAPSHOTS = 2  # one prompt's and one reply's
-SNAPSHOTS_FOR_FEW_REQUESTS = 16
-
-
-class Measurable(Protocol):
-    """What the solver needs to know of a model."""
-
-    context_limit: int
-    lowest_image_cap: int
-    weights_bytes: int
-    page_bytes: int
-    request_bytes: int
-
-    def image_tokens(self, cap: int | None) -> int:
-        """The embeddings of the largest image under a cap."""
-
-    def probe(self, limits: Limits) -> Footprint:
-        """From the largest programs alone, compiled over another pool than the real one."""
-
-    def measure(self, limits: Limits, pages: int, snapshots: int) -> Footprint:
-        """From the programs compiled over the real pools."""
-
-    def kernels(self) -> dict[str, str]: ...
 
 
 class Fit(NamedTuple):
@@ -51,25 +29,8 @@ class Fit(NamedTuple):
     snapshots: int = 0
 
 
-def forecast_fits(model: Measurable, settings: Settings, target: Target) -> bool:
-    solver = Solver(model, settings, target)
-    return solver.spare > 0 and solver.forecast().fits
-
-
-def kv_by_image_cap(model: Measurable, settings: Settings, target: Target) -> dict[int, int]:
-    """The KV tokens that the budget has room for at the model's own image cap, and each half."""
-    solver = Solver(model, settings, target)
-    tokens = {}
-    cap = model.image_tokens(None)
-    while cap not in tokens:
-        footprint = model.probe(solver.wanted._replace(max_image_tokens=cap))
-        tokens[cap] = max(0, solver.room(solver.wanted, footprint)) * PAGE
-        cap = solver.halved(cap)
-    return dict(reversed(tokens.items()))
-
-
 class Solver:
-    def __init__(self, model: Measurable, settings: Settings, target: Target) -> None:
+    def __init__(self, model: ProbedPrograms, settings: Settings, target: Target) -> None:
         if (settings.max_model_len or 0) > model.context_limit:
             raise SettingsError(
                 f"--max-model-len {settings.max_model_len} is above the model's own limit of "
@@ -108,6 +69,9 @@ class Solver:
         """Whether --kv-cache-memory-bytes cannot hold one request. That needs no probe."""
         return 0 < (self.settings.kv_cache_memory_bytes or 0) < self.least_kv_bytes
 
+    def should_fit(self) -> bool:
+        return self.spare > 0 and self.forecast().fits
+
     def forecast(self) -> Fit:
         """Lowers the limits that the user left unset. docs/guides/plan.md gives the rule."""
         limits = self.wanted
@@ -117,7 +81,7 @@ class Solver:
             tried.append(self._fit(limits, footprint))
             if self.spare <= 0 or footprint.total_bytes + self.good_kv_bytes <= self.spare:
                 return tried[-1]
-            lower_cap = self.halved(limits.max_image_tokens)
+            lower_cap = self._halved(limits.max_image_tokens)
             if self.settings.max_image_tokens or lower_cap == limits.max_image_tokens:
                 return _largest_worthwhile_cap(tried)
             limits = limits._replace(max_image_tokens=lower_cap)
@@ -137,12 +101,22 @@ class Solver:
             fit = self._fit(fit.limits, footprint)
         raise PlanError(f"The programs' memory did not settle in {_VERIFY_ROUNDS} compilations.")
 
-    def room(self, limits: Limits, footprint: Footprint) -> int:
+    def kv_by_image_cap(self) -> dict[int, int]:
+        """The KV tokens that there is room for at the model's own image cap, and at each half."""
+        tokens = {}
+        cap = self.model.image_tokens(None)
+        while cap not in tokens:
+            footprint = self.model.probe(self.wanted._replace(max_image_tokens=cap))
+            tokens[cap] = max(0, self._room(self.wanted, footprint)) * PAGE
+            cap = self._halved(cap)
+        return dict(reversed(tokens.items()))
+
+    def _room(self, limits: Limits, footprint: Footprint) -> int:
         """The pages that the budget has left."""
         snapshot_bytes = self._snapshots(limits, footprint) * self.model.request_bytes
         return (self.spare - footprint.total_bytes - snapshot_bytes) // self.model.page_bytes
 
-    def halved(self, image_tokens: int) -> int:
+    def _halved(self, image_tokens: int) -> int:
         lower = self.model.image_tokens(max(image_tokens // 2, self.model.lowest_image_cap))
         return min(lower, image_tokens)
 
@@ -172,7 +146,7 @@ class Solver:
 
     def _fit(self, limits: Limits, footprint: Footprint) -> Fit:
         """Gives the KV cache its pages, and shortens an unset context to what they hold."""
-        room = self.room(limits, footprint)
+        room = self._room(limits, footprint)
         if self.settings.kv_cache_memory_bytes:
             pages = self.settings.kv_cache_memory_bytes // self.model.page_bytes
         elif self.target.budget_bytes is None:  # take no more of the host than requests can fill

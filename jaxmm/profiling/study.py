@@ -99,7 +99,7 @@ class Study(NamedTuple):
 def study(question: Question, planner: Planner, precision: str = "") -> Study:
     plan = planner.plan()
     outcomes = [_outcome(question, planner, plan, shape) for shape in question.shapes]
-    curve = planner.kv_by_image_cap() if question.with_curves else {}
+    curve = planner.solver.kv_by_image_cap() if question.with_curves else {}
     return Study(plan, outcomes, precision, _caveat(planner, plan), curve)
 
 

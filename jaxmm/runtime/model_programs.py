@@ -71,6 +71,7 @@ class ModelPrograms:
         )
 
     def image_tokens(self, cap: int | None) -> int:
+        """The embeddings of the largest image under a cap."""
         if self._processor is None:
             return 0
         return self._processor.largest(ImageSizing(cap, self.image_kwargs)).embeddings
