@@ -88,8 +88,7 @@ def calls_of(load: Load, sampling: int, buckets: Buckets) -> Iterator[ProgramCal
             "decode" if bucket.decode_only else "mixed", bucket.tokens, first.tokens, first
         )
     if sampling:
-        rows = next(size for size in buckets.samples if size >= sampling)
-        yield ProgramCall("sample", rows, sampling, load)
+        yield ProgramCall("sample", buckets.sample_for(sampling), sampling, load)
 
 
 def encoder_calls(encoder: str, crops: tuple[int, ...], buckets: Buckets) -> Iterator[ProgramCall]:

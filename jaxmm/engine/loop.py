@@ -9,6 +9,7 @@ from functools import partial
 
 from jaxmm.engine.jobs import ActiveJobs
 from jaxmm.engine.listeners import Listeners
+from jaxmm.engine.recovery import Recovery
 from jaxmm.engine.stats import Stats, StatsRecorder
 from jaxmm.engine.step import Stepper
 from jaxmm.engine.watchdog import Watchdog
@@ -29,7 +30,8 @@ class StepLoop:
         self._listeners = Listeners()
         self._stats = StatsRecorder(scheduler, runner)
         self._jobs = ActiveJobs(scheduler, self._listeners, self._stats)
-        self._stepper = Stepper(scheduler, runner, self._jobs, self._stats, overlap=overlap)
+        recovery = Recovery(scheduler, runner, self._jobs, self._stats.counts)
+        self._stepper = Stepper(scheduler, runner, self._jobs, recovery, overlap=overlap)
         self._watchdog = Watchdog(step_limit_seconds, self._give_up)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="jaxmm-engine", daemon=True)

@@ -3,7 +3,7 @@
 import logging
 
 from jaxmm.engine.jobs import ActiveJobs
-from jaxmm.engine.stats import StatsRecorder
+from jaxmm.engine.stats import Stats
 from jaxmm.errors import EngineError, first_line
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.shortage import shortage
@@ -18,12 +18,12 @@ _IMAGE_FAILED = "Memory ran out while encoding this request's image alone. Lower
 
 class Recovery:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, jobs: ActiveJobs, stats: StatsRecorder
+        self, scheduler: Scheduler, runner: Runner, jobs: ActiveJobs, counts: Stats
     ) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._jobs = jobs
-        self._stats = stats
+        self._counts = counts
         self._failures = 0  # since the last token
         self._tokens_at_last_failure = 0
 
@@ -40,7 +40,7 @@ class Recovery:
             case None:
                 raise error
         self._scheduler.restart()
-        self._stats.count_rebuild()
+        self._counts.rebuilds += 1
 
     def fail_lost_images(self, step: Step | None) -> None:
         """Ends the requests whose images could not be encoded even alone."""
@@ -71,9 +71,9 @@ class Recovery:
             ) from again
 
     def _count_failure(self, error: Exception) -> None:
-        if self._stats.generated_tokens > self._tokens_at_last_failure:
+        if self._counts.generated_tokens > self._tokens_at_last_failure:
             self._failures = 0
-        self._tokens_at_last_failure = self._stats.generated_tokens
+        self._tokens_at_last_failure = self._counts.generated_tokens
         self._failures += 1
         if self._failures > _MAX_FAILURES_WITHOUT_A_TOKEN:
             raise error

@@ -47,28 +47,21 @@ class StatsRecorder:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        self._counts = Stats()
+        self.counts = Stats()
         self._compilations_when_ready = compilations.value
-
-    @property
-    def generated_tokens(self) -> int:
-        return self._counts.generated_tokens
 
     def count_token(self, request: Request) -> None:
         """Call it before the token is appended. A prompt is counted with its first token."""
-        if len(request.token_ids) == request.prompt_length:
-            self._counts.prompt_tokens += request.prompt_length
-            self._counts.cached_tokens += request.cached_tokens or 0
-        self._counts.generated_tokens += 1
-
-    def count_rebuild(self) -> None:
-        self._counts.rebuilds += 1
+        if not request.has_output:
+            self.counts.prompt_tokens += request.prompt_length
+            self.counts.cached_tokens += request.cached_tokens or 0
+        self.counts.generated_tokens += 1
 
     def snapshot(self) -> Stats:
         scheduler = self._scheduler
         runner = self._runner
         encoded_images = scheduler.image_encodes  # read once, or `cached_images` could fall
-        counts = self._counts
+        counts = self.counts
         if drafter := scheduler.drafter:
             counts = replace(
                 counts,

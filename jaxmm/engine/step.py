@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxmm.engine.jobs import ActiveJobs
 from jaxmm.engine.recovery import Recovery
-from jaxmm.engine.stats import StatsRecorder
 from jaxmm.runtime.launched import Launched
 from jaxmm.runtime.runner import Runner
 from jaxmm.scheduler.scheduler import Scheduler
@@ -19,7 +18,7 @@ class Stepper:
         scheduler: Scheduler,
         runner: Runner,
         jobs: ActiveJobs,
-        stats: StatsRecorder,
+        recovery: Recovery,
         *,
         overlap: bool,
     ) -> None:
@@ -28,7 +27,7 @@ class Stepper:
         self._runner = runner
         self._jobs = jobs
         self._overlap = overlap
-        self._recovery = Recovery(scheduler, runner, jobs, stats)
+        self._recovery = recovery
         self._in_flight: Launched | None = None
 
     def step(self) -> None:

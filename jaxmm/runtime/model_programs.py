@@ -161,12 +161,13 @@ class ModelPrograms:
         if self.blueprint.encoders:
             spare_rows = max(limits.max_num_batched_tokens, _MIN_SPARE_IMAGE_ROWS)
             image_rows = limits.max_image_tokens + spare_rows
+        buckets = self.buckets(limits)
         return PoolSizes(
             pages,
             image_rows,
             requests=limits.max_num_seqs,
             pages_per_request=cdiv(limits.max_model_len, PAGE),
-            verify_rows=tuple(bucket.requests for bucket in self.buckets(limits).verifies),
+            ban_rows=(*buckets.samples, *(bucket.requests for bucket in buckets.verifies)),
             snapshots=snapshots,
             step_tokens=limits.max_num_batched_tokens,
         )

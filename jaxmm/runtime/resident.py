@@ -13,7 +13,6 @@ from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.params import MAX_BIASES
 from jaxmm.runtime.addresses import piece_shapes
-from jaxmm.scheduler.buckets import sample_rows
 
 
 class PoolSizes(NamedTuple):
@@ -21,7 +20,7 @@ class PoolSizes(NamedTuple):
     image_rows: int
     requests: int
     pages_per_request: int
-    verify_rows: tuple[int, ...] = ()  # the requests of each program that checks drafts
+    ban_rows: tuple[int, ...] = ()  # the requests of each program that samples
     snapshots: int = 0  # entries of recurrent state, after those of the requests
     step_tokens: int = 1
 
@@ -39,7 +38,6 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         Shape((entries[c.per], *part_shape(c.split, c.shape, blueprint.devices)), c.dtype)
         for c in model.decoder.caches
     ]
-    ban_rows = (*sample_rows(sizes.requests), *sizes.verify_rows) if sizes.requests else ()
     return {
         "weights": weights,
         "caches": caches,
@@ -55,7 +53,7 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         "hidden": Shape((sizes.step_tokens, spec.width), blueprint.dtype),
         "options": ints(sizes.requests, SAMPLING.itemsize // 4),
         # Always zero. They spare an upload in steps where no token is banned.
-        "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in ban_rows},
+        "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in sizes.ban_rows},
     }
 
 

@@ -135,10 +135,6 @@ def _up_to(limit: int, sizes: tuple[int, ...]) -> tuple[int, ...]:
     return (*(size for size in sizes if size < limit), limit)
 
 
-def sample_rows(requests: int) -> tuple[int, ...]:
-    return _up_to(requests, _SAMPLES)
-
-
 def choose_buckets(
     *,
     gpu: bool,
@@ -162,7 +158,7 @@ def choose_buckets(
     return Buckets(
         tuple(TextBucket(count, count, decode_only=True) for count in decodes),
         tuple(TextBucket(count, min(count, requests), decode_only=False) for count in mixed),
-        sample_rows(requests),
+        _up_to(requests, _SAMPLES),
         encoders,
         None if experts else _CUT_FROM_TOKENS,
         _verify_buckets(gpu, requests, step_tokens, drafts) if drafts else (),

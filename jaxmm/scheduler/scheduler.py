@@ -92,7 +92,7 @@ class Scheduler:
 
     def append(self, request: Request, token_id: int) -> None:
         """Records a token that a step has sampled."""
-        if len(request.token_ids) == request.prompt_length:
+        if not request.has_output:
             self.cache.vouch_for_prompt(request)
         request.token_ids.append(token_id)
         request.tokens_in_flight -= 1

@@ -59,7 +59,6 @@ def served_calls(blueprint):
     drafts = blueprint.speculation.drafts if blueprint.speculation else 0
     buckets = choose_buckets(gpu=True, requests=256, step_tokens=8192, crops=crops, drafts=drafts)
     sizes = PoolSizes(pages=1000, image_rows=8192, requests=256, pages_per_request=77)
-    sizes = sizes._replace(verify_rows=tuple(bucket.requests for bucket in buckets.verifies))
     recorder = Recorder("xla", CHIP, gpu=True)
     resident = resident_shapes(blueprint, sizes)
     for program in program_list(blueprint, recorder, buckets, sizes):

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 
 class PagePool:
     def __init__(self, size: int) -> None:
-        self.size = size
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
