@@ -1,6 +1,7 @@
 """Writes a step's tokens into the fixed-size buffers that the decoder's programs take."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,18 +22,20 @@ class TextPacker:
 
     def __init__(self, buckets: Buckets) -> None:
         self._buckets = buckets
-        self._last: tuple[Step, TextCall] | None = None  # of the latest step of plain decodes
+        # The slots and the call of the latest step of plain decodes. Its requests would keep their
+        # pixels alive for as long as the engine is idle.
+        self._last: tuple[Sequence[int], TextCall] | None = None
 
     def pack(self, step: Step) -> list[TextCall]:
         if step.chunks or step.drafts or step.unjudged:
             self._last = None
             return pack_text(step, self._buckets)
-        # A request changes its slot or its rotary table only in a step that has its chunk.
-        if self._last and step.decodes == self._last[0].decodes:
+        # A slot changes its request, and a request its rotary table, only in a step with a chunk.
+        if self._last and step.slots == self._last[0]:
             call = self._moved_on(self._last[1], step)
         else:
             [call] = pack_text(step, self._buckets)
-        self._last = step, call
+        self._last = step.slots, call
         return [call]
 
     def _moved_on(self, last: TextCall, step: Step) -> TextCall:

@@ -9,6 +9,7 @@ import random
 import re
 import subprocess
 import sys
+import weakref
 from functools import cache
 
 import numpy as np
@@ -192,13 +193,13 @@ def guesser(limits, rng):
     return guess
 
 
-def drive(limits, requests, rng, overlap=True, abort_rate=0.0):
+def drive(limits, requests, rng, overlap=True, abort_rate=0.0, restarts=()):
     """Runs all requests to their end, and returns the scheduler and those that were aborted."""
     scheduler, device = Scheduler(limits), Device(limits)
     if scheduler.drafter:
         scheduler.drafter.guess = guesser(limits, rng)
     arriving, aborted, unread = list(requests), set(), []
-    for _ in range(50_000):
+    for turn in range(50_000):
         while arriving and rng.random() < 0.5:
             scheduler.add(arriving.pop(0))
         alive = [*scheduler.running, *scheduler.waiting]
@@ -209,6 +210,11 @@ def drive(limits, requests, rng, overlap=True, abort_rate=0.0):
         check_budgets(scheduler, step)
         assert step.tokens or unread or not (scheduler.running or scheduler.waiting), "stalled"
         sampled = device.run(step) if step.tokens else []
+        if turn in restarts:  # both steps in flight are lost, and all but the packer with them
+            packer, device, unread = device.packer, Device(limits), []
+            device.packer = packer
+            scheduler.restart()
+            continue
         ready, unread = (unread, sampled) if overlap else (sampled, [])
         for request, tokens, drafted in ready:
             if drafted:
@@ -285,6 +291,16 @@ def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
     assert preemptions and hits and snapshot_hits and aborts and accepted and rejected
 
 
+def test_every_request_finishes_rightly_through_restarts():
+    for seed in range(40):
+        rng = random.Random(seed)
+        limits, requests = random_case(rng)
+        scheduler, _ = drive(limits, requests, rng, restarts=rng.sample(range(150), 8))
+        for request in requests:
+            assert request.token_ids == expected_tokens(request, limits.short_context), seed
+        assert scheduler.kv_usage == 0
+
+
 def test_decodes_keep_running_through_a_long_prefill():
     scheduler = Scheduler(SchedulerLimits(4, 64, 64, 40, 64))
     scheduler.add(talker := make_request([[1, 2]], 100))
@@ -350,6 +366,17 @@ def test_a_step_is_packed_alike_after_its_requests_have_moved_on():
     for step, calls in steps:
         for call, again in zip(calls, pack_text(step, buckets), strict=True):
             np.testing.assert_array_equal(call.buffer, again.buffer)
+
+
+def test_the_packer_keeps_no_finished_request_and_so_none_of_its_pixels():
+    scheduler = Scheduler(SchedulerLimits(1, 64, 64, 10, 64))
+    packer = Device(scheduler.limits).packer
+    scheduler.add(request := make_request([[1], (0, 2)], 9))
+    for _ in range(3):
+        packer.pack(scheduler.schedule())
+    scheduler.finish(request)
+    request = weakref.ref(request)
+    assert request() is None
 
 
 def test_a_prompt_is_scored_in_whole_chunks_while_every_other_slot_decodes():
