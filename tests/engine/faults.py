@@ -15,6 +15,9 @@ class Poisoned:
     def block_until_ready(self):
         raise JaxRuntimeError(IN_POOL)
 
+    def __array__(self, *_, **__):
+        raise JaxRuntimeError(IN_POOL)
+
     def is_ready(self):
         return True
 
