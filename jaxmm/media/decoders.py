@@ -37,9 +37,9 @@ class Decoders:
 
     def until(self, cancelled: Cancelled) -> "Decoders":
         """The same processes, for one request. Its media stop being decoded once `cancelled`."""
-        for_request = copy.copy(self)
-        for_request.cancelled = cancelled
-        return for_request
+        cancellable = copy.copy(self)
+        cancellable.cancelled = cancelled
+        return cancellable
 
     def check_wanted(self) -> None:
         if self.cancelled():
