@@ -21,6 +21,7 @@ from tests.support import (
     flags_of,
     noise,
     serving,
+    tight,
     user,
     wait_until,
 )
@@ -117,9 +118,9 @@ def test_drafts_are_counted_under_vllms_names(tmp_path):
 
 
 def test_fifty_small_images_or_one_largest_and_no_more_than_the_limit(tmp_path):
-    flags = "--max-num-seqs=1", "--max-num-batched-tokens=32", "--limit-mm-per-prompt=image=50"
-    flags += tuple(flags_of(GIVEN_POOL))
-    with serving(tmp_path / "log", DATA / "tiny-qwen2-vl", *flags) as server:
+    folder = DATA / "tiny-qwen2-vl"
+    flags = *flags_of(tight(folder)), "--limit-mm-per-prompt=image=50"
+    with serving(tmp_path / "log", folder, *flags) as server:
 
         def ask(*images):
             messages = user(*({"url": data_url(encoded(image))} for image in images))
