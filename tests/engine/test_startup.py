@@ -13,7 +13,7 @@ from tests.support import DATA, SMALL, TINY, noise, tiny_copy, user
 
 def test_a_kv_cache_that_is_set_too_small_is_refused_before_anything_is_compiled(own_cache):
     before = compilations.value
-    with pytest.raises(PlanError, match=r"Pass --kv-cache-memory-bytes \d+ or --max-model-len \d+"):
+    with pytest.raises(PlanError, match=r"Pass kv_cache_memory_bytes=\d+ or max_model_len=\d+"):
         LLM(TINY, **SMALL, kv_cache_memory_bytes="256KiB", max_model_len=2048)
     assert compilations.value == before
 
