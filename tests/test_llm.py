@@ -271,6 +271,7 @@ def test_a_call_that_is_alone_is_never_refused_for_the_queues_size(tmp_path):
 
 
 @needs_shared
+@pytest.mark.slow
 def test_every_shared_image_gets_an_answer(tiny_llm):
     paths = [path for path in SHARED.glob("images/*/*") if path.suffix != ".txt"]
     replies = tiny_llm.chat([user(path) for path in paths], SHORT)

@@ -65,6 +65,7 @@ def test_all_that_a_release_documented_remains(todays_surface, commit):
     assert not lost
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_released_format_answers_as_transformers_does():
     case = expected_cases(DATA / "tiny-internvl-odd/expected.json")["two_images"]
     params = SamplingParams(max_tokens=len(case["token_ids"]), temperature=0, ignore_eos=True)

@@ -16,7 +16,7 @@ END = 256
 REFERENCE = json.loads((DATA / "tiny-idefics3/penalties.json").read_text())
 
 
-@pytest.mark.parametrize("pages", [None, 3])
+@pytest.mark.parametrize("pages", [None, pytest.param(3, marks=pytest.mark.slow)])
 def test_penalties_match_transformers_also_when_batched_and_preempted(tiny_llm, pages):
     cases = list(REFERENCE.values()) * 2
     prompts = [RawPrompt(case["prompt_ids"]) for case in cases]

@@ -309,7 +309,8 @@ def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeyp
 def test_few_drawn_pages_are_held_and_each_is_answered_as_its_pixels(tmp_path, tiny_llm):
     scans = [noise(20, 20, seed) for seed in range(40)]
     params = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
-    inputs = Documents(fill(tmp_path, {"a.tif": tiff_of(scans)}), "?", params)
+    small = {"max_image_tokens": 16}
+    inputs = Documents(fill(tmp_path, {"a.tif": tiff_of(scans)}), "?", params | small)
     held, counts, found = set(), [], []
 
     def read(item, sizer):
@@ -322,7 +323,7 @@ def test_few_drawn_pages_are_held_and_each_is_answered_as_its_pixels(tmp_path, t
     with AsyncLLM(TINY, **SMALL) as llm:
         Worker(llm, "tiny").run(inputs.items(), read, found.append)
     assert max(counts) <= 16 and not held
-    replies = tiny_llm.chat([user(scan, "?") for scan in scans], SamplingParams(**params))
+    replies = tiny_llm.chat([user(scan, "?") for scan in scans], SamplingParams(**params), **small)
     expected = {f"a.tif#page={number}": reply.text for number, reply in enumerate(replies, 1)}
     assert {record["source"]: text_of(record) for record in found} == expected
 

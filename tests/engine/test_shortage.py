@@ -61,6 +61,7 @@ def fail_above(monkeypatch, most_pages, name="allocate", **how):
     return tried
 
 
+@pytest.mark.slow
 def test_a_start_retries_with_fewer_pages(monkeypatch, tiny_llm):
     tried = fail_above(monkeypatch, 110, "mixed_32", how="consumed")
     with LLM(TINY, **SMALL) as llm:
@@ -73,6 +74,7 @@ def test_a_start_retries_with_fewer_pages(monkeypatch, tiny_llm):
         assert_same(llm.chat(user("Hello"), GREEDY), tiny_llm.chat(user("Hello"), GREEDY))
 
 
+@pytest.mark.slow
 def test_retries_are_bounded_and_leave_nothing_behind(monkeypatch):
     tried, before = fail_above(monkeypatch, 0), len(jax.live_arrays())
     with pytest.raises(PlanError, match=r"Out of memory.*after 3 retries"):

@@ -224,6 +224,7 @@ def test_a_request_whose_text_fails_leaves_the_shared_prefix_cached(tiny_llm, mo
     assert tiny_llm.chat(ask, SHORT).cached_tokens >= 192
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_exits_cleanly():
     script = f"""
 import os, sys, pytest

@@ -136,7 +136,9 @@ def wide(count):
     return {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(count)}}
 
 
-@pytest.mark.parametrize(("make", "most"), [(chain, 390), (nested, 64), (wide, 4990)])
+@pytest.mark.parametrize(
+    ("make", "most"), [(chain, 390), (nested, 64), pytest.param(wide, 4990, marks=pytest.mark.slow)]
+)
 def test_a_schema_just_within_the_limits_cannot_crash_and_one_beyond_is_refused(
     tokenizer, make, most
 ):

@@ -254,7 +254,9 @@ def random_case(rng):
     return limits._replace(snapshots=rng.choice([0, 0, 1, 2, 5, 30])), requests
 
 
-@pytest.mark.parametrize("block", range(8))
+@pytest.mark.parametrize(
+    "block", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 8))]
+)
 def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
     preemptions = hits = snapshot_hits = aborts = accepted = rejected = 0
     for seed in range(block * 25, block * 25 + 25):

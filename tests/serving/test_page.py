@@ -60,6 +60,7 @@ def wait_until(condition):
 
 
 @pytest.mark.parametrize("browser", [1100], indirect=True)
+@pytest.mark.slow
 def test_images_go_in_and_the_answer_streams_out_as_text(server, browser):
     def find(selector):
         return browser.find_elements("css selector", selector)
