@@ -7,6 +7,7 @@ import queue
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack, cast, overload
 
@@ -18,7 +19,6 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.call import Call, Event, Signal
 from jaxmm.intake.collector import Collector
 from jaxmm.intake.intake import CallOptions
-from jaxmm.intake.job_builder import default_params
 from jaxmm.intake.keywords import ChatKeywords, PromptKeywords, spelled_out
 from jaxmm.intake.mailbox import Inbox, mailbox
 from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts, without_vllm_keywords
@@ -58,12 +58,12 @@ class _Client:
 
     @property
     def generation_config(self) -> Mapping[str, Any]:
-        """The model's generation config, from which unset sampling options come."""
-        return self._engine.generation_config
+        """The model's generation config with any overrides, from which unset options come."""
+        return self._engine.defaults.generation_config
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """Those that the model's generation config sets."""
-        return default_params(self.generation_config)
+        """Those that the model's generation config and `override_generation_config` set."""
+        return self._engine.defaults.params
 
     def get_tokenizer(self) -> Any:
         """A copy of the model's tokenizer from transformers, with the chat template in use."""
@@ -145,10 +145,14 @@ class LLM(_Client):
     def generate(
         self, prompts: Any, sampling_params: Params = None, **options: Unpack[ChatKeywords]
     ) -> list[Reply]:
-        """As in vLLM: a list of replies, to text that has been through any chat template."""
+        """As in vLLM: a list of replies, to text that has been through any chat template.
+
+        A `max_tokens` that does not fit is lowered.
+        """
         raw, keywords = raw_prompts(prompts)
         keywords.update(options)
-        return with_prompts(self.chat(raw, sampling_params, **keywords), raw) if raw else []
+        params = _clipping(len(raw), sampling_params)
+        return with_prompts(self.chat(raw, params, **keywords), raw) if raw else []
 
     @spelled_out
     def stream(
@@ -232,7 +236,8 @@ class AsyncLLM(_Client):
     ) -> list[Reply]:
         raw, keywords = raw_prompts(prompts)
         keywords.update(options)
-        return with_prompts(await self.chat(raw, sampling_params, **keywords), raw) if raw else []
+        params = _clipping(len(raw), sampling_params)
+        return with_prompts(await self.chat(raw, params, **keywords), raw) if raw else []
 
     @spelled_out
     async def stream(
@@ -327,6 +332,15 @@ def _params_for_each(count: int, given: Params) -> list[SamplingParams]:
             kind = type(each).__name__
             raise RequestError(f"sampling_params must be a SamplingParams, not {kind}.")
     return params
+
+
+def _clipping(count: int, given: Params) -> Params:
+    """The same, with `clip_max_tokens`."""
+    if isinstance(given, SamplingParams):
+        return replace(given, clip_max_tokens=True)
+    if given is None:
+        return None
+    return [replace(each, clip_max_tokens=True) for each in _params_for_each(count, given)]
 
 
 def _is_list(messages: Any) -> bool:

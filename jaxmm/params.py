@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from jaxmm.errors import RequestError
 from jaxmm.options.declaration import declared, option, parse_fields
+from jaxmm.options.loop_control import DETECTION, MAX_NGRAM_SIZE, XARGS, NgramRule, ngram_rules_of
 from jaxmm.options.parsers import SWITCH, TEXT, Parser, check_number, integer, real
 
 MAX_TOP_LOGPROBS = 20
@@ -95,6 +96,15 @@ class SamplingParams:
     repetition_penalty: float | None = option(
         "Scales the logits of tokens in the prompt or the output.", real(0.001, 1000)
     )
+    repetition_detection: Mapping[str, int] | None = option(
+        "Ends a reply that loops: min_pattern_size, max_pattern_size and min_count.", DETECTION
+    )
+    no_repeat_ngram_size: int | None = option(
+        "No run of so many tokens comes twice. 0 is off.", integer(0, MAX_NGRAM_SIZE)
+    )
+    vllm_xargs: Mapping[str, Any] | None = option(
+        "The bans on repeated n-grams that MinerU and DeepSeek-OCR ask for.", XARGS
+    )
     logit_bias: Mapping[int, float] | Mapping[str, float] | None = option(
         "By token id, a number to add to its logit.", Parser(dict[str, float], _read_biases)
     )
@@ -127,7 +137,9 @@ class SamplingParams:
         "Lower a max_tokens that passes the context.", SWITCH, default=False, in_bodies=False
     )
     ignore_eos: bool = option("Go on past the model's own end tokens.", SWITCH, default=False)
-    skip_special_tokens: bool = option("The text has no special tokens.", SWITCH, default=True)
+    skip_special_tokens: bool | None = option(
+        "The text has no special tokens. Default: true, unless they are the model's markup.", SWITCH
+    )
     spaces_between_special_tokens: bool = option(
         "vLLM's option, which changes nothing.", SWITCH, default=True, in_bodies=False
     )
@@ -145,12 +157,20 @@ class SamplingParams:
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise RequestError("allowed_token_ids is empty, so no token could be sampled.")
 
-    @property
-    def reserved_tokens(self) -> int:
+    def reserved_tokens(self, context: int) -> int:
         """The output for which a prompt must leave room in the context."""
         if self.clip_max_tokens:
             return 1
-        return self.max_tokens or self.min_tokens or 1
+        if self.max_tokens and self.max_tokens < context:  # more means "as many as fit"
+            return self.max_tokens
+        return self.min_tokens or 1
+
+    @property
+    def ngram_rules(self) -> list[NgramRule]:
+        rules = ngram_rules_of(self.vllm_xargs) if self.vllm_xargs else []
+        if self.no_repeat_ngram_size:
+            rules.append(NgramRule(int(self.no_repeat_ngram_size), in_prompt=True))
+        return rules
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-type FinishReason = Literal["stop", "length", "tool_calls"]
+type FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,8 @@ class Reply:
     # The thought's tokens, which come first. A piece also counts earlier ones that were in doubt.
     reasoning_tokens: int = 0
     tool_calls: Sequence[ToolCall] = ()
-    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
+    # The one of `stop` or `stop_token_ids` that ended it, or "repetition_detected".
+    stop_reason: str | int | None = None
     index: int = 0  # of the choice; a stream numbers the choices of all its prompts in one series
     others: Sequence["Reply"] = ()  # in a whole answer, the choices after this one
     timing: Timing | None = field(default=None, compare=False, repr=False)

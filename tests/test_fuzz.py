@@ -16,6 +16,7 @@ from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.nesting import levels
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.picture import Picture
@@ -112,7 +113,7 @@ def test_messages_tools_and_options(form):
     prompts = PromptBuilder(
         Tokenizer.load(folder, Processors(processor)), Processors(processor), 2048, 80, {}
     )
-    builder = JobBuilder(prompts, {}, 277)
+    builder = JobBuilder(prompts, Defaults({}), 277)
     builder.tokenizer.template.call_format = form
     call = {"id": "1", "function": {"name": "now", "arguments": '{"a": 1}'}}
     image = {"url": data_url(encoded(noise(3, 3))), "detail": "low", "max_image_tokens": 16}

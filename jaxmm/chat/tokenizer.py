@@ -31,6 +31,9 @@ _PLAIN_TEMPLATE = (
 )
 _NO_TEMPLATE = "{{ raise_exception('this model has none. Give one with --chat-template.') }}"
 _PLAIN_END = "<|end|>"
+# A model for which one of these is a special token writes documents in such tokens. They open a
+# page in DocTags and in DocLang, and a table's cell in OTSL.
+_MARKUP_TOKENS = {"<doctag>", "<doclang>", "<fcel>"}
 
 
 class Tokenizer:
@@ -68,6 +71,7 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special and str(token) not in self.template.marks
         }
+        self.writes_markup = any(str(added[each]) in _MARKUP_TOKENS for each in self.special_ids)
         self._added_tokens = set(map(str, added.values()))
         self._start_ids: list[int] = self.backend.encode("").ids  # such as a BOS token
         is_byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)

@@ -1,7 +1,7 @@
 """A started model, as the library uses it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,6 +11,7 @@ from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import EngineError
 from jaxmm.intake.call import Call
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Intake
 from jaxmm.memory.plan import Plan
 from jaxmm.params import PromptOptions, SamplingParams
@@ -19,11 +20,9 @@ from jaxmm.params import PromptOptions, SamplingParams
 class Engine:
     """`startup.start_engine` makes one."""
 
-    def __init__(
-        self, plan: Plan, generation_config: Mapping[str, Any], intake: Intake, loop: StepLoop
-    ) -> None:
+    def __init__(self, plan: Plan, defaults: Defaults, intake: Intake, loop: StepLoop) -> None:
         self.plan = plan
-        self.generation_config = generation_config
+        self.defaults = defaults
         self.image_sizer = intake.image_sizer
         self.tokenizer = intake.tokenizer
         self._intake = intake

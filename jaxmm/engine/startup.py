@@ -14,8 +14,9 @@ from jaxmm.engine.self_check import NewSuspects, SelfCheck
 from jaxmm.engine.setup import open_model, planner_for, run_trials, trials_for
 from jaxmm.engine.warmup import start_runner
 from jaxmm.errors import ModelError
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import Intake
-from jaxmm.intake.job_builder import JobBuilder, default_params
+from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
 from jaxmm.media.fetch import Fetcher
@@ -39,8 +40,7 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     # Whatever can be refused from the files alone is refused before the wait for compiling.
     blueprint = open_model(model, settings)
     tokenizer = _load_tokenizer(blueprint, settings)
-    generation_config = blueprint.folder.generation_config
-    default_params(generation_config)
+    defaults = Defaults(blueprint.folder.generation_config, settings.override_generation_config)
     weights = _weights_opener(blueprint, settings)
 
     trials = trials_for(blueprint, settings)
@@ -70,14 +70,14 @@ def start_engine(model: Any, settings: Settings) -> Engine:
         has_whole_context=plan.max_model_len == planner.programs.context_limit,
     )
     intake = Intake(
-        JobBuilder(prompts, generation_config, runner.vocab, settings.seed),
+        JobBuilder(prompts, defaults, runner.vocab, settings.seed),
         Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path),
         settings.max_queued_bytes,
     )
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()
     intake.loop.start()
-    return Engine(plan, generation_config, intake, loop)
+    return Engine(plan, defaults, intake, loop)
 
 
 def _checked_runner(

@@ -1,12 +1,12 @@
 """All of a request's checks and host work: from a conversation to jobs for the step loop."""
 
 import random
-from collections.abc import Mapping
 from typing import Any
 
 from jaxmm.chat.messages import Conversation
-from jaxmm.errors import ModelError, RequestError
+from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Claim
+from jaxmm.intake.defaults import SAMPLER_NUMBERS, Defaults
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.outputs.grammar import Grammars
@@ -17,25 +17,6 @@ from jaxmm.scheduler.request import Request, Sampling
 
 _MAX_SCORES = 2**21
 _SCORE_BYTES = 250
-# The options that a model's generation config may set.
-_FROM_CONFIG = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-)
-
-
-def default_params(generation_config: Mapping[str, Any]) -> SamplingParams:
-    """The sampling that a model's generation config asks for."""
-    numbers: dict[str, Any] = {name: generation_config.get(name) for name in _FROM_CONFIG}
-    try:
-        return SamplingParams(max_tokens=generation_config.get("max_new_tokens"), **numbers)
-    except RequestError as error:
-        raise ModelError(f"generation_config.json is not valid: {error}") from None
 
 
 def _score_bytes(measured: MeasuredPrompt, params: SamplingParams) -> int:
@@ -55,7 +36,7 @@ class JobBuilder:
     def __init__(
         self,
         prompts: PromptBuilder,
-        generation_config: Mapping[str, Any],
+        defaults: Defaults,
         vocab: int,
         seed: int | None = None,
     ) -> None:
@@ -63,8 +44,8 @@ class JobBuilder:
         self.tokenizer = prompts.tokenizer
         self._vocab = vocab
         self._seeds = random.Random(seed)
-        self._defaults = default_params(generation_config)
-        self._end_tokens = self._find_end_tokens(generation_config.get("eos_token_id"))
+        self._defaults = defaults
+        self._end_tokens = self._find_end_tokens(defaults.generation_config.get("eos_token_id"))
         self._grammars = Grammars(self.tokenizer, vocab, self._end_tokens)
 
     def check(
@@ -75,7 +56,7 @@ class JobBuilder:
         cancelled: Cancelled = never,
     ) -> None:
         """Refuses what `build` would. It decodes no pixels, so it misses damage in those."""
-        measured = self._measure(conversation, params, options)
+        measured = self._measure(conversation, self._defaults.fill(params), options)
         self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
 
     def build(
@@ -90,6 +71,7 @@ class JobBuilder:
         joins_pieces: bool = False,
     ) -> list[Job]:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
+        params = self._defaults.fill(params)
         choices = params.n or 1
         measured = self._measure(conversation, params, options)
         matcher = self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
@@ -142,9 +124,12 @@ class JobBuilder:
         self._check_ids("logit_bias", params.biases)
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
+        for rule in params.ngram_rules:
+            self._check_ids("vllm_xargs.whitelist_token_ids", rule.whitelist)
         if not isinstance(options.cache_salt, str | None):
             raise RequestError("cache_salt must be a string.")
-        measured = self.prompts.measure(conversation, options, params.reserved_tokens)
+        reserved_tokens = params.reserved_tokens(self.prompts.max_model_len)
+        measured = self.prompts.measure(conversation, options, reserved_tokens)
         if conversation.raw and not isinstance(conversation.raw.text, str):
             self._check_ids("The prompt", measured.token_ids)
         return measured
@@ -156,15 +141,14 @@ class JobBuilder:
     def _max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """The most tokens of the prompt and the output together."""
         context = self.prompts.max_model_len
-        usual_output = max(self._defaults.max_tokens or context, params.min_tokens or 0)
+        usual_output = max(self._defaults.params.max_tokens or context, params.min_tokens or 0)
         return min(prompt_length + (params.max_tokens or usual_output), context)
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         numbers: dict[str, Any] = {"temperature": 1.0}
-        for source in (self._defaults, params):
-            for name in _FROM_CONFIG:
-                if getattr(source, name) is not None:
-                    numbers[name] = getattr(source, name)
+        for name in SAMPLER_NUMBERS:
+            if getattr(params, name) is not None:
+                numbers[name] = getattr(params, name)
         if numbers.get("top_k", 0) >= self._vocab:  # it drops nothing, and would be slow to apply
             del numbers["top_k"]
         return Sampling(

@@ -138,6 +138,11 @@ class Settings:
     seed: int | None = option(
         "Seeds the requests that have no seed of their own.", integer(-(2**63), 2**64)
     )
+    override_generation_config: Mapping[str, Any] | None = option(
+        'Defaults for requests in JSON, like {"temperature": 0}. Its max_new_tokens is also a cap.',
+        JSON,
+        shapes_answers=True,
+    )
     jpeg_draft: bool = option(
         "Decode large JPEGs at a reduced size. This is quicker, and changes pixels slightly.",
         SWITCH,

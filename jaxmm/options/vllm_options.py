@@ -64,8 +64,8 @@ _LACKING = (
     Lacking("hf-token", "set HF_TOKEN"),
     Lacking("download-dir", "set HF_HUB_CACHE"),
     Lacking(
-        "generation-config override-generation-config",
-        "defaults come from MODEL's generation_config.json. Edit that, or set them in requests",
+        "generation-config",
+        "defaults come from MODEL's generation_config.json. Use --override-generation-config",
         ("auto",),
     ),
     Lacking("default-chat-template-kwargs", "send chat_template_kwargs, or use --chat-template"),

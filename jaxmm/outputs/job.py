@@ -10,16 +10,25 @@ from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
+from jaxmm.options.loop_control import detection_of
 from jaxmm.outputs.detokenizer import Detokenizer
+from jaxmm.outputs.loops import LoopDetector, NgramBan
 from jaxmm.outputs.matcher import Matcher
 from jaxmm.outputs.parser import Parsed, ReplyParser
 from jaxmm.outputs.thought_budget import ThoughtBudget
-from jaxmm.outputs.token_rules import TokenRules
+from jaxmm.outputs.token_rules import TokenRules, bans_all, token_bits
 from jaxmm.params import SamplingParams
-from jaxmm.reply import FinishReason, Reply, Timing, TokenLogprob, join
+from jaxmm.reply import Reply, Timing, TokenLogprob, join
 from jaxmm.scheduler.request import Request
 
 _WORD_BITS = 32
+
+
+def _hidden_ids(params: SamplingParams, tokenizer: Tokenizer, eos: Set[int]) -> Set[int]:
+    """The tokens that add no text."""
+    if params.skip_special_tokens is None:
+        return eos if tokenizer.writes_markup else tokenizer.special_ids
+    return tokenizer.special_ids if params.skip_special_tokens else frozenset()
 
 
 class Job:
@@ -42,8 +51,13 @@ class Job:
         self._budget = ThoughtBudget.of(  # None again once the thought is over
             request, params.thinking_token_budget, tokenizer, expected, has_grammar=bool(matcher)
         )
+        self._ngram_bans = [NgramBan(request, rule) for rule in params.ngram_rules]
+        self._is_stuck = False  # whether those have left no token that may come next
+        self._detector: LoopDetector | None = None
+        if params.repetition_detection and (detection := detection_of(params.repetition_detection)):
+            self._detector = LoopDetector(request, detection, params.min_tokens or 0)
         # Whether it ever bans a token.
-        self.restricted = bool(matcher or rules or params.min_tokens or self._budget)
+        self.restricted = any((matcher, rules, params.min_tokens, self._budget, self._ngram_bans))
         self._rules = rules
         self._scores: list[TokenLogprob | None] = [None]  # of its prompt's tokens so far
         self._params = params
@@ -53,7 +67,7 @@ class Job:
         # A grammar that is complete allows nothing but an end token, so that cannot be ignored.
         if matcher or not params.ignore_eos:
             self._end_ids.update(eos)
-        self._hidden_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self._hidden_ids = _hidden_ids(params, tokenizer, eos)
         self._parser = ReplyParser(expected, params, has_grammar=matcher is not None)
         self._must_call = expected.tools is not None and expected.tools.required
         keep_first_space = expected.continues or matcher is not None
@@ -72,12 +86,15 @@ class Job:
     def needs_last_token(self) -> bool:
         """Whether its next bans depend on a token that is still on the device."""
         may_close_thought = self._budget is not None and self._budget.is_due
-        bans_follow_it = self._bans_follow_output or may_close_thought
+        may_repeat = any(ban.is_due for ban in self._ngram_bans)
+        bans_follow_it = self._bans_follow_output or may_close_thought or may_repeat
         return bans_follow_it and self.request.has_earlier_token_in_flight
 
     def may_draft(self) -> bool:
         """All the tokens that a step gives a request have the same bans."""
-        bans_may_change = self._bans_follow_output or (self._budget and self._budget.is_near)
+        may_close_thought = self._budget is not None and self._budget.is_near
+        may_repeat = any(ban.is_near for ban in self._ngram_bans)
+        bans_may_change = self._bans_follow_output or may_close_thought or may_repeat
         return not bans_may_change and self.request.known > self._min_length
 
     def add_score(self, index: int, sampled: np.void) -> None:
@@ -92,6 +109,8 @@ class Job:
             self._may_hold
             and token not in self._end_ids
             and len(self.request.token_ids) < self.request.max_length
+            and not self._is_stuck
+            and not (self._detector and self._detector.sees_loop())
         )
 
     def release(self, newest_too: bool = True) -> Reply:
@@ -109,19 +128,49 @@ class Job:
 
     def accept(self, sampled: np.ndarray, row: int) -> Reply:
         """The piece for the request's newest token, if none is held. `sampled` is a `SAMPLED`."""
+        is_first = not self._first_token_at
+        if is_first:
+            self._first_token_at = time.monotonic()
+        piece = self._piece_at_dead_end() if self._is_stuck else self._token_piece(sampled, row)
+        if is_first and self._params.prompt_logprobs is not None:
+            piece.prompt_logprobs = self._scores
+        if piece.finish_reason:
+            piece.timing = self._timing()
+            if self.matcher:
+                self.matcher.close()
+            # A long call keeps its jobs until it ends, so these let go of their arrays now.
+            self._detector = None
+            self._ngram_bans = []
+        return piece
+
+    def banned(self, vocab: int) -> np.ndarray | None:
+        """One bit for each token that the step now being launched must not sample, if any."""
+        if self._budget and (all_but_closing := self._budget.bans(vocab)) is not None:
+            return all_but_closing
+        bans = self._bans_but_for_repeats(vocab)
+        repeats = [token for ban in self._ngram_bans for token in ban.banned_ids(vocab)]
+        if not repeats:
+            return bans
+        with_repeats = token_bits(repeats, vocab)
+        if bans is not None:
+            with_repeats |= bans
+        self._is_stuck = bans_all(with_repeats, vocab)
+        return bans if self._is_stuck else with_repeats  # the step must still sample something
+
+    def _token_piece(self, sampled: np.ndarray, row: int) -> Reply:
         request = self.request
         token = request.token_ids[-1]
         parser = self._parser
         was_thinking = parser.thinking
         self._accepted += 1
-        if not self._first_token_at:
-            self._first_token_at = time.monotonic()
 
         logprobs = None
         if self._params.logprobs is not None:
             offset = self._detokenizer.offset_of(token if self._is_shown(token) else None)
             logprobs = [self._logprob(token, sampled[row], self._params.logprobs, offset)]
-        last = token in self._end_ids or len(request.token_ids) >= request.max_length
+        is_full = len(request.token_ids) >= request.max_length
+        loops = self._detector is not None and self._detector.sees_loop()
+        last = token in self._end_ids or is_full or loops
         text = self._detokenizer.step(token) if self._is_shown(token) else ""
         if last:
             text += self._detokenizer.finish()
@@ -132,16 +181,16 @@ class Job:
         self._may_hold = self.joins_pieces and not (self._reads_every_token or self._budget)
         piece = self._parsed_piece(token, text, last=last)
         piece.logprobs = logprobs
-        if self._params.prompt_logprobs is not None and self._accepted == request.prompt_length + 1:
-            piece.prompt_logprobs = self._scores
 
         stop = parser.stop
-        if last or stop:
-            piece.finish_reason = self._finish_reason(stop is not None or token in self._end_ids)
+        if stop or token in self._end_ids:
+            piece.finish_reason = "tool_calls" if parser.call_count else "stop"
             piece.stop_reason = stop or (token if token in self._stop_ids else None)
-            piece.timing = self._timing()
-            if self.matcher:
-                self.matcher.close()
+        elif is_full:
+            piece.finish_reason = "length"
+        elif loops:
+            piece.finish_reason = "repetition"
+            piece.stop_reason = "repetition_detected"  # as in vLLM
         elif self.matcher:
             for bound in self._bound_tokens(token, was_thinking):
                 if not self.matcher.consume_token(bound):
@@ -149,10 +198,20 @@ class Job:
                     raise RequestError(f"The output format is too complex: {cause:.300}")
         return piece
 
-    def banned(self, vocab: int) -> np.ndarray | None:
-        """One bit for each token that the step now being launched must not sample, if any."""
-        if self._budget and (all_but_closing := self._budget.bans(vocab)) is not None:
-            return all_but_closing
+    def _piece_at_dead_end(self) -> Reply:
+        """The text that was held back. The newest token was banned, so it is left out."""
+        parser = self._parser
+        text = self._detokenizer.finish()
+        earlier_thought_tokens = parser.thought_tokens
+        parsed = Parsed(text=text) if parser.is_plain else parser.feed(text, last=True)
+        # The parser takes each text that it is fed for a token's.
+        thought_tokens = min(parser.thought_tokens, self._accepted - self.request.prompt_length)
+        piece = self._piece([], parsed, thought_tokens - earlier_thought_tokens)
+        piece.logprobs = None if self._params.logprobs is None else []
+        piece.finish_reason = "repetition"
+        return piece
+
+    def _bans_but_for_repeats(self, vocab: int) -> np.ndarray | None:
         words = cdiv(vocab, _WORD_BITS)
         bans = self._grammar_bans(words)
         if self._rules:
@@ -232,11 +291,6 @@ class Job:
             special=token in tokenizer.special_ids,
             text_offset=offset,
         )
-
-    def _finish_reason(self, stopped: bool) -> FinishReason:
-        if not stopped:
-            return "length"
-        return "tool_calls" if self._parser.call_count else "stop"
 
     def _timing(self) -> Timing:
         return Timing(

@@ -16,6 +16,10 @@ def token_bits(token_ids: Iterable[int], vocab: int) -> np.ndarray:
     return np.packbits(chosen, bitorder="little").view(np.uint32)
 
 
+def bans_all(bits: np.ndarray, vocab: int) -> bool:
+    return bool(np.unpackbits(bits.view(np.uint8), count=vocab, bitorder="little").all())
+
+
 class TokenRules:
     """A bad word's last token is banned when the output ends with its others."""
 

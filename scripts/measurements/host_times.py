@@ -22,6 +22,7 @@ from jaxmm import RawPrompt, SamplingParams
 from jaxmm.bench.workloads import WORKLOADS, photo_part, sessions
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.opening import open_part
 from jaxmm.intake.prompt_builder import PromptBuilder
@@ -47,7 +48,7 @@ def qwen_job_builder():
         rule = QwenProcessor(ModelFolder(path))
     return JobBuilder(
         PromptBuilder(Tokenizer.of_bytes(Processors(rule)), Processors(rule), 2**20, 16384, {}),
-        {},
+        Defaults({}),
         1000,
     )
 

@@ -19,6 +19,7 @@ from PIL import Image, ImageDraw
 
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
@@ -56,7 +57,7 @@ async def main():
     parser.add_argument("model")
     processors = open_model(parser.parse_args().model, Settings()).processors
     prompts = PromptBuilder(Tokenizer.of_bytes(processors), processors, 262_144, 16_384, {})
-    intake = Intake(JobBuilder(prompts, {}, 2**18), Fetcher([], None), None)
+    intake = Intake(JobBuilder(prompts, Defaults({}), 2**18), Fetcher([], None), None)
     pdf = one_page()
     with tempfile.TemporaryDirectory() as folder:
         minute, clip = Path(folder, "minute.mp4"), Path(folder, "clip.mp4")

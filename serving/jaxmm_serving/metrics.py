@@ -81,14 +81,14 @@ class Metrics(Collector):
         self._written_at = -math.inf
         self._histograms = _Histograms(model_name)
         self._histograms_changed = True  # since they were last written out
-        self._finished = {"stop": 0, "length": 0}
+        self._finished = {"stop": 0, "length": 0, "repetition": 0}
 
     def observe(self, histogram: str, value: float, times: int = 1) -> None:
         self._histograms.by_name[histogram].observe(value, times)
         self._histograms_changed = True
 
     def count_finished(self, finish_reason: str | None) -> None:
-        self._finished["length" if finish_reason == "length" else "stop"] += 1
+        self._finished[finish_reason if finish_reason in self._finished else "stop"] += 1
 
     def text(self) -> bytes:
         # Histograms are nine tenths of the work, and a router that polls reads only the gauges.
@@ -159,10 +159,10 @@ class Observer:
         observe = self._metrics.observe
         earlier_tokens = self._tokens.get(piece.index, 0)
         tokens = earlier_tokens + len(piece.token_ids)
-        if earlier_tokens:
+        if earlier_tokens and piece.token_ids:  # a last piece may have none
             between = (now - self._last_token_at[piece.index]) / len(piece.token_ids)
             observe("inter_token_latency_seconds", between, len(piece.token_ids))
-        else:
+        elif not earlier_tokens:
             observe("time_to_first_token_seconds", now - self._arrived)
         self._last_token_at[piece.index] = now
         self._tokens[piece.index] = tokens

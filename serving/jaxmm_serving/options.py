@@ -40,9 +40,7 @@ _LACKING: Unsupported = {
     "logits_processors": ([],),
     "logprob_token_ids": (),
     "mm_payload": ("tensors",),
-    "no_repeat_ngram_size": (0,),
     "priority": (0,),
-    "repetition_detection": (),
     "return_mm_kwargs": (False,),
     "return_prompt_text": (False,),
     "return_token_ids": (False,),
@@ -54,7 +52,6 @@ _LACKING: Unsupported = {
     "truncate_prompt_tokens": (),
     "truncation_side": (),
     "use_beam_search": (False,),
-    "vllm_xargs": ({},),
     "watermarking": (False,),
 }
 _GUIDED = ("guided_choice", "guided_json", "guided_regex")  # older names of structured_outputs

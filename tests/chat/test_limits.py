@@ -6,6 +6,7 @@ import pytest
 from jaxmm import RawPrompt, RequestError, SamplingParams
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.processors import Processors
@@ -104,7 +105,7 @@ class Untouchable(list):
 
 
 def test_the_count_of_token_ids_is_checked_before_any_id(builder):
-    jobs = JobBuilder(builder, {}, 257)
+    jobs = JobBuilder(builder, Defaults({}), 257)
 
     def build(ids, **params):
         return jobs.build(parse_prompt(RawPrompt(ids)), SamplingParams(**params), PromptOptions())
@@ -122,5 +123,6 @@ def test_the_count_of_token_ids_is_checked_before_any_id(builder):
         with pytest.raises(RequestError, match="token id"):
             build([1, wrong])
     with pytest.raises(RequestError, match="context length"):
-        build([1], max_tokens=CONTEXT)
-    assert build([1], max_tokens=CONTEXT, clip_max_tokens=True)[0].request.max_length == CONTEXT
+        build([1, 1], max_tokens=CONTEXT - 1)
+    [job] = build([1, 1], max_tokens=CONTEXT - 1, clip_max_tokens=True)
+    assert job.request.max_length == CONTEXT

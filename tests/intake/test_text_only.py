@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 from jaxmm import RawPrompt, RequestError, SamplingParams
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.processors import Processors
@@ -49,7 +50,7 @@ def test_the_tokenizer_of_bytes_serves_chats_and_raw_prompts():
     builder = PromptBuilder(Tokenizer.of_bytes(Processors()), Processors(), 512, 0, {})
     assert bytes(build(builder, user("Hé")).token_ids).decode() == "user: Héassistant:"
     raw = parse_prompt(RawPrompt("é\0 "))
-    [job] = JobBuilder(builder, {}, 257).build(raw, SamplingParams(), PromptOptions())
+    [job] = JobBuilder(builder, Defaults({}), 257).build(raw, SamplingParams(), PromptOptions())
     assert job.request.token_ids == list("é\0 ".encode())
     assert builder.host_bytes(builder.measure(raw, PromptOptions()), 1) > 0
 

@@ -18,6 +18,7 @@ from jaxmm.chat.formats.json_calls import JsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
+from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
@@ -136,7 +137,9 @@ def test_compiling_has_a_memory_limit(tokenizer, monkeypatch):
 @pytest.mark.parametrize("method", ["prepare", "check"])
 def test_compiling_ends_when_its_future_is_cancelled(tokenizer, forks, stopped, method):
     before = faults.descendants()
-    builder = JobBuilder(PromptBuilder(tokenizer, Processors(), 2048, 0, {}), {}, tokenizer.size)
+    builder = JobBuilder(
+        PromptBuilder(tokenizer, Processors(), 2048, 0, {}), Defaults({}), tokenizer.size
+    )
     intake = Intake(builder, Fetcher((), None), None)
     params = SamplingParams(structured_outputs={"json": SLOW})
     arguments = Entry(intake.parse(user("Hi")), params), CallOptions(PromptOptions())

@@ -155,7 +155,7 @@ def test_only_lightllm_lowers_a_length_past_the_context(http):
     ("changes", "key", "code"),
     [
         ({"temperature": -1}, KEY, None),
-        ({"max_tokens": 10**6}, KEY, "context_length_exceeded"),
+        ({"max_tokens": 2047}, KEY, "context_length_exceeded"),
         ({"model": "other"}, KEY, "model_not_found"),
         ({}, "wrong", "invalid_api_key"),
     ],

@@ -58,6 +58,8 @@ SCHEMA = {"type": "json_schema", "name": "a", "schema": {}}
 # Values for the options of which `example` would make one that is malformed, or asks for nothing.
 VALUES = {
     "logit_bias": {"1": 1},
+    "repetition_detection": {"max_pattern_size": 1, "min_count": 2},
+    "vllm_xargs": {"ngram_size": 2},
     "parallel_tool_calls": False,
     "add_generation_prompt": False,
     "skip_special_tokens": False,
@@ -184,7 +186,6 @@ def test_each_option_of_a_client_has_an_effect_or_is_refused(probe, path, client
 @pytest.mark.parametrize("path", BODIES)
 def test_each_option_of_the_library_has_an_effect_or_is_refused(probe, path):
     walked = get_type_hints(SamplingParams) | get_type_hints(PromptOptions)
-    walked["no_repeat_ngram_size"] = int
     ignored = {name for name, kind in walked.items() if probe.is_ignored(path, name, kind)}
     if path == COMPLETIONS:  # it has no template and no media
         ignored -= {"chat_template_kwargs", "max_image_tokens"}

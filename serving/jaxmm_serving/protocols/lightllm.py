@@ -34,6 +34,9 @@ _SAMPLING_FIELDS = (
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "repetition_detection",
+    "no_repeat_ngram_size",
+    "vllm_xargs",
     "ignore_eos",
     "skip_special_tokens",
 )
@@ -178,10 +181,13 @@ async def generate_stream(body: GenerateRequest, service: ServiceParameter) -> R
     def write(pieces: list[Reply]) -> Iterator[str]:
         """In this protocol every token has an event of its own."""
         for piece in pieces:
-            (entry,) = piece.logprobs or []
-            token = _token(piece, next(counts), entry, piece.text)
+            token: Json = {"id": None, "text": piece.text}  # if every token was banned
+            if piece.logprobs:
+                (entry,) = piece.logprobs
+                token = _token(piece, next(counts), entry, piece.text)
+                token["logprobs"] = _logprobs(entry)
             content = {
-                "token": {**token, "logprobs": _logprobs(entry)},
+                "token": token,
                 "generated_text": None,
                 "finished": piece.finish_reason is not None,
                 "finish_reason": piece.finish_reason,
@@ -220,7 +226,7 @@ def _output(reply: Reply, details: bool) -> Json:
 def _tokens(reply: Reply) -> list[Json]:
     """As in a stream, a character is the text of the token that completes it."""
     entries = reply.logprobs or []
-    ends = [entry.text_offset for entry in entries[1:]] + [len(reply.text)]
+    ends = [*(entry.text_offset for entry in entries), len(reply.text)][1:]
     found = []
     for count, (entry, end) in enumerate(zip(entries, ends, strict=True), 1):
         found.append(_token(reply, count, entry, reply.text[entry.text_offset : end]))

@@ -56,6 +56,7 @@ class _Message:
     def __init__(self, service: Service, body: MessagesRequest) -> None:
         self._usage = service.usage
         self._max_tokens = body.max_completion_tokens or body.max_tokens
+        self._context = service.max_model_len
         self._blocks = Blocks(with_reasoning=body.shows_thought)
         self._head = {
             "id": f"msg_{uuid4().hex}",
@@ -88,11 +89,17 @@ class _Message:
         assert last
         if last.finish_reason == "tool_calls":
             return {"stop_reason": "tool_use", "stop_sequence": None}
+        if last.finish_reason == "repetition":
+            # Clients know a closed list of reasons, in which this one says that a reply is cut off.
+            ending = {"stop_reason": "max_tokens", "stop_sequence": None}
+            return {**ending, "finish_reason": "repetition"}
         if isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
         reason = "end_turn"
         if last.finish_reason == "length":
-            has_all = self._usage.completion == self._max_tokens
+            usage = self._usage
+            is_capped = usage.prompt + usage.completion < self._context
+            has_all = usage.completion == self._max_tokens or is_capped
             reason = "max_tokens" if has_all else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": None}
 

@@ -19,6 +19,10 @@ from jaxmm_serving.service import Service, ServiceParameter
 router = APIRouter(route_class=JsonRoute)
 
 _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+_CUT_OFF_REASONS: dict[str | None, str] = {
+    "length": "max_output_tokens",
+    "repetition": "repetition",
+}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
 _CALL_EVENTS = {  # by the type of the item: the name of its events, and the key of its text
     "function_call": ("function_call_arguments", "arguments"),
@@ -101,9 +105,9 @@ class _Writer:
         )
 
     @property
-    def _is_cut_off(self) -> bool:
+    def _why_cut_off(self) -> str | None:
         last = self._blocks.last_piece
-        return last is not None and last.finish_reason == "length"
+        return _CUT_OFF_REASONS.get(last.finish_reason) if last else None
 
     def _beginning(self) -> str:
         self._has_begun = True
@@ -121,13 +125,13 @@ class _Writer:
         }
         output = [self._item(block) for block in self._blocks.all]
         response = {**self._unfinished, "status": "completed", "output": output, "usage": counts}
-        if self._is_cut_off:
-            response.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+        if reason := self._why_cut_off:
+            response.update(status="incomplete", incomplete_details={"reason": reason})
         return response
 
     def _item(self, block: ContentBlock) -> Json:
         status = "completed" if block.pieces else "in_progress"
-        if self._is_cut_off and block.pieces and block is self._blocks.all[-1] and not block.call:
+        if self._why_cut_off and block.pieces and block is self._blocks.all[-1] and not block.call:
             status = "incomplete"
         head = {"id": _id_of(block), "status": status}
         if block.call:
