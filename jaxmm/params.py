@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, Self
 
 from jaxmm.errors import RequestError
@@ -180,6 +180,10 @@ class SamplingParams:
     def biases(self) -> dict[Any, float]:
         """`logit_bias` with its token ids as numbers. JSON can give them only as text."""
         return {_token_id(token): bias for token, bias in (self.logit_bias or {}).items()}
+
+
+# `help` and `inspect.signature` follow this to the options. They would show only `**given`.
+update_wrapper(SamplingParams.__new__, SamplingParams.__init__)
 
 
 @dataclass(frozen=True)
