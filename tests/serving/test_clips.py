@@ -7,7 +7,6 @@ import openai
 import pytest
 
 from tests import clips
-from tests.serving.test_page import browser  # noqa: F401
 from tests.support import DATA, flags_of, serving, tight, wait_until
 
 pytestmark = pytest.mark.slow
@@ -68,7 +67,7 @@ def test_paths_and_damaged_files_get_a_400_with_the_cause(omni, folder):
         assert answer.status_code == 400 and cause in answer.text
 
 
-def test_the_page_plays_and_sends_them(omni, folder, browser):  # noqa: F811
+def test_the_page_plays_and_sends_them(omni, folder, browser):
     def find(selector):
         return browser.find_elements("css selector", selector)
 
