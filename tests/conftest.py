@@ -35,6 +35,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # what has been imported stays, so no collection need walk it
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their objects as leaked
+
+
 @pytest.fixture(scope="module")
 def own_cache(tmp_path_factory):
     """An empty disk cache for a module that patches traced code, or that must see XLA compile.
