@@ -15,3 +15,4 @@ class Expectation(NamedTuple):
     call_format: CallFormat = JsonCalls()
     reasoning_format: ReasoningFormat = THINK_TAGS
     continues: bool = False  # the reply goes on from the prompt's text, and is not a new turn
+    may_think_first: bool = False  # it may open a thought even where a grammar binds the reply

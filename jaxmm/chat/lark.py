@@ -1,9 +1,9 @@
 """Pieces of grammars, as text in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxmm.chat.nesting import levels
 from jaxmm.errors import RequestError
@@ -14,6 +14,18 @@ MAX_SCHEMA_NODES = 5000
 _MAX_CHAIN = 2000  # a schema's depth times its distinct references
 # With free white space a model can write it for ever. These are also the chat templates' spacings.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Marks(NamedTuple):
+    """No text in a grammar matches a mark that is a token, so its id must stand there."""
+
+    token_id: Callable[[str], int | None]
+
+    def is_token(self, mark: str) -> bool:
+        return self.token_id(mark) is not None
+
+    def rule(self, mark: str) -> str:
+        return f"<[{self.token_id(mark)}]>" if self.is_token(mark) else literal(mark)
 
 
 def literal(text: str) -> str:

@@ -13,6 +13,8 @@ from jaxmm.params import RawPrompt
 type Messages = Sequence[Mapping[str, Any]]
 type Part = dict[str, str]  # text, or the place of an image, a video or audio
 
+THINKING = "thinking"  # the type of a part that is a thought, and its key
+
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -105,16 +107,18 @@ def _message(message: Any, where: str) -> Message:
         type_name = part.get("type") if isinstance(part, Mapping) else None
         if type_name == "text" or (type_name == "refusal" and role == "assistant"):
             parts.append(text_part(_text(part, type_name, place)))
-        elif type_name == "thinking" and role == "assistant":
+        elif type_name == THINKING and role == "assistant":
             thoughts.append(_text(part, type_name, place))
+        elif type_name == THINKING and turn["role"] == "system":  # Mistral's shows how to think
+            parts.append({"type": THINKING, THINKING: _text(part, type_name, place)})
         elif isinstance(type_name, str) and type_name in KINDS_BY_PART_TYPE:
             media.append(KINDS_BY_PART_TYPE[type_name].read(part, place))
             parts.append({"type": media[-1].kind})
         else:
             raise RequestError(
                 f"{place} has type {type_name!r:.40}; jaxmm takes text, image_url, video_url, "
-                "audio_url, input_audio and file parts, and from the assistant also thinking and "
-                "refusal parts."
+                "audio_url, input_audio and file parts. The assistant may also have thinking and "
+                "refusal parts, and a system message thinking parts."
             )
     if thoughts:
         # Some clients send one thought both as a field and as a part.

@@ -1,7 +1,7 @@
 """Puts a conversation's turns where a chat template will show them rightly."""
 
 from collections.abc import Iterator
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import Any, NamedTuple
 
 from jaxmm.media.parts import MediaPart
@@ -62,18 +62,34 @@ def with_one_system_turn(turns: list[Turn]) -> list[Turn]:
     return [_joined(opening), *later] if opening else later
 
 
-def with_user_turns_joined(turns: list[Turn]) -> list[Turn]:
-    """For a template that insists that the roles alternate."""
+def with_runs_joined(turns: list[Turn], role: str) -> list[Turn]:
+    """Joins adjacent turns of this role, for a template that insists that the roles alternate."""
     joined: list[Turn] = []
-    for role, group in groupby(turns, lambda turn: turn["role"]):
+    for has_role, group in groupby(turns, lambda turn: turn["role"] == role):
         run = list(group)
-        joined += [_joined(run)] if role == "user" else run
+        joined += [_joined(run)] if has_role else run
     return joined
+
+
+def with_answers_to_results(turns: list[Turn], answer: Turn) -> list[Turn]:
+    """Puts this turn wherever a user's follows a tool's result."""
+    answered = turns[:1]
+    for before, turn in pairwise(turns):
+        is_missing = before["role"] == "tool" and turn["role"] == "user"
+        answered += [answer, turn] if is_missing else [turn]
+    return answered
 
 
 def _joined(turns: list[Turn]) -> Turn:
     """With a blank line between each two."""
-    parts = list(turns[0]["content"])
-    for turn in turns[1:]:
-        parts += [{"type": "text", "text": "\n\n"}, *turn["content"]]
-    return {**turns[0], "content": parts}
+    parts: list[dict[str, str]] = []
+    for turn in turns:
+        if parts and turn["content"]:
+            parts.append({"type": "text", "text": "\n\n"})
+        parts += turn["content"]
+    joined = {**turns[0], "content": parts}
+    if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
+        joined["tool_calls"] = calls
+    if thoughts := [turn["reasoning_content"] for turn in turns if "reasoning_content" in turn]:
+        joined["reasoning_content"] = "\n\n".join(thoughts)
+    return joined

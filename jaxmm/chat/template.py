@@ -2,18 +2,22 @@
 
 import inspect
 import logging
+import secrets
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from jaxmm.chat.expectation import Expectation
-from jaxmm.chat.formats.calls import CallFormat
-from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
+from jaxmm.chat.formats import table
 from jaxmm.chat.formats.reasoning import EFFORTS, NO_EFFORT, THINK_TAGS, nearest_effort
-from jaxmm.chat.formats.xml_calls import XmlCalls
-from jaxmm.chat.messages import Part, text_part
-from jaxmm.chat.ordering import Turn, with_one_system_turn, with_user_turns_joined
+from jaxmm.chat.messages import THINKING, Part, text_part
+from jaxmm.chat.ordering import (
+    Turn,
+    with_answers_to_results,
+    with_one_system_turn,
+    with_runs_joined,
+)
 from jaxmm.chat.tools import ToolUse
 from jaxmm.errors import ModelError, RequestError
 from jaxmm.media.parts import IMAGE
@@ -26,6 +30,12 @@ _TRIAL = "Trial message."
 _TRIAL_CALL = {"id": "trial0001", "type": "function", "function": {"name": "f", "arguments": {}}}
 _TRIAL_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 _RESULT_MARKS = {"<tool_response>", "</tool_response>"}
+# By role, the shortest conversation that has it.
+_TRIAL_ROLES = {
+    "system": ["system", "user"],
+    "assistant": ["user", "assistant", "user"],
+    "tool": ["user", "assistant", "tool"],
+}
 
 
 class ChatTemplate:
@@ -41,32 +51,31 @@ class ChatTemplate:
         self._source = source
         self._processors = processors
         self._escape = escape
-        self.call_format = _call_format_of(source)
-        self.reasoning_format = THINK_TAGS
-        self._may_think = self.reasoning_format.is_known_to(source)
+        self.call_format = table.call_format_of(source)
+        reasoning_format = table.reasoning_format_of(source)
+        self.reasoning_format = reasoning_format or THINK_TAGS
+        self._may_think = reasoning_format is not None
+        self._filler = secrets.token_hex(16)  # the text of a turn that is taken out again
         parameters = inspect.signature(pretrained.apply_chat_template).parameters
         self._reserved = {*parameters, "messages", "conversations", "self"}
 
     @property
     def marks(self) -> set[str]:
         """The marks that the parser of a reply looks for."""
-        calls = self.call_format
-        reasoning = self.reasoning_format
-        return {calls.opening, calls.closing, reasoning.opening, reasoning.closing}
+        return self.call_format.marks | self.reasoning_format.marks
 
     @cached_property
     def written_marks(self) -> set[str]:
         """The added tokens that the template itself writes, and those that begin or end a text."""
         pretrained = self._pretrained
         written = [pretrained.bos_token, pretrained.eos_token, pretrained.pad_token]
-        written += self.marks | _RESULT_MARKS
-        system, user, assistant, tool = _trial_turns(["system", "user", "assistant", "tool"])
-        calling = {**assistant, "tool_calls": [_TRIAL_CALL]}
-        for turns in ([system, user], [user, assistant, user], [user, calling, tool]):
+        written += self.marks | _RESULT_MARKS | table.TURN_MARKS
+        for roles in _TRIAL_ROLES.values():
             with suppress(Exception):  # a template need not take every role
-                written.append(self._write(turns, add_generation_prompt=True))
+                written.append(self._write(_trial_turns(roles), add_generation_prompt=True))
         with suppress(Exception):  # nor tools
-            written.append(self._write([user], tools=[_TRIAL_TOOL], add_generation_prompt=True))
+            turns = _trial_turns(["user"])
+            written.append(self._write(turns, tools=[_TRIAL_TOOL], add_generation_prompt=True))
         text = "\n".join(filter(None, written))
         # Some tokenizers add runs of white space or digits, which mark nothing.
         added = (token.content for token in pretrained.added_tokens_decoder.values())
@@ -75,23 +84,11 @@ class ChatTemplate:
     @cached_property
     def _turn_marks(self) -> set[str]:
         """Those that stay text in any message. Prompts for thoughts and calls spell the others."""
-        return self.written_marks - self.marks - _RESULT_MARKS
+        return self.written_marks - (self.marks - table.TURN_MARKS) - _RESULT_MARKS
 
     def render(self, turns: list[Turn], tools: ToolUse | None, options: PromptOptions) -> str:
-        variables = options.chat_template_kwargs or {}
-        if not isinstance(variables, Mapping):
-            raise RequestError("chat_template_kwargs must be an object.")
-        reserved = sorted(self._reserved & variables.keys())
-        if reserved:
-            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}.")
-        variables = {**self._effort_variables(options.reasoning_effort), **variables}
-        if self._takes_strings:
-            turns = [{**turn, "content": _with_newlines(turn["content"])} for turn in turns]
-        has_later_system = any(turn["role"] == "system" for turn in turns[1:])
-        if has_later_system and not self._takes_later_system:
-            turns = with_one_system_turn(turns)
-            if not self._takes_two_user_turns:
-                turns = with_user_turns_joined(turns)
+        variables = self._variables(options)
+        turns = self._in_accepted_order(list(map(self._with_accepted_parts, turns)))
         # Nobody types a mark into a tool's result on purpose.
         turns = [
             self._escaped(turn, self.written_marks) if turn["role"] == "tool" else turn
@@ -104,7 +101,10 @@ class ChatTemplate:
                 "calls' results after it."
             )
         opens_turn = options.add_generation_prompt and not continues
-        return self._apply(turns, tools, variables, opens_turn=opens_turn, continues=continues)
+        prompt = self._apply(turns, tools, variables, opens_turn=opens_turn, continues=continues)
+        if self._filler in prompt:
+            return prompt.replace(self._written_filler, "").replace(self._filler, "")
+        return prompt
 
     def check(self, model: str) -> None:
         """Refuses a template that cannot write a plain chat, with an image if the model sees."""
@@ -123,21 +123,53 @@ class ChatTemplate:
         if images and self._takes_strings and not images.is_always_inline:
             logger.warning(
                 f"The chat template of {model} knows no images, so each is written into its "
-                f"message as {self._inline[IMAGE]!r}. --chat-template gives another."
+                f"message as {self._inline(IMAGE)!r}. --chat-template gives another."
             )
 
     def expectation(
         self, prompt: str, tools: ToolUse | None, options: PromptOptions
     ) -> Expectation:
         """What to expect of the reply to a prompt that `render` wrote."""
+        continues = bool(options.continue_final_message)
+        is_asked_to_think = self._variables(options).get("enable_thinking", True) and not continues
         return Expectation(
             thinking=self._may_think and self.reasoning_format.is_opened_by(prompt),
             may_think=self._may_think,
             tools=tools,
             call_format=self.call_format,
             reasoning_format=self.reasoning_format,
-            continues=bool(options.continue_final_message),
+            continues=continues,
+            may_think_first=self.reasoning_format.precedes_grammar and bool(is_asked_to_think),
         )
+
+    def _variables(self, options: PromptOptions) -> dict[str, Any]:
+        variables = options.chat_template_kwargs or {}
+        if not isinstance(variables, Mapping):
+            raise RequestError("chat_template_kwargs must be an object.")
+        reserved = sorted(self._reserved & variables.keys())
+        if reserved:
+            raise RequestError(f"chat_template_kwargs cannot set {reserved[0]}.")
+        return {**self._effort_variables(options.reasoning_effort), **variables}
+
+    def _with_accepted_parts(self, turn: Turn) -> Turn:
+        if not self._may_think and any(part["type"] == THINKING for part in turn["content"]):
+            raise RequestError(
+                "A system message has a thinking part, but this model does not think."
+            )
+        turn = self.reasoning_format.with_thoughts_as_text(turn)
+        if turn["role"] in self._string_roles:
+            return {**turn, "content": _with_newlines(turn["content"])}
+        return turn
+
+    def _in_accepted_order(self, turns: list[Turn]) -> list[Turn]:
+        has_later_system = any(turn["role"] == "system" for turn in turns[1:])
+        if has_later_system and not self._takes_later_system:
+            turns = with_one_system_turn(turns)
+        for role in self._alternating_roles:
+            turns = with_runs_joined(turns, role)
+        if self._refuses_user_after_result:
+            turns = with_answers_to_results(turns, self._filler_turn)
+        return turns
 
     def _apply(
         self,
@@ -163,7 +195,7 @@ class ChatTemplate:
 
     def _write(self, turns: list[Turn], /, **keywords: Any) -> str:
         return self._pretrained.apply_chat_template(
-            [{**turn, "content": self._content(turn["content"])} for turn in turns],
+            [{**turn, "content": self._content(turn)} for turn in turns],
             chat_template=self._source,
             tokenize=False,
             **keywords,
@@ -176,7 +208,7 @@ class ChatTemplate:
             prompt = self._apply(turns, None, variables)
         except RequestError:
             return False
-        places = [prompt.find(turn["content"][0]["text"]) for turn in turns]
+        places = [prompt.find(part["text"]) for turn in turns for part in turn["content"]]
         return -1 not in places and places == sorted(places)
 
     @cached_property
@@ -185,8 +217,33 @@ class ChatTemplate:
         return self._shows(["system", "system", "user", "assistant", "system", "user"], {})
 
     @cached_property
-    def _takes_two_user_turns(self) -> bool:
-        return self._shows(["user", "user"], {})
+    def _alternating_roles(self) -> list[str]:
+        """Those of which the template takes one turn, but not two in a row."""
+        trials = {"user": ["user"], "assistant": ["user", "assistant"]}
+        return [
+            role
+            for role, roles in trials.items()
+            if self._shows(roles, {}) and not self._shows([*roles, role], {})
+        ]
+
+    @cached_property
+    def _refuses_user_after_result(self) -> bool:
+        """Ministral 3's template does, though Mistral's own encoder takes that order."""
+        roles = _TRIAL_ROLES["tool"]
+        takes_answer = self._shows([*roles, "assistant", "user"], {})
+        return takes_answer and not self._shows([*roles, "user"], {})
+
+    @property
+    def _filler_turn(self) -> Turn:
+        return {"role": "assistant", "content": [text_part(self._filler)]}
+
+    @cached_property
+    def _written_filler(self) -> str:
+        """The filler's turn with its marks. Left in, it would show the model an empty reply."""
+        before = _trial_turns(["user"])
+        start = self._apply(before, None, {}, opens_turn=False)
+        whole = self._apply([*before, self._filler_turn], None, {}, opens_turn=False)
+        return whole.removeprefix(start)
 
     @cached_property
     def _efforts(self) -> list[str]:
@@ -218,31 +275,56 @@ class ChatTemplate:
         return not self._places(IMAGE, images.placeholder)
 
     @cached_property
-    def _inline(self) -> dict[str, str]:
-        """By kind, the text that stands for media for which the template has no placeholder."""
+    def _string_roles(self) -> set[str]:
+        """Those whose content must be one string. Some templates take parts only from the user."""
+        if self._takes_strings:
+            return {"user", *_TRIAL_ROLES}
+        texts = ["Trial\nmessage.", "Other\nmessage."]  # a printed list would escape the newlines
         return {
-            kind: processor.inline or processor.placeholder
-            for kind, processor in self._processors.by_kind.items()
-            if self._takes_strings or not self._places(kind, processor.placeholder)
+            role
+            for role in _TRIAL_ROLES
+            if not all(text in self._trial(role, list(map(text_part, texts))) for text in texts)
+            and texts[0] in self._trial(role, texts[0])
         }
+
+    def _trial(self, role: str, content: list[Part] | str) -> str:
+        """A prompt that has this content in a turn of this role. It is empty if that is refused."""
+        turns = [
+            {**turn, "content": content} if turn["role"] == role else turn
+            for turn in _trial_turns(_TRIAL_ROLES.get(role, [role]))
+        ]
+        try:
+            return self._pretrained.apply_chat_template(
+                turns, chat_template=self._source, tokenize=False
+            )
+        except Exception:  # a template is a program, and may raise anything
+            return ""
+
+    @cached_property
+    def _unplaced_kinds(self) -> set[str]:
+        """The kinds of media for which the template has no placeholder."""
+        by_kind = self._processors.by_kind
+        return {kind for kind in by_kind if not self._places(kind, by_kind[kind].placeholder)}
+
+    def _inline(self, kind: str) -> str:
+        """The text that stands for media where the template writes no placeholder."""
+        processor = self._processors.by_kind[kind]
+        return processor.inline or processor.placeholder
 
     def _places(self, kind: str, placeholder: str) -> bool:
         """Whether the template writes this placeholder for a part of this kind."""
-        trial = [{"role": "user", "content": [{"type": kind}, text_part(_TRIAL)]}]
-        try:
-            return placeholder in self._pretrained.apply_chat_template(
-                trial, chat_template=self._source, tokenize=False
-            )
-        except Exception:  # a template is a program, and may raise anything
-            return False
+        return placeholder in self._trial("user", [{"type": kind}, text_part(_TRIAL)])
 
-    def _content(self, parts: list[Part]) -> list[Part] | str:
+    def _content(self, turn: Turn) -> list[Part] | str:
         """A message's content in the form that the template takes."""
-        inline = self._inline
-        parts = [text_part(inline[p["type"]]) if p["type"] in inline else p for p in parts]
-        if parts and not self._takes_strings:
-            return parts
-        return "".join(part["text"] for part in parts)
+        is_string = turn["role"] in self._string_roles
+        parts = []
+        for part in turn["content"]:
+            kind = part["type"]
+            if kind != "text" and (is_string or kind in self._unplaced_kinds):
+                part = text_part(self._inline(kind))
+            parts.append(part)
+        return "".join(part["text"] for part in parts) if is_string or not parts else parts
 
     def _escaped(self, value: Any, marks: Collection[str]) -> Any:
         if isinstance(value, Mapping):
@@ -253,10 +335,15 @@ class ChatTemplate:
 
 
 def _trial_turns(roles: list[str]) -> list[Turn]:
-    return [
-        {"role": role, "content": [text_part(f"Trial message {number}.")]}
-        for number, role in enumerate(roles)
-    ]
+    """A tool's result answers a call, which is all of the turn before it."""
+    turns: list[Turn] = []
+    for number, role in enumerate(roles):
+        turn: Turn = {"role": role, "content": [text_part(f"Trial message {number}.")]}
+        if role == "tool":
+            turns[-1] |= {"content": [], "tool_calls": [_TRIAL_CALL]}
+            turn["tool_call_id"] = _TRIAL_CALL["id"]
+        turns.append(turn)
+    return turns
 
 
 def _is_bracketed(token: str) -> bool:
@@ -274,11 +361,3 @@ def _with_newlines(parts: list[Part]) -> list[Part]:
             after_text = "text" in part
         spaced.append(part)
     return spaced
-
-
-def _call_format_of(template: str) -> CallFormat:
-    if CallFormat.opening not in template:
-        return PromptedJsonCalls()
-    if XmlCalls.body_start in template:
-        return XmlCalls()
-    return JsonCalls()

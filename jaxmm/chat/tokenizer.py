@@ -91,7 +91,9 @@ class Tokenizer:
         try:
             with quiet_transformers():
                 pretrained = load_internlm2(files) or AutoTokenizer.from_pretrained(
-                    files.path, trust_remote_code=False
+                    files.path,
+                    trust_remote_code=False,
+                    mistral_format=False,  # or mistral-common's class, if it is installed
                 )
         except Exception as error:
             cause = first_line(error)

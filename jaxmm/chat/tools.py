@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxmm.errors import RequestError
 from jaxmm.params import PromptOptions
 
-_NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # it must stand unescaped in every call format
+NAME = re.compile(r"[^\s<>\"\\]{1,256}")  # it must stand unescaped in every call format
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -70,7 +70,7 @@ def _listed(tools: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
 
 def _function(tool: Any, where: str) -> Mapping[str, Any]:
     match tool:
-        case {"function": {"name": str(name)} as function} if _NAME.fullmatch(name):
+        case {"function": {"name": str(name)} as function} if NAME.fullmatch(name):
             if not isinstance(function.get("parameters"), Mapping | None):
                 raise RequestError(f"{where}.function.parameters must be a JSON schema.")
             return function

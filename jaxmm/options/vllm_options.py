@@ -57,7 +57,9 @@ _LACKING = (
         "the tokenizer and the config are MODEL's. Put others in its folder",
     ),
     Lacking(
-        "tokenizer-mode config-format", "only Hugging Face's files are read", ("auto", "hf", "slow")
+        "tokenizer-mode config-format",
+        "only Hugging Face's files are read",
+        ("auto", "hf", "slow", "mistral"),  # whose repositories have both kinds of files
     ),
     Lacking("rope-scaling rope-theta disable-sliding-window", "use --hf-overrides"),
     Lacking("quantization-config", "use --quantization fp8 or int4"),
@@ -120,8 +122,15 @@ SHORT_FLAGS = {
 }
 SEVERAL_VALUES = ("cudagraph-capture-sizes", "cuda-graph-sizes", "lora-modules", "middleware")
 DTYPES = {"half": "float16", "float": "float32"}
-# The ways for vLLM to read the same safetensors files.
-PLAIN_LOAD_FORMATS = ("safetensors", "hf", "fastsafetensors", "runai_streamer", "instanttensor")
+# The ways for vLLM to read the same weights. Mistral's repositories hold them in both layouts.
+PLAIN_LOAD_FORMATS = (
+    "safetensors",
+    "hf",
+    "fastsafetensors",
+    "runai_streamer",
+    "instanttensor",
+    "mistral",
+)
 
 
 def is_known(name: str) -> bool:

@@ -1,5 +1,7 @@
 """Finds the tool calls in text that arrives in pieces."""
 
+from typing import NamedTuple
+
 from jaxmm.chat.formats.calls import CallFormat, UnfinishedCallError
 from jaxmm.chat.tools import ToolUse
 from jaxmm.outputs.stop_strings import StopStrings
@@ -8,6 +10,11 @@ from jaxmm.reply import ToolCall
 # Each failed reading may scan the whole reply, on the thread that all requests share.
 MAX_FAILED_READINGS = 1000
 _MAX_FAILED_CHARACTERS = 2**25  # that those readings scan in all
+
+
+class _Decided(NamedTuple):
+    items: list[str | ToolCall]  # what an opening mark began
+    end: int  # how much of the text after the mark that takes
 
 
 class CallFinder:
@@ -21,11 +28,14 @@ class CallFinder:
         self._failed_characters = 0
         self._body: str | None = None  # the text after the opening mark of an undecided call
         self._searched = 0  # characters of the body in which each closing mark has been tried
-        # A call that needed mending, and where it ends. A well-formed reading would replace it.
-        self._mended: tuple[ToolCall, int] | None = None
+        # A call that needed mending. A well-formed reading would replace it.
+        self._mended: _Decided | None = None
 
-    def feed(self, text: str, last: bool) -> list[str | ToolCall]:
-        """The text and the calls that are now certain, in the order in which they were written."""
+    def feed(self, text: str, last: bool, *, cut_off: bool = False) -> list[str | ToolCall]:
+        """The text and the calls that are now certain, in the order in which they were written.
+
+        `cut_off` says that a limit ended the text, and not the model.
+        """
         found: list[str | ToolCall] = []
         while True:
             if self._body is None:
@@ -39,20 +49,19 @@ class CallFinder:
                 self._searched = 0
                 self._mended = None
             self._body += text
-            decided = self._decide(self._body, last)
+            decided = self._decide(self._body, last, cut_off)
             if decided is None:
                 return found
-            item, end = decided
-            found.append(item)
-            text = self._body[end:]
+            found += decided.items
+            text = self._body[decided.end :]
             self._body = None
 
-    def _decide(self, body: str, last: bool) -> tuple[str | ToolCall, int] | None:
-        """What the opening mark began and how much of the body that takes, once it is certain."""
+    def _decide(self, body: str, last: bool, cut_off: bool) -> _Decided | None:
+        """None while it is not certain."""
         if not self._format.may_begin(body):
             self._failed_readings += 1
             return self._give_up()
-        closing = self._format.closing
+        closing = self._format.closing or self._format.opening
         # A closing mark may stand inside an argument, so each is tried in turn.
         start = body.find(closing, max(0, self._searched - len(closing) + 1))
         while start >= 0:
@@ -61,21 +70,24 @@ class CallFinder:
                 return decided
             start = body.find(closing, start + 1)
         self._searched = len(body)
-        if last:  # a model may stop short of the closing mark
-            return self._read(body, end=len(body)) or self._give_up()
-        return None
+        if not last:
+            return None
+        if cut_off and not self._format.body_shows_its_end:
+            return self._give_up()
+        return self._read(body, end=len(body)) or self._give_up()  # it may stop short of the mark
 
-    def _read(self, body: str, end: int) -> tuple[str | ToolCall, int] | None:
+    def _read(self, body: str, end: int) -> _Decided | None:
         try:
-            call, mended = self._format.read(body, self._tools)
+            calls, read = self._format.read(body, self._tools)
         except UnfinishedCallError:
             may_go_on = True
         except ValueError:
             may_go_on = False
         else:
-            if not mended:
-                return call, end
-            self._mended = self._mended or (call, end)
+            decided = _Decided([*calls], end if read.length is None else read.length)
+            if not read.mended:
+                return decided
+            self._mended = self._mended or decided
             may_go_on = True
         self._failed_readings += 1
         self._failed_characters += len(body)
@@ -89,5 +101,5 @@ class CallFinder:
             or self._failed_characters >= _MAX_FAILED_CHARACTERS
         )
 
-    def _give_up(self) -> tuple[str | ToolCall, int]:
-        return self._mended or (self._format.opening, 0)
+    def _give_up(self) -> _Decided:
+        return self._mended or _Decided([self._format.opening], 0)

@@ -50,16 +50,19 @@ class Grammars:
         self._server.close()
 
     def _grammar(self, answer: str | None, expected: Expectation) -> str | None:
-        """The grammar in Lark. If the prompt opens a thought, it covers what follows that."""
+        """The grammar in Lark. It is not fed a thought's text, nor the mark that closes it."""
         tools = expected.tools
         binds_calls = tools is not None and (tools.required or tools.enforced)
         if not answer and not binds_calls:
             return None
-        gap = expected.reasoning_format.gap if expected.thinking else ""
-        if tools is None:
-            return f"start: {gap}answer\nanswer: {answer}"
-        token_id = self._tokenizer.backend.token_to_id
-        return "\n".join(expected.call_format.grammar(tools, answer, gap, token_id))
+        marks = lark.Marks(self._tokenizer.backend.token_to_id)
+        start = expected.reasoning_format.start_rule(
+            marks, is_open=expected.thinking, may_open=expected.may_think_first
+        )
+        reply = (
+            expected.call_format.grammar(tools, answer, marks) if tools else [f"reply: {answer}"]
+        )
+        return "\n".join([f"start: {start}", *reply])
 
     def _compile(self, grammar: str, cancelled: Cancelled, salt: str | None) -> Matcher:
         if len(grammar) > _MAX_GRAMMAR:

@@ -203,7 +203,7 @@ class Job:
         parser = self._parser
         text = self._detokenizer.finish()
         earlier_thought_tokens = parser.thought_tokens
-        parsed = Parsed(text=text) if parser.is_plain else parser.feed(text, last=True)
+        parsed = Parsed(text=text) if parser.is_plain else parser.feed(text, True, cut_off=True)
         # The parser takes each text that it is fed for a token's.
         thought_tokens = min(parser.thought_tokens, self._accepted - self.request.prompt_length)
         piece = self._piece([], parsed, thought_tokens - earlier_thought_tokens)
@@ -236,7 +236,8 @@ class Job:
         if parser.is_plain:
             return self._piece([token], Parsed(text=text))
         earlier_thought_tokens = parser.thought_tokens
-        parsed = parser.feed(text, last, may_stop=self._accepted > self._min_length)
+        may_stop = self._accepted > self._min_length
+        parsed = parser.feed(text, last, may_stop=may_stop, cut_off=token not in self._end_ids)
         return self._piece([token], parsed, parser.thought_tokens - earlier_thought_tokens)
 
     def _piece(self, tokens: list[int], parsed: Parsed, reasoning_tokens: int = 0) -> Reply:

@@ -7,6 +7,7 @@ from jaxmm.chat.expectation import Expectation
 from jaxmm.outputs.call_finder import CallFinder
 from jaxmm.outputs.stop_strings import Stopper
 from jaxmm.outputs.thought import Thought
+from jaxmm.outputs.unwrapper import Unwrapper
 from jaxmm.params import SamplingParams
 from jaxmm.reply import ToolCall
 
@@ -66,6 +67,8 @@ class ReplyParser:
         self._thought = Thought(expected, has_grammar=has_grammar)
         self._calls = CallFinder(expected.call_format, expected.tools) if expected.tools else None
         self._allows_parallel_calls = expected.tools is not None and expected.tools.parallel
+        self._unwrapper: Unwrapper | None = None  # of the answer after a thought
+        self._cut_off = False
         self._trimmer = _Trimmer()
         if self.thinking:
             self._trimmer.mark()
@@ -91,12 +94,18 @@ class ReplyParser:
         """The stop string that has ended the reply."""
         return self._answer_stopper.found or self._reply_stopper.found
 
-    def feed(self, text: str, last: bool, *, may_stop: bool = True) -> Parsed:
-        """Stop strings count only in text that comes with `may_stop`."""
+    def feed(
+        self, text: str, last: bool, *, may_stop: bool = True, cut_off: bool = False
+    ) -> Parsed:
+        """Stop strings count only in text that comes with `may_stop`.
+
+        `cut_off` says of the `last` text that a limit ended the reply, and not the model.
+        """
         self.call_after_thought = ""
         if may_stop:
             text = self._reply_stopper.feed(text, last)
             last = last or self.stop is not None
+        self._cut_off = cut_off and self.stop is None
         if self.may_think:
             self._uncounted.append(self._length)
         self._length += len(text)
@@ -107,11 +116,15 @@ class ReplyParser:
             reasoning, rest = self._read_thought(rest, last)
         if rest is None:
             return Parsed(reasoning)
+        if self._unwrapper:
+            rest = self._unwrapper.feed(rest, last)
         answer, calls = self._read_answer(rest, last, may_stop)
         self.is_plain = self._has_become_plain()
         return Parsed(reasoning, answer, calls)
 
     def _has_become_plain(self) -> bool:
+        if self._unwrapper and not self._unwrapper.is_idle:
+            return False
         return not (self._looks_for_marks or self.may_think or self._trimmer.after_mark)
 
     def _read_start(self, text: str, last: bool) -> str | None:
@@ -132,7 +145,7 @@ class ReplyParser:
 
     def _read_thought(self, text: str, last: bool) -> tuple[str, str | None]:
         """The new reasoning and, once the thought has ended, the text that follows it."""
-        thought, rest = self._thought.feed(text, last)
+        thought, rest = self._thought.feed(text, last, self._cut_off)
         if rest is None and last:
             self.thought_tokens += len(self._uncounted)
             return self._trimmer.feed(thought, mark_may_follow=False), None
@@ -145,6 +158,8 @@ class ReplyParser:
         self._trimmer.mark()
         if self._thought.ended_by_call:
             self.call_after_thought = rest
+        elif answer_marks := self._expected.reasoning_format.answer_marks:
+            self._unwrapper = Unwrapper(*answer_marks)
         return reasoning, rest
 
     def _count_thought_tokens(self, thought_length: int) -> None:
@@ -155,7 +170,7 @@ class ReplyParser:
     def _read_answer(
         self, text: str, last: bool, may_stop: bool
     ) -> tuple[str, tuple[ToolCall, ...]]:
-        items = self._calls.feed(text, last) if self._calls else [text]
+        items = self._calls.feed(text, last, cut_off=self._cut_off) if self._calls else [text]
         answer = ""
         calls = []
         for number, item in enumerate(items, 1):
@@ -175,9 +190,9 @@ class ReplyParser:
 
 
 def _holds_mark(stop: str, expected: Expectation) -> bool:
-    marks = []
+    marks = set()
     if expected.thinking or expected.may_think:
-        marks += [expected.reasoning_format.opening, expected.reasoning_format.closing]
+        marks |= expected.reasoning_format.marks
     if expected.tools:
-        marks += [expected.call_format.opening, expected.call_format.closing]
+        marks |= {expected.call_format.opening, expected.call_format.closing} - {""}
     return any(mark in stop for mark in marks)

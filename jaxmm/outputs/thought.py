@@ -31,7 +31,7 @@ class Thought:
         """How many of the latest characters may yet turn out not to be thought."""
         return len(self._held) + len(self._marks.held)
 
-    def feed(self, text: str, last: bool) -> tuple[str, str | None]:
+    def feed(self, text: str, last: bool, cut_off: bool) -> tuple[str, str | None]:
         """The thought's new text and, once it has ended, the text that follows it."""
         text, mark, rest = self._marks.feed(text)
         if mark == self._closing:
@@ -41,20 +41,20 @@ class Thought:
             return text, mark + rest
         if last:
             text += self._marks.flush()
-        shown = self._before_first_call(text, last)
+        shown = self._before_first_call(text, last, cut_off)
         if last and self._holds_call:
             self.ended_by_call = True
             return shown, self._held
         return shown, None
 
-    def _before_first_call(self, text: str, last: bool) -> str:
+    def _before_first_call(self, text: str, last: bool, cut_off: bool) -> str:
         if self._calls is None:
             return text
         self._held += text
         if self._holds_call:
             return ""
         shown = ""
-        for item in self._calls.feed(text, last):
+        for item in self._calls.feed(text, last, cut_off=cut_off):
             if not isinstance(item, str):
                 self._holds_call = True
                 break

@@ -38,6 +38,12 @@ def parsed(line):
             {"limit_mm_per_prompt": '{"image": 2, "audio": 0}'},
         ),
         ("M --media-io-kwargs.video.fps 1", {"mm_processor_kwargs": '{"fps": 1}'}),
+        ("M --tool-call-parser glm45 --reasoning-parser glm45 --allowed-local-media-path /", {}),
+        (
+            "M --tokenizer_mode mistral --config_format mistral --load_format mistral "
+            "--enable-auto-tool-choice --tool-call-parser mistral --reasoning-parser mistral",
+            {},
+        ),
         ("M -qfp8 --load-format fastsafetensors", {"quantization": "fp8"}),
     ],
 )

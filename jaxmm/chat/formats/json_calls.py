@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmm.chat import lark
-from jaxmm.chat.formats.calls import CallBody, CallFormat, UnfinishedCallError
+from jaxmm.chat.formats.calls import CallBody, CallFormat, read_json
 from jaxmm.chat.messages import Part, Turn, text_part
 from jaxmm.chat.tools import ToolUse
 
@@ -28,29 +28,22 @@ class JsonCalls(CallFormat):
     body_start = "{"
 
     def read_body(self, body: str, tools: ToolUse) -> CallBody:
-        try:
-            call = json.loads(body, strict=False)
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated string"):  # the closing mark stands inside it
-                raise UnfinishedCallError from None
-            raise
-        if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-            raise ValueError("The call has no name.")
-        arguments = call.get("arguments") or {}
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        return CallBody(call["name"], arguments)
+        call, end = read_json(body)
+        if body[end:].strip():
+            raise ValueError("Text follows the call.")
+        return CallBody([function_in(call)])
 
-    def body_rules(self, rule: str, name: str, schema: Mapping[str, Any]) -> list[str]:
-        head = lark.literal(f'{{"name": "{name}", "arguments": ')
-        return [f'{rule}: {head} {lark.json_value(schema)} "}}"']
+    def body_rules(
+        self, rule: str, name: str, schema: Mapping[str, Any], marks: lark.Marks
+    ) -> list[str]:
+        return [f'{rule}: {function_rule(name, schema)} "}}"']
 
 
 class PromptedJsonCalls(JsonCalls):
     """For a chat template that knows no tools: they are described in the messages' own text."""
 
     def prompt(self, turns: list[Turn], tools: ToolUse | None) -> tuple[list[Turn], None]:
-        if not tools and not any("tool_calls" in turn for turn in turns):
+        if not tools and not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             return turns, None
         plain = [self._plain_turn(turn) for turn in turns]
         if tools:
@@ -74,6 +67,20 @@ class PromptedJsonCalls(JsonCalls):
             parts = [text_part("<tool_response>\n"), *parts, text_part("\n</tool_response>")]
             return {"role": "user", "content": parts}
         return {"role": turn["role"], "content": parts}
+
+
+def function_in(call: Any) -> tuple[str, Any]:
+    """The name and the arguments of a call in JSON."""
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        raise ValueError("The call has no name.")
+    arguments = call.get("arguments") or {}
+    return call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments
+
+
+def function_rule(name: str, schema: Mapping[str, Any]) -> str:
+    """Lark that matches a call in JSON, up to the end of its arguments."""
+    head = lark.literal(f'{{"name": "{name}", "arguments": ')
+    return f"{head} {lark.json_value(schema)}"
 
 
 def _append_text(parts: list[Part], text: str, separator: str) -> None:

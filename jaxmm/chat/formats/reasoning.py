@@ -10,17 +10,24 @@ The answer.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxmm.chat import lark
+from jaxmm.chat.messages import THINKING, Part, Turn, text_part
+
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # of thinking, least first
 NO_EFFORT = ("none", "off")
+_GAP = r"/\n{1,2}/?"  # between the closing mark and the answer
 
 
 class ReasoningFormat(NamedTuple):
     opening: str
     closing: str
-    gap: str  # matches, in Lark, what may stand between the closing mark and the answer
+    answer_marks: tuple[str, ...] = ()  # two that may stand around the answer after a thought
+    precedes_grammar: bool = False  # the model may open a thought before an output format binds it
+    is_inline: bool = False  # the template takes an earlier thought only in its message's content
 
-    def is_known_to(self, template: str) -> bool:
-        return self.opening in template
+    @property
+    def marks(self) -> set[str]:
+        return {self.opening, self.closing, *self.answer_marks}
 
     def is_opened_by(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.opening)
@@ -34,6 +41,38 @@ class ReasoningFormat(NamedTuple):
         """Whether more text could make the reply begin with the opening mark."""
         return self.opening.startswith(reply.lstrip())
 
+    def with_thoughts_as_text(self, turn: Turn) -> Turn:
+        """Writes a turn's thinking parts into its text, and its thought if that `is_inline`."""
+        given = turn["content"]
+        if self.is_inline and turn["role"] == "assistant" and turn.get("reasoning_content"):
+            given = [{"type": THINKING, THINKING: turn["reasoning_content"]}, *given]
+            turn = {key: value for key, value in turn.items() if key != "reasoning_content"}
+        if not any(part["type"] == THINKING for part in given):
+            return turn
+        written = [
+            text_part(self.opening + part[THINKING] + self.closing) if THINKING in part else part
+            for part in given
+        ]
+        parts: list[Part] = []
+        for part in written:  # some templates would put a blank line between two texts
+            if parts and "text" in parts[-1] and "text" in part:
+                part = text_part(parts.pop()["text"] + part["text"])
+            parts.append(part)
+        return {**turn, "content": parts}
+
+    def start_rule(self, marks: lark.Marks, *, is_open: bool, may_open: bool) -> str:
+        """Lark that matches a `reply` and what stands around it, but for a thought and its end."""
+        after_thought = f"{_GAP} reply"
+        if self.answer_marks:
+            opening, closing = map(marks.rule, self.answer_marks)
+            after_thought = f"{_GAP} ({opening} reply {closing}? | reply)"
+        if is_open:
+            return after_thought
+        # Were the mark spelled, its last token could hold text that both would take for theirs.
+        if may_open and marks.is_token(self.opening):
+            return f"{marks.rule(self.opening)} {after_thought} | reply"
+        return "reply"
+
 
 def nearest_effort(effort: str, known: Sequence[str]) -> str:
     """The one of a template's efforts that is nearest. Of two as near, it is the higher."""
@@ -42,4 +81,4 @@ def nearest_effort(effort: str, known: Sequence[str]) -> str:
     return min(highest_first, key=lambda other: abs(EFFORTS.index(other) - rank))
 
 
-THINK_TAGS = ReasoningFormat("<think>", "</think>", gap=r"/\n{1,2}/? ")
+THINK_TAGS = ReasoningFormat("<think>", "</think>")

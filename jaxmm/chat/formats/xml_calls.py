@@ -9,7 +9,6 @@
 </tool_call>
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,9 +18,8 @@ from jaxmm.chat.formats.calls import CallBody, CallFormat, UnfinishedCallError
 from jaxmm.chat.formats.xml_schemas import (
     VALUE_END,
     check_enforceable,
-    is_bare,
     parameter_schemas,
-    types_of,
+    read_value,
     value_rules,
 )
 from jaxmm.chat.tools import ToolUse
@@ -32,7 +30,6 @@ _PARAMETER_TAG = re.compile(r"<parameter=([^<>\n]*)>")
 _PARAMETER_END = "</parameter>"
 _ENFORCED_PARAMETER = re.compile(rf"{_PARAMETER_TAG.pattern}\n(.*?){VALUE_END}", re.DOTALL)
 _CALL_MARK = re.compile(rf"{CallFormat.opening}\s*<function=|{CallFormat.closing}")
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as the template writes them
 
 
 class _Parameter(NamedTuple):
@@ -53,7 +50,7 @@ class XmlCalls(CallFormat):
             raise ValueError("The function begins with text that is no parameter.")
         schemas = parameter_schemas(tools.allowed.get(name, {}))
         if tools.required or tools.enforced:
-            return CallBody(name, _read_as_enforced(inside, schemas))
+            return CallBody([(name, _read_as_enforced(inside, schemas))])
         if _ends_in_another_call(inside) or not inside.endswith(_FUNCTION_END):
             raise UnfinishedCallError
 
@@ -61,11 +58,13 @@ class XmlCalls(CallFormat):
         parameters = _split_at_unclosed_tags(parameters, schemas)
         arguments = {}
         for key, text in parameters:
-            arguments[key] = _read_value(_value_text(text), schemas.get(key, {}))
+            arguments[key] = read_value(_value_text(text), schemas.get(key, {}))
         mended = bool(parameters) and not _is_closed(parameters[-1].text)
-        return CallBody(name, arguments, mended)
+        return CallBody([(name, arguments)], mended)
 
-    def body_rules(self, rule: str, name: str, schema: Mapping[str, Any]) -> list[str]:
+    def body_rules(
+        self, rule: str, name: str, schema: Mapping[str, Any], marks: lark.Marks
+    ) -> list[str]:
         check_enforceable(name, schema)
         rules = []
         sequence = [lark.literal(f"<function={name}>\n")]
@@ -85,7 +84,7 @@ def _read_as_enforced(text: str, schemas: Mapping[str, Any]) -> dict[str, Any]:
     end = 0
     while parameter := _ENFORCED_PARAMETER.match(text, end):
         key, value = parameter.groups()
-        arguments[key] = _read_value(value, schemas.get(key, {}))
+        arguments[key] = read_value(value, schemas.get(key, {}))
         end = parameter.end()
     if text[end:] != _FUNCTION_END:
         raise UnfinishedCallError
@@ -158,17 +157,3 @@ def _value_text(text: str) -> str:
     elif f"\n{_PARAMETER_END}" in text:  # either stray text follows it, or the value goes on
         raise UnfinishedCallError
     return text.removeprefix("\n").removesuffix("\n")
-
-
-def _read_value(text: str, schema: Mapping[str, Any]) -> Any:
-    """Most strings are written bare, so only the schema can tell "12" from 12."""
-    types = types_of(schema)
-    if "null" in types and text in ("null", "None"):
-        return None
-    may_be_quoted = text.startswith('"') and not is_bare(schema)
-    if types - {"null"} == {"string"} and not may_be_quoted:
-        return text
-    try:
-        return json.loads(text)
-    except ValueError:
-        return _PYTHON_WORDS.get(text, text)

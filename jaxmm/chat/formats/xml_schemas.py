@@ -4,6 +4,7 @@ llguidance enforces a schema only on JSON. So a parameter is bare only if it is 
 whose every rule can be said here in Lark. Any other is JSON, and its strings have quotes.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -30,6 +31,7 @@ _WHOLE_CALL_RULES = {
 _ESCAPE_OR_CLASS = re.compile(r"\[\^?(?:\\.|[^\]\\])*\]|\\[^AbBzZ]", re.DOTALL)
 _ANCHOR = re.compile(r"[$^\\]")  # in a pattern that has lost its classes and its other escapes
 _ANY_TEXT = "(?s:.*)"
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}  # as Qwen3.5's template writes them
 # A call is read on the thread that all requests share. Past these, a parameter is JSON.
 _MOST_ALTERNATIVES = 256
 _LONGEST_PATTERN = 1024
@@ -79,16 +81,36 @@ def is_bare(schema: Schema) -> bool:
     return types_of(schema) <= {"string", "null"} and all(map(_is_plain, _alternatives(schema)))
 
 
+def read_value(text: str, schema: Schema) -> Any:
+    """Most strings are written bare, so only the schema can tell "12" from 12."""
+    types = types_of(schema)
+    if "null" in types and text in ("null", "None"):
+        return None
+    may_be_quoted = text.startswith('"') and not is_bare(schema)
+    if types - {"null"} == {"string"} and not may_be_quoted:
+        return text
+    try:
+        return json.loads(text)
+    except ValueError:
+        return _PYTHON_WORDS.get(text, text)
+
+
 def value_rules(rule: str, schema: Schema) -> list[str]:
     """Lark rules that define `rule` as a parameter's value and its closing tag."""
     end = lark.literal(VALUE_END)
     if not is_bare(schema):
         return [f"{rule}: {lark.json_value(schema)} {end}"]
-    values = " | ".join(map(_bare_value, _alternatives(schema)))
+    # The closing tag must not pass for a part of a value that is unfinished.
+    values = bare_values(schema, unless=f"{_ANY_TEXT}{VALUE_END.rstrip()}(?s:\n.*)?")
     return [f"{rule}[lazy]: ({values}) {end}"]
 
 
-def _bare_value(schema: Schema) -> str:
+def bare_values(schema: Schema, unless: str | None = None) -> str:
+    """Lark that matches the bare values. One that has rules may not match the regex `unless`."""
+    return " | ".join(_bare_value(alternative, unless) for alternative in _alternatives(schema))
+
+
+def _bare_value(schema: Schema, unless: str | None) -> str:
     if schema["type"] == "null":
         return '"null"'
     rules = []
@@ -97,8 +119,8 @@ def _bare_value(schema: Schema) -> str:
     if "pattern" in schema:
         rules.append(lark.regex(_as_whole_match(schema["pattern"]), ascii_classes="dw"))
     shortest = int(schema.get("minLength", 0))
-    if rules or shortest:  # the closing tag must not pass for a part of a value that is unfinished
-        rules.append(f"~{lark.regex(f'{_ANY_TEXT}{VALUE_END.rstrip()}(?s:\n.*)?')}")
+    if unless and (rules or shortest):
+        rules.append(f"~{lark.regex(unless)}")
     longest = int(schema["maxLength"]) if "maxLength" in schema else ""
     rules.append(f"/(?s:.{{{shortest},{longest}}})/")
     return f"({' & '.join(rules)})"
