@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.formats import table
+from jaxmm.chat.formats.calls import has_calls
 from jaxmm.chat.formats.reasoning import EFFORTS, NO_EFFORT, THINK_TAGS, nearest_effort
 from jaxmm.chat.messages import THINKING, Part, text_part
 from jaxmm.chat.ordering import (
@@ -194,9 +195,11 @@ class ChatTemplate:
             raise RequestError(f"The model's chat template refused the messages: {cause}") from None
 
     def _write(self, turns: list[Turn], /, **keywords: Any) -> str:
+        uses_tools = keywords.get("tools") or has_calls(turns)
+        for_tools = self.call_format.template if uses_tools else None
         return self._pretrained.apply_chat_template(
             [{**turn, "content": self._content(turn)} for turn in turns],
-            chat_template=self._source,
+            chat_template=for_tools or self._source,
             tokenize=False,
             **keywords,
         )

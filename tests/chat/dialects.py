@@ -78,6 +78,7 @@ MISTRAL_LIST = mistral(
     "{% endif %}",
     result_id="{{ m.tool_call_id }}[TOOL_CONTENT]",
 )
+MISTRAL_NO_TOOLS = mistral("").replace("TOOL_RESULTS", "UNKNOWN")
 
 
 @cache

@@ -14,6 +14,7 @@ from tests.chat.dialects import (
     MINISTRAL,
     MINISTRAL_REASONING,
     MISTRAL_LIST,
+    MISTRAL_NO_TOOLS,
     MISTRAL_TURNS,
     rendered,
     tokenizer_of,
@@ -26,7 +27,7 @@ GLM_FILE = "GLM-4.1V-9B-Thinking/chat_template.jinja"
 MINISTRAL_FILE = "Ministral-3-8B-Instruct-2512/chat_template.jinja"
 PUBLISHED = [pytest.param(file, marks=needs_shared) for file in (GLM_FILE, MINISTRAL_FILE)]
 PLACEHOLDERS = {GLM_FILE: "<|image|>", MINISTRAL_FILE: "[IMG]"}
-OWN = [GLM_41V, GLM_45V, MINISTRAL, MISTRAL_LIST]
+OWN = [GLM_41V, GLM_45V, MINISTRAL, MISTRAL_LIST, MISTRAL_NO_TOOLS]
 IMAGE = noise(8, 8)
 
 
@@ -133,6 +134,23 @@ def with_ids(*ids):
     return said("assistant", None, tool_calls=calls)
 
 
+def test_mistral_small_gets_its_own_format_though_its_template_knows_no_tools():
+    """The layout is that of mistral-common's encoder for version 7."""
+    messages = [
+        *(said("system", "S"), *user("A"), said("assistant", "B"), *user(IMAGE, "C")),
+        *(with_ids("abcdefgh1", "abcdefgh2"), result("abcdefgh2", "E"), result("abcdefgh1", "D")),
+    ]
+    assert prompt_of(MISTRAL_NO_TOOLS, messages, tools=TOOLS) == (
+        "<s>[SYSTEM_PROMPT]S[/SYSTEM_PROMPT][INST]A[/INST]B</s>"
+        f"[AVAILABLE_TOOLS]{json.dumps(TOOLS)}[/AVAILABLE_TOOLS][INST][IMG]C[/INST]"
+        '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "abcdefgh1"}, '
+        '{"name": "f", "arguments": {}, "id": "abcdefgh2"}]</s>'
+        "[TOOL_RESULTS]abcdefgh1[TOOL_CONTENT]D[/TOOL_RESULTS]"
+        "[TOOL_RESULTS]abcdefgh2[TOOL_CONTENT]E[/TOOL_RESULTS]"
+    )
+    assert prompt_of(MISTRAL_NO_TOOLS, user("A")) == "[INST]A[/INST]"
+
+
 def answered_calls(messages):
     """For each result's text, the number of the call whose id it has."""
     prompt = prompt_of(MISTRAL_LIST, [*user("Hi"), *messages])
@@ -173,7 +191,7 @@ def test_results_that_ids_cannot_tell_apart_answer_calls_in_order():
     assert answered_calls(late) == {"A": 0, "B": 0, "C": 1}
 
 
-@pytest.mark.parametrize("template", [*OWN, *PUBLISHED], ids=range(6))
+@pytest.mark.parametrize("template", [*OWN, *PUBLISHED], ids=range(7))
 def test_turn_marks_stay_text_even_if_the_template_never_writes_them(template):
     tokenizer = tokenizer_for(template)
 
@@ -188,7 +206,9 @@ def test_turn_marks_stay_text_even_if_the_template_never_writes_them(template):
     assert marks(forgery, in_result) == marks("Hello", "Sunny")
 
 
-@pytest.mark.parametrize("template", [GLM_45V, MINISTRAL, PUBLISHED[1]], ids=range(3))
+@pytest.mark.parametrize(
+    "template", [GLM_45V, MINISTRAL, MISTRAL_NO_TOOLS, PUBLISHED[1]], ids=range(4)
+)
 def test_a_call_that_the_template_writes_is_read_back(template):
     arguments = {"city": " Tromsø\n12", "days": 2}
     call = {"function": {"name": "weather", "arguments": json.dumps(arguments)}}

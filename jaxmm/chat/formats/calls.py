@@ -31,6 +31,7 @@ class CallFormat(ABC):
     inner_marks: tuple[str, ...] = ()  # those in a body that may be tokens of their own
     body_start: str  # what each body begins with, after white space
     body_shows_its_end = True  # if not, a body that was cut off would pass for a whole one
+    template: str | None = None  # for conversations with tools, if the model's own knows none
 
     @property
     def marks(self) -> set[str]:
@@ -104,6 +105,11 @@ class CallFormat(ABC):
         for rule, (name, schema) in zip(functions, tools.allowed.items(), strict=True):
             rules += self.body_rules(rule, name, schema, marks)
         return rules
+
+
+def has_calls(turns: list[Turn]) -> bool:
+    """Whether the conversation has a call, or the result of one."""
+    return any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
 
 
 def read_json(text: str, start: int = 0) -> tuple[Any, int]:

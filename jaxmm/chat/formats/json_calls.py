@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmm.chat import lark
-from jaxmm.chat.formats.calls import CallBody, CallFormat, read_json
+from jaxmm.chat.formats.calls import CallBody, CallFormat, has_calls, read_json
 from jaxmm.chat.messages import Part, Turn, text_part
 from jaxmm.chat.tools import ToolUse
 
@@ -43,7 +43,7 @@ class PromptedJsonCalls(JsonCalls):
     """For a chat template that knows no tools: they are described in the messages' own text."""
 
     def prompt(self, turns: list[Turn], tools: ToolUse | None) -> tuple[list[Turn], None]:
-        if not tools and not any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
+        if not tools and not has_calls(turns):
             return turns, None
         plain = [self._plain_turn(turn) for turn in turns]
         if tools:

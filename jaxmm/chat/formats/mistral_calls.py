@@ -39,6 +39,31 @@ _NAME_AND_ID = rf"\s*({NAME.pattern}?)\s*(?:{re.escape(_CALL_ID)}[\w-]*\s*)?"
 _HEAD = re.compile(_NAME_AND_ID + re.escape(_ARGS))
 _HEAD_WITH_NO_MARK = re.compile(_NAME_AND_ID + r"(?=\{)")
 _WORDS = re.compile(r"\s*[^\s{\[]+\s+[^\s{\[]")  # a name is one word
+# Mistral's seventh version of the format, with the tools before the last message of the user.
+_LIST_TEMPLATE = (
+    "{% macro content(turn) %}{% if turn.content is string %}{{ turn.content }}{% else %}"
+    "{% for part in turn.content %}{{ part.get('text', '[IMG]') }}{% endfor %}"
+    "{% endif %}{% endmacro %}"
+    "{% set last = namespace(user=0) %}"
+    "{% for turn in messages %}"
+    "{% if turn.role == 'user' %}{% set last.user = loop.index0 %}{% endif %}"
+    "{% endfor %}"
+    "{{ bos_token }}"
+    "{% for turn in messages %}"
+    "{% if tools and loop.index0 == last.user %}"
+    "[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]"
+    "{% endif %}"
+    "{% if turn.role == 'system' %}[SYSTEM_PROMPT]{{ content(turn) }}[/SYSTEM_PROMPT]"
+    "{% elif turn.role == 'user' %}[INST]{{ content(turn) }}[/INST]"
+    "{% elif turn.role == 'tool' %}"
+    "[TOOL_RESULTS]{{ turn.tool_call_id }}[TOOL_CONTENT]{{ content(turn) }}[/TOOL_RESULTS]"
+    "{% else %}{{ content(turn) }}"
+    "{% for call in turn.tool_calls %}{{ '[TOOL_CALLS][' if loop.first else ', ' }}"
+    "{{ dict(call.function, id=call.id) | tojson }}{{ ']' if loop.last }}"
+    "{% endfor %}{{ eos_token }}"
+    "{% endif %}"
+    "{% endfor %}"
+)
 
 
 class MistralCalls(CallFormat):
@@ -89,6 +114,12 @@ class MistralListCalls(MistralCalls):
     ) -> list[str]:
         own_id = f'/, "id": "{_ID.pattern}"/'
         return [f'{rule}: {function_rule(name, schema)} {own_id}? "}}"']
+
+
+class UntemplatedMistralCalls(MistralListCalls):
+    """Mistral Small 3.1 was trained to call tools, but its chat template does not know them."""
+
+    template = _LIST_TEMPLATE
 
 
 def _with_short_ids(turns: list[Turn]) -> list[Turn]:

@@ -12,6 +12,7 @@ _CALL_FORMATS: tuple[tuple[tuple[str, ...], CallFormat], ...] = (
     (("<tool_call>",), JsonCalls()),
     (("[TOOL_CALLS]", "[ARGS]"), mistral_calls.MistralCalls()),
     (("[TOOL_CALLS]",), mistral_calls.MistralListCalls()),
+    (("[SYSTEM_PROMPT]", "[INST]"), mistral_calls.UntemplatedMistralCalls()),
 )
 _GLM_THOUGHT = ReasoningFormat("<think>", "</think>", precedes_grammar=True)
 _REASONING_FORMATS: tuple[tuple[tuple[str, ...], ReasoningFormat], ...] = (
