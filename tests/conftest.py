@@ -14,8 +14,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin on o
 # Without bytecode, each process that a test starts would compile jaxmm's source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
-# On the CPU, a program that came from JAX's own cache is stored again without its code.
-os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # which would replace jaxmm's own on the CPU
 
 # The workers share it, and it outlives the run. It is never the user's own cache.
 os.environ["JAXMM_CACHE_DIR"] = str(Path(__file__).parent.parent / ".tests_cache")

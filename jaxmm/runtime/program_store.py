@@ -66,7 +66,9 @@ class ProgramStore:
         self._cache = DiskCache("programs")
         # Interpreted kernels are callbacks into this process.
         interpreted = not selection.gpu and selection.setting in ("pallas", "triton")
-        self._keeps_code = devices.attached and not interpreted
+        # On the CPU, a program that JAX's own cache has supplied is serialised without its code.
+        is_left_to_jax = not selection.gpu and jax.config.jax_compilation_cache_dir
+        self._keeps_code = devices.attached and not interpreted and not is_left_to_jax
 
     def key(self, program: Program, resident: Mapping[str, Any]) -> str:
         shapes = [(x.shape, x.dtype.name) for x in jax.tree.leaves(program.arguments(resident))]

@@ -15,7 +15,7 @@ from jaxmm.options.settings import Settings
 from jaxmm.runtime import sites
 from jaxmm.runtime.compiler import compilations
 from jaxmm.runtime.program_store import TRACED_SOURCES
-from tests.support import DATA, ROOT, SMALL, TINY, tiny_copy, user
+from tests.support import DATA, ROOT, SMALL, TINY, jaxmm, tiny_copy, user
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_cache")]
 
@@ -131,3 +131,18 @@ def test_all_the_code_that_tracing_runs_is_in_the_key(family):
     assert package / "models/families.py" in files
     # The processors are asked only for the sizes of crops, which become shapes.
     assert {file.parent.name for file in files - in_key} <= {"media"}
+
+
+@pytest.mark.slow
+def test_jaxs_own_cache_spoils_no_later_start(tmp_path, monkeypatch):
+    """The second start takes its programs from JAX's cache, and the third finds what it stored."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    answers = []
+    for name in ("first", "second", "second"):
+        monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path / name))
+        flags = ["--language-model-only", "--max-tokens=4", "--temperature=0"]
+        done = jaxmm("generate", TINY, "Hello", *flags)
+        assert done.returncode == 0, done.stderr
+        answers.append(done.stdout)
+    assert answers == [answers[0]] * 3
