@@ -19,7 +19,7 @@ import numpy as np
 from PIL import Image
 
 from jaxmm import RawPrompt, SamplingParams
-from jaxmm.bench.workloads import WORKLOADS, photo_part, sessions
+from jaxmm.bench.workloads import photo_part, sessions
 from jaxmm.chat.messages import parse_prompt
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.defaults import Defaults
@@ -199,7 +199,7 @@ if __name__ == "__main__":
     print(line.format(*image_milliseconds(builder)))
     for scale in (1, 10, 100):
         print("{} images in {:,} tokens: {:.0f} ms, {:.1f} MiB".format(*growth(builder, scale)))
-    for workload in WORKLOADS:
+    for workload in ("captioning", "documents", "many-images", "screenshots"):
         print(
             "{}: {:.1%} of tokens and {:.1%} of patches are padding".format(
                 workload, *padding(builder, workload)
