@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from PIL import Image
 
@@ -14,6 +14,7 @@ from jaxmm.batch.inputs import (
     CHAT_ROUTE,
     Item,
     Question,
+    Retries,
     SeenFile,
     Skipped,
     identity,
@@ -28,9 +29,12 @@ from jaxmm.media.decoders import Decoders
 from jaxmm.media.document import Pdf, Tiff
 from jaxmm.media.fetch import IMAGE_BYTES
 from jaxmm.media.kinds.image import ImageSizer
+from jaxmm.media.picture import Picture
 
 _SENT_CLIP_BYTES = 128 * MIB  # to a worker on another machine
 _OPEN_DOCUMENTS = 8
+# They say only where a page is given up, so one that ended by itself holds under other values.
+_STOPPING_OPTIONS = ("max_tokens", "max_completion_tokens", "repetition_detection")
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ class _OpenFiles:
         return _OpenFiles, ()
 
 
+class ForMarkdown(NamedTuple):
+    folder: Path
+    retries: Retries
+
+
 @dataclass(frozen=True)
 class Documents:
     path: Path  # a folder or one file
@@ -76,13 +85,14 @@ class Documents:
     dpi: int | None = None
     outputs: tuple[Path, ...] = ()  # the batch's own, which may lie in the folder
     is_local: bool = False  # whether the engine can read these files itself
+    markdown: ForMarkdown | None = None
     _open: _OpenFiles = field(default_factory=_OpenFiles, init=False, compare=False, repr=False)
 
     def items(self) -> Iterator[Item | Skipped]:
         for found in files_under(self.path) if self.path.is_dir() else [self.path]:
             if isinstance(found, Skipped):
                 yield found._replace(name=self._name_of(Path(found.name)))
-            elif found.resolve() not in self.outputs:
+            elif not self._is_output(found.resolve()):
                 yield from self._items_of(found)
 
     def has_changed(self, item: Item) -> bool:
@@ -96,14 +106,16 @@ class Documents:
         if item.file.problem:
             return Question(item.source, problem=item.file.problem)
         try:
-            page = self._draw(item.file, item.page, sizer) if item.page else None
+            page = self._draw(item.file, item.page, sizer) if item.is_drawn else None
             media = page or self._whole(item.file)
             kind = self._part_kind(item.file)
         except (RequestError, OverloadedError) as error:
             return Question(item.source, problem=str(error).removesuffix("."))
         except OSError as error:
             return Question(item.source, problem=error.strerror or str(error))
-        parts = [{"type": kind, kind: media}, {"type": "text", "text": self.prompt}]
+        parts = [{"type": kind, kind: media}]
+        if self.prompt or not self.markdown:
+            parts.append({"type": "text", "text": self.prompt})
         messages = [*system_turns(self.system), {"role": "user", "content": parts}]
         return Question(item.source, CHAT_ROUTE, {**self.defaults, "messages": messages}, page)
 
@@ -111,13 +123,22 @@ class Documents:
     def _root(self) -> Path:
         return self.path if self.path.is_dir() else self.path.parent
 
+    def _is_output(self, path: Path) -> bool:
+        if self.markdown and path.suffix == ".md" and path.is_relative_to(self.markdown.folder):
+            return True
+        return path in self.outputs
+
     def _name_of(self, path: Path) -> str:
         return path.relative_to(self._root).as_posix()
 
     def _identity(self, source: str, kind: str) -> str:
         options = {"system": self.system, "dpi": self.dpi if kind == "pdf" else None}
         given = [f"{name}={value}" for name, value in options.items() if value is not None]
-        return identity(source, self.prompt, repr(self.defaults), *given)
+        defaults = self.defaults
+        if self.markdown:
+            defaults = {k: v for k, v in sorted(defaults.items()) if k not in _STOPPING_OPTIONS}
+            given.append("markdown")
+        return identity(source, self.prompt, repr(defaults), *given)
 
     def _items_of(self, path: Path) -> Iterator[Item | Skipped]:
         name = self._name_of(path)
@@ -126,6 +147,10 @@ class Documents:
         if kind is None:
             yield Skipped(name, "it is not an image, a PDF, a video or audio")
             return
+        if self.markdown and kind in ("video", "audio"):
+            yield Skipped(name, "--markdown reads only images and PDFs")
+            return
+        retries = self.markdown.retries if self.markdown else None
         file = SeenFile(name, kind, "", stamp, self._identity(name, kind))
         count = 1
         try:
@@ -138,14 +163,16 @@ class Documents:
         except OSError as error:
             file = file._replace(problem=error.strerror or str(error))
         if file.problem or (kind != "pdf" and count == 1):
-            yield Item(name, file.id, file=file)
+            yield Item(name, file.id, file=file, retries=retries)
             return
         numbers = [number for number in range(1, count + 1) if number in self.pages]
         if not numbers:
             yield Skipped(name, f"--pages selects none of its {count}")
         for number in numbers:
             source = f"{name}#page={number}"
-            yield Item(source, self._identity(source, kind), file=file, page=number)
+            yield Item(
+                source, self._identity(source, kind), file=file, page=number, retries=retries
+            )
 
     def _part_kind(self, file: SeenFile) -> str:
         if file.kind == "video":  # such a container may hold only sound
@@ -162,7 +189,9 @@ class Documents:
             raise RequestError(f"it is not a file of up to {format_bytes(limit)}")
         return path.read_bytes()
 
-    def _draw(self, file: SeenFile, number: int, sizer: ImageSizer | None) -> Image.Image:
+    def _draw(self, file: SeenFile, number: int | None, sizer: ImageSizer | None) -> Image.Image:
+        if number is None:
+            return Picture(self._whole(file), self._open.decoders).decode()
         document = self._open.document(self._root / file.name, file.kind, file.stamp)
         if isinstance(document, Tiff):
             return document.page(number - 1).decode()

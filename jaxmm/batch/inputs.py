@@ -22,6 +22,17 @@ class Item(NamedTuple):
     span: tuple[int, int] = (0, 0)  # a line's bytes in the file
     file: "SeenFile | None" = None
     page: int | None = None  # counted from 1
+    retries: "Retries | None" = None  # if an answer that loops is to be asked for again
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the batch decodes it, and not the engine. With retries, it looks for ink."""
+        return bool(self.page or self.retries)
+
+
+class Retries(NamedTuple):
+    seed: int | None  # with None, each run samples anew
+    detection: Mapping[str, int] | None  # the user's own `repetition_detection`
 
 
 class SeenFile(NamedTuple):

@@ -13,6 +13,7 @@ def replacing(path: Path) -> Iterator[Path]:
     new = path.with_name(f".{path.name}.new")
     try:
         try:
+            new.unlink(missing_ok=True)  # which could be a link
             yield new
             new.replace(path)
         finally:

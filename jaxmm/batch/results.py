@@ -10,7 +10,7 @@ import json
 import os
 import shutil
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +24,11 @@ FORMAT_VERSION = 1
 _OPENING = b'{"id": "batch_req_'  # of every line
 _SYNC_SECONDS = 5
 _NAMED_AT_MOST = 5
+
+# What can be wrong with a result.
+FAILED = "failed"
+CUT_OFF = "cut off"
+LOOPED = "looped"
 
 type Record = dict[str, Any]  # one line of the file
 type OnResult = Callable[[Record], None]
@@ -53,9 +58,20 @@ def result(item: Item, question: Question, status: int = 400, body: Any = None) 
     return record
 
 
-def is_cut_off(record: Record) -> bool:
+def fault_of(record: Record) -> str | None:
+    if record["error"] is not None:
+        return FAILED
     body = (record.get("response") or {}).get("body") or {}
-    return any(choice.get("finish_reason") == "length" for choice in body.get("choices", ()))
+    reasons = {choice.get("finish_reason") for choice in body.get("choices", ())}
+    if "repetition" in reasons:
+        return LOOPED
+    return CUT_OFF if "length" in reasons else None
+
+
+def text_of(record: Record) -> str:
+    """Of a result that has no error."""
+    choice = record["response"]["body"]["choices"][0]
+    return (choice["message"]["content"] if "message" in choice else choice["text"]) or ""
 
 
 class _Done(NamedTuple):
@@ -63,8 +79,7 @@ class _Done(NamedTuple):
 
     id: str
     offset: int
-    failed: bool
-    cut_off: bool
+    fault: str | None
     file: tuple[str, str] | None  # its name and its digest
     is_of_this_engine: bool
 
@@ -73,6 +88,7 @@ class Counts(NamedTuple):
     answered: int
     failed: int
     cut_off: int  # among those answered
+    looped: int  # also among them
 
 
 class Results:
@@ -83,6 +99,7 @@ class Results:
         self._image_cap: int | None = None  # of the plan that gave the answers so far
         self.weights: str | None = None  # the fingerprint of those that gave them
         self._done: dict[str, _Done] = {}  # by source
+        self._sources: dict[str, set[str]] = defaultdict(set)  # that have had results, by file
         self._synced = time.monotonic()
         self._open_files = ExitStack()  # a replaced file stays locked, as others may have it open
         try:
@@ -106,14 +123,14 @@ class Results:
 
     @property
     def counts(self) -> Counts:
-        failed = sum(done.failed for done in self._done.values())
-        cut_off = sum(done.cut_off for done in self._done.values())
-        return Counts(len(self) - failed, failed, cut_off)
+        faults = Counter(done.fault for done in self._done.values())
+        return Counts(len(self) - faults[FAILED], faults[FAILED], faults[CUT_OFF], faults[LOOPED])
 
     def pending(self, items: Iterable[Item], *, retry_failed: bool = False) -> list[Item]:
         """The items that need a result. It refuses to go on beside an answer that is stale.
 
-        A failure is removed, and so tried again, if its request or its file has changed.
+        A failure is removed, and so tried again, if its request or its file has changed. For an
+        item with retries, an answer that was cut off or looped is a failure too.
         """
         items = list(items)
         for source, count in Counter(item.source for item in items).items():
@@ -122,18 +139,20 @@ class Results:
         digests = {item.file.name: item.file.digest for item in items if item.file}
         ids = {item.file.name: item.file.id for item in items if item.file}
         ids |= {item.source: item.id for item in items}
+        must_end = {item.source for item in items if item.retries}
         stale = {}
         again = set()
         for source, done in self._done.items():
-            fault = None
+            failed = done.fault == FAILED or (done.fault and source in must_end)
+            mismatch = None
             if done.file and digests.get(done.file[0], done.file[1]) != done.file[1]:
-                fault = "of another file of that name"
+                mismatch = "of another file of that name"
             elif ids.get(source, done.id) != done.id:
-                fault = "of another request"
-            if fault and not done.failed:
-                stale[source] = fault
-            is_due = fault or (source in ids and (retry_failed or not done.is_of_this_engine))
-            if done.failed and is_due:
+                mismatch = "of another request"
+            if mismatch and not failed:
+                stale[source] = mismatch
+            is_due = mismatch or (source in ids and (retry_failed or not done.is_of_this_engine))
+            if failed and is_due:
                 again.add(source)
         self._refuse(stale)
         if again:
@@ -168,8 +187,14 @@ class Results:
 
     def records(self, key: Callable[[str], Any]) -> Iterator[Record]:
         """One at a time, in the order that `key` gives their sources."""
+        return self._read(sorted(self._done, key=key))
+
+    def records_of(self, file_name: str) -> Iterator[Record]:
+        return self._read(source for source in self._sources[file_name] if source in self._done)
+
+    def _read(self, sources: Iterable[str]) -> Iterator[Record]:
         with self._path.open("rb") as file:
-            for source in sorted(self._done, key=key):
+            for source in sources:
                 file.seek(self._done[source].offset)
                 yield json.loads(file.readline())
 
@@ -214,8 +239,10 @@ class Results:
         self._check_engine(record)
         file = (record["file"]["name"], record["file"]["digest"]) if "file" in record else None
         self._done[record["source"]] = _Done(
-            record["id"], offset, failed, is_cut_off(record), file, engine == self._engine
+            record["id"], offset, fault_of(record), file, engine == self._engine
         )
+        if file:
+            self._sources[file[0]].add(record["source"])
 
     def _read_back(self) -> None:
         """Notes the results of earlier runs, and mends what a kill or a power cut has left."""

@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jaxmm.batch.as_markdown import MarkdownFolder
 from jaxmm.batch.cluster import EngineArguments, run_on_ray
 from jaxmm.batch.inputs import BatchInput, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
@@ -34,6 +35,7 @@ def run(
     start: Callable[[], Answer],
     *,
     retry_failed: bool,
+    markdown: MarkdownFolder | None = None,
 ) -> Outcome:
     """`listed` is what the inputs held at the start. Whatever changes meanwhile is listed again.
 
@@ -42,18 +44,22 @@ def run(
     skipped = [each for each in listed if isinstance(each, Skipped)]
     for name, reason in skipped:
         warn(f"Skipped {name}: {reason}.")
-    pending = results.pending(_items(listed), retry_failed=retry_failed)
+    items = _items(listed)
+    pending = results.pending(items, retry_failed=retry_failed)
     from_before = len(results)
     for _ in range(_MOST_PASSES):
         before = len(results)
+        if markdown:
+            markdown.expect(items, pending)
         if pending:
             answer = start()
-            with _recording(inputs, results, pending) as on_result:
+            with _recording(inputs, results, pending, markdown) as on_result:
                 answer(pending, on_result)
         if len(results) - before == len(pending):
             return Outcome(from_before, len(skipped), 0)
         warn("The input has changed during the run, and is being read again.")
-        pending = results.pending(_items(list(inputs.items())))
+        items = _items(list(inputs.items()))
+        pending = results.pending(items)
     return Outcome(from_before, len(skipped), len(pending))
 
 
@@ -95,16 +101,21 @@ def _items(listed: list[Item | Skipped]) -> list[Item]:
 
 
 @contextmanager
-def _recording(inputs: BatchInput, results: Results, pending: list[Item]) -> Iterator[OnResult]:
+def _recording(
+    inputs: BatchInput, results: Results, pending: list[Item], markdown: MarkdownFolder | None
+) -> Iterator[OnResult]:
     """Yields a function that stores a result, advances the progress bar and shows any error."""
     by_source = {item.source: item for item in pending}
     with progress(f"Answering {len(pending):,} requests", len(pending)) as advance:
 
         def on_result(record: Record) -> None:
-            if inputs.has_changed(by_source[record["source"]]) or not results.add(record):
+            item = by_source[record["source"]]
+            if inputs.has_changed(item) or not results.add(record):
                 return
             advance(1)
             if record["error"]:
                 warn(record["error"]["message"])
+            if markdown:
+                markdown.on_stored(item, record)
 
         yield on_result

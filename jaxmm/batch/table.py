@@ -7,7 +7,7 @@ from typing import Any
 
 from natsort import natsort_keygen
 
-from jaxmm.batch.results import Record, Results, is_cut_off
+from jaxmm.batch.results import CUT_OFF, LOOPED, Record, Results, fault_of, text_of
 
 
 class Number(str):
@@ -20,6 +20,7 @@ type _Column = tuple[str, ...] | str  # the path of a field, or one of the three
 _ID = "custom_id"
 _ANSWER = "answer"  # the whole of one that has no fields
 _ERROR = "error"
+_UNFINISHED = {CUT_OFF: "The answer was cut off.", LOOPED: "The answer looped."}
 
 
 class Table:
@@ -48,15 +49,15 @@ class Table:
 def _content(record: Record, *, has_fields: bool) -> dict[_Column, Cell]:
     if record["error"]:
         return {_ERROR: record["error"]["message"]}
-    choice = record["response"]["body"]["choices"][0]
-    text = choice["message"]["content"] if "message" in choice else choice["text"]
-    cut: dict[_Column, Cell] = {_ERROR: "The answer was cut off."} if is_cut_off(record) else {}
+    text = text_of(record)
+    fault = fault_of(record)
+    cut: dict[_Column, Cell] = {_ERROR: _UNFINISHED[fault]} if fault else {}
     if not has_fields:
         return {_ANSWER: text, **cut}
     try:
         value = _parsed(text)
         return dict(_flattened(value)) if isinstance(value, dict) else {_ANSWER: _cell(value)}
-    except (TypeError, ValueError):
+    except ValueError:
         return {_ANSWER: text, **(cut or {_ERROR: "The answer is not JSON."})}
     except KeyError as key:
         return {_ANSWER: text, _ERROR: f"The answer has the field {key} twice."}

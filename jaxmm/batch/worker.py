@@ -4,17 +4,21 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 
+from jaxmm.batch import blank
 from jaxmm.batch.inputs import CHAT_ROUTE, Item, Question
+from jaxmm.batch.loops import without_loops
 from jaxmm.batch.results import OnResult, Record, result
 from jaxmm.errors import EngineError, JaxmmError
 from jaxmm.intake.backlog import Backlog
 from jaxmm.llm import AsyncLLM, image_sizer
 from jaxmm.media.decoders import KILLED
 from jaxmm.media.kinds.image import ImageSizer
+from jaxmm.params import SamplingParams
 from jaxmm.reply import join
 from jaxmm_serving.delivery import collect
 from jaxmm_serving.errors import error_response
@@ -27,6 +31,13 @@ from jaxmm_serving.service import Service
 _LOOK_AHEAD = 16  # questions that are prepared while others run, so the device never waits
 
 type Read = Callable[[Item, ImageSizer | None], Question]
+
+
+class _PageRequest(ChatRequest):
+    """Its max_tokens is lowered to what the page leaves of the context."""
+
+    def sampling(self, **overrides: Any) -> SamplingParams:
+        return super().sampling(**overrides, clip_max_tokens=True)
 
 
 class Worker:
@@ -43,7 +54,8 @@ class Worker:
 
         async def client() -> None:
             for item in waiting:
-                if record := await self._answer(item, read, room_for_pages):
+                ask = partial(self._answer, item, read, room_for_pages)
+                if record := await (without_loops(ask, item.retries) if item.retries else ask({})):
                     on_result(record | self._about_engine)
 
         async def clients() -> None:
@@ -56,13 +68,15 @@ class Worker:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _answer(self, item: Item, read: Read, room: asyncio.Semaphore) -> Record | None:
-        """None if the item has changed since it was listed."""
+    async def _answer(
+        self, item: Item, read: Read, room: asyncio.Semaphore, options: dict[str, Any]
+    ) -> Record | None:
+        """`options` replace the request's own. None if the item has changed since it was listed."""
         while True:
             # A scan's pixels can be far larger than the model takes them. So only a few pages are
             # held, and each only until the engine has its own copy.
             with ExitStack() as page_held:
-                if item.page:
+                if item.is_drawn:
                     await room.acquire()
                     page_held.callback(room.release)
                 question = await asyncio.to_thread(read, item, image_sizer(self._llm))
@@ -70,7 +84,16 @@ class Worker:
                     return None if question.has_changed else result(item, question)
                 if question.page:
                     page_held.callback(question.page.close)
-                status, body = await self._ask(question, page_held.close)
+                kind = ChatRequest if question.url == CHAT_ROUTE else CompletionRequest
+                if item.retries and question.page:
+                    kind = _PageRequest
+                    ink = await asyncio.to_thread(blank.ink_share, question.page)
+                    if not ink:
+                        return result(item, question, 200, blank.BLANK_ANSWER) | {"blank": True}
+                    if ink < blank.NEARLY_BLANK:
+                        options = options | blank.for_a_nearly_blank_page(question.body)
+                question = question._replace(body={**question.body, **options})
+                status, body = await self._ask(kind, question, page_held.close)
             if error := self._llm.stats.error:  # not this request's fault, so it stays to be done
                 raise EngineError(error)
             # A full queue passes, but a file may get its decoder killed every time.
@@ -78,13 +101,14 @@ class Worker:
                 return result(item, question, status, body)
             await asyncio.sleep(1)
 
-    async def _ask(self, question: Question, on_progress: Callable[[], None]) -> tuple[int, Any]:
+    async def _ask(
+        self, kind: type, question: Question, on_progress: Callable[[], None]
+    ) -> tuple[int, Any]:
         """The status and the body of the response."""
         memory = ReplyMemory(Backlog(None))
         service = Service(
             self._llm, [self._model_name], question.url, memory, lambda _: on_progress()
         )
-        kind = ChatRequest if question.url == CHAT_ROUTE else CompletionRequest
         try:
             envelope = validated(kind, question.body).translate(service)
             return 200, envelope.whole(join(await collect(envelope.bursts, memory)))

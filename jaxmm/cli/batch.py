@@ -1,6 +1,5 @@
 """`jaxmm batch`: many requests from a file, a document or a folder, resumably."""
 
-import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,9 +11,9 @@ from jaxmm.common.progress import console
 from jaxmm.errors import SettingsError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
-from jaxmm.params import SamplingParams
 
 if TYPE_CHECKING:
+    from jaxmm.batch.as_markdown import MarkdownFolder
     from jaxmm.batch.results import Results
     from jaxmm.batch.run import Outcome
 
@@ -33,12 +32,21 @@ def batch(
     schema: Annotated[Path | None, typer.Option(help="A JSON schema for the answers.")] = None,
     csv: Annotated[Path | None, typer.Option(help="Also write the results as a table.")] = None,
     xlsx: Annotated[Path | None, typer.Option(help="The same, for Excel or LibreOffice.")] = None,
+    markdown: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Convert each document to a Markdown file in this folder."
+        ),
+    ] = None,
     pages: Annotated[str | None, typer.Option(help="Of each document, like 1-3,7,10-.")] = None,
     dpi: Annotated[
         int | None, typer.Option(min=10, max=1200, help="For PDFs. Default: the model's size.")
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Where a request sets none.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Where a request sets none.")] = None,
+    extra_body: Annotated[
+        str | None, typer.Option(metavar="JSON", help="Any other request options, as defaults.")
+    ] = None,
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Try again what failed before.")
     ] = False,
@@ -56,10 +64,14 @@ def batch(
 ) -> None:
     """Answer a batch. Run the same command again to carry on after a stop."""
     from jaxmm.batch.as_csv import write_csv
+    from jaxmm.batch.as_markdown import MarkdownFolder
     from jaxmm.batch.as_xlsx import write_xlsx
-    from jaxmm.batch.files import Documents, PageRanges
+    from jaxmm.batch.defaults import for_markdown, read_schema, request_defaults
+    from jaxmm.batch.files import Documents, ForMarkdown, PageRanges
     from jaxmm.batch.inputs import BatchInput, Item
     from jaxmm.batch.lines import Lines
+    from jaxmm.batch.loops import retries_for
+    from jaxmm.batch.recipes import recipe_for
     from jaxmm.batch.results import Results
     from jaxmm.batch.run import answering_here, answering_on_ray, run
     from jaxmm.batch.table import Table
@@ -71,9 +83,17 @@ def batch(
     asked = {"--csv": csv, "--xlsx": xlsx}
     tables = {name: path.expanduser().resolve() for name, path in asked.items() if path}
     _check_paths(source, out, tables)
-    _check_kind(source, prompt, has_page_flags=pages is not None or dpi is not None)
-    fields = _read_schema(schema) if schema else None
-    defaults = _defaults(max_tokens, temperature, fields)
+    has_page_flags = pages is not None or dpi is not None or markdown is not None
+    _check_kind(source, prompt is not None or markdown is not None, has_page_flags)
+    fields = read_schema(schema) if schema else None
+    defaults = request_defaults(max_tokens, temperature, fields, extra_body)
+    conversion = None
+    if markdown:
+        root = _checked_folder(markdown, out, *tables.values())
+        defaults = for_markdown(defaults)
+        conversion = ForMarkdown(root, retries_for(defaults, retry_failed))
+        recipe = recipe_for(model, settings)
+        prompt = recipe.prompt if prompt is None else prompt
 
     inputs: BatchInput
     if prompt is None:
@@ -82,7 +102,7 @@ def batch(
         selected = PageRanges() if pages is None else PageRanges.parse(pages)
         outputs = out, *tables.values()
         inputs = Documents(
-            source, prompt, defaults, system, selected, dpi, outputs, is_local=not ray
+            source, prompt, defaults, system, selected, dpi, outputs, not ray, conversion
         )
     listed = list(inputs.items())
     if not any(isinstance(each, Item) for each in listed):
@@ -97,13 +117,20 @@ def batch(
     )
     with Results(out, _engine(model, settings)) as results, answering as start:
         _check_local_weights(results, model, settings)
-        outcome = run(listed, inputs, results, start, retry_failed=retry_failed)
-        _summarise(out, results, outcome)
+        folder = MarkdownFolder(root, results, recipe.to_markdown) if markdown else None
+        outcome = run(listed, inputs, results, start, retry_failed=retry_failed, markdown=folder)
+        _summarise(out, results, outcome, folder)
         for name, path in tables.items():
             write = write_csv if name == "--csv" else write_xlsx
             write(Table(results, fields), path)
         counts = results.counts
-    if not counts.answered or outcome.unsettled or (strict and counts.failed):
+    bad = counts.failed + (counts.cut_off + counts.looped if markdown else 0)
+    if (
+        not counts.answered
+        or outcome.unsettled
+        or (strict and bad)
+        or (folder and folder.unwritten)
+    ):
         raise typer.Exit(1)
 
 
@@ -121,6 +148,20 @@ def _check_paths(source: Path, out: Path, tables: dict[str, Path]) -> None:
         )
 
 
+def _checked_folder(folder: Path, *files: Path) -> Path:
+    """Makes the folder of --markdown, so that a wrong path is refused before the work."""
+    root = folder.expanduser().resolve()
+    if root in files:
+        raise SettingsError("--markdown must name a folder, and neither OUT nor a table.")
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SettingsError(
+            f"Cannot make the folder --markdown {root}: {error.strerror}."
+        ) from None
+    return root
+
+
 def _check_local_weights(results: "Results", model: str, settings: dict[str, Any]) -> None:
     """This spares the wait for an engine. The hub's weights are checked at their first answer."""
     from jaxmm.batch.weights import weights_of
@@ -129,37 +170,19 @@ def _check_local_weights(results: "Results", model: str, settings: dict[str, Any
         results.check_weights(weights_of(model, settings))
 
 
-def _check_kind(source: Path, prompt: str | None, *, has_page_flags: bool) -> None:
+def _check_kind(source: Path, has_task: bool, has_page_flags: bool) -> None:
     from jaxmm.batch.listing import kind_of
 
     is_media = source.is_dir() or (source.is_file() and kind_of(source) is not None)
-    if is_media != (prompt is not None):
-        raise SettingsError(
-            "A folder or a document needs --prompt, and a file of requests takes none."
-        )
     if has_page_flags and not is_media:
-        raise SettingsError("--pages and --dpi are for documents, and IN is a file of requests.")
-
-
-def _read_schema(path: Path) -> dict[str, Any]:
-    try:
-        schema = json.loads(path.expanduser().read_bytes())
-    except (OSError, ValueError) as error:
-        raise SettingsError(f"Cannot read --schema {path}: {error}") from None
-    if not isinstance(schema, dict):
-        raise SettingsError(f"--schema {path} does not hold a JSON object.")
-    return schema
-
-
-def _defaults(
-    max_tokens: int | None, temperature: float | None, schema: dict[str, Any] | None
-) -> dict[str, Any]:
-    """What a request gets where it is silent. Results' ids depend on this order."""
-    given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    if schema is not None:
-        given["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
-    SamplingParams(**given)  # which checks them
-    return {name: value for name, value in given.items() if value is not None}
+        raise SettingsError(
+            "--markdown, --pages and --dpi are for documents, and IN is a file of requests."
+        )
+    if is_media != has_task:
+        raise SettingsError(
+            "A folder or a document needs --prompt or --markdown, and a file of requests takes "
+            "neither."
+        )
 
 
 def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -178,16 +201,27 @@ def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def _summarise(out: Path, results: "Results", outcome: "Outcome") -> None:
-    answered, failed, cut_off = results.counts
+def _summarise(
+    out: Path, results: "Results", outcome: "Outcome", markdown: "MarkdownFolder | None"
+) -> None:
+    answered, failed, cut_off, looped = results.counts
+    if markdown:
+        answered -= cut_off + looped
+    loops = f"{looped:,} looped, " if markdown or looped else ""
     lines = [
         f"{out} holds {len(results):,} results, {outcome.from_before:,} from before: "
-        f"{answered:,} answered, {failed:,} failed, {cut_off:,} cut off, "
+        f"{answered:,} answered, {failed:,} failed, {cut_off:,} cut off, {loops}"
         f"{outcome.skipped:,} skipped."
     ]
+    if markdown:
+        left = f" {len(markdown.unwritten):,} could not be written." if markdown.unwritten else ""
+        files = "file" if markdown.written == 1 else "files"
+        lines.append(f"{markdown.root} holds {markdown.written:,} Markdown {files}.{left}")
     if cut_off:
         lines.append("Answers that were cut off reached --max-tokens or the end of the context.")
-    if failed:
+    if markdown and answered < len(results):
+        lines.append("Those pages are marked in their files, and --retry-failed tries them again.")
+    elif failed:
         lines.append("--retry-failed tries the failures again.")
     if outcome.unsettled:
         lines.append(f"{outcome.unsettled:,} kept changing, and have no result. Run it again.")

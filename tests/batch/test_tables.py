@@ -53,7 +53,7 @@ def test_columns_order_and_errors(results, tmp_path):
         results.add(answered(Item(source, "1"), text))
     results.add(answered(Item("b.png", "1"), '{"name": "A', "length"))
     results.add(result(Item("-c.png", "1"), Question("-c.png", problem="it is empty")))
-    assert results.counts == (3, 1, 1)
+    assert results.counts == (3, 1, 1, 0)
     assert as_csv(Table(results, schema), tmp_path) == [
         ["custom_id", "name", "to.city", "total", "answer.error", "'=new", "answer", "error"],
         ["'-c.png", "", "", "", "", "", "", "'-c.png: it is empty."],

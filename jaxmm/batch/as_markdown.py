@@ -1,0 +1,155 @@
+"""Writes a Markdown file for each document, from its pages' results.
+
+A file's last line is a comment with two digests. One is of the answers that it was made from, and
+shows whether it is up to date. The other is of the text above it, and shows whether anyone has
+edited it. Only a file that jaxmm wrote, and nobody has edited, is ever replaced.
+"""
+
+import hashlib
+import html
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePosixPath
+
+from markdown_it import MarkdownIt
+
+from jaxmm.batch.inputs import Item
+from jaxmm.batch.replacing import replacing
+from jaxmm.batch.results import CUT_OFF, FAILED, LOOPED, Record, Results, fault_of, text_of
+from jaxmm.common.progress import warn
+from jaxmm.errors import SettingsError
+
+_SEAL = re.compile(rb"(.*)<!-- jaxmm ([0-9a-f]{12}) ([0-9a-f]{12}) -->\n", re.DOTALL)
+_WHAT_HAPPENED = {CUT_OFF: "was cut off", LOOPED: "looped"}
+_PARSER = MarkdownIt()
+
+
+class MarkdownFolder:
+    def __init__(self, root: Path, results: Results, to_markdown: Callable[[str], str]) -> None:
+        self.root = root
+        self._results = results
+        self._to_markdown = to_markdown
+        self._paths: dict[str, PurePosixPath] = {}  # within the root, by document
+        self._unanswered: Counter[str] = Counter()  # pages, by document
+        self.unwritten: set[str] = set()
+
+    @property
+    def written(self) -> int:
+        return len(self._paths) - len(self.unwritten)
+
+    def expect(self, items: list[Item], pending: list[Item]) -> None:
+        """Writes the documents that have all their results."""
+        self._paths = _paths(item.file.name for item in items if item.file)
+        self._unanswered = Counter(item.file.name for item in pending if item.file)
+        self.unwritten = set(self._paths)
+        for document in self._paths:
+            if not self._unanswered[document]:
+                self._write(document)
+
+    def on_stored(self, item: Item, record: Record) -> None:
+        assert item.file
+        if (fault := fault_of(record)) in (CUT_OFF, LOOPED):
+            warn(f"{item.source}: its answer {_WHAT_HAPPENED[fault]}.")
+        self._unanswered[item.file.name] -= 1
+        if not self._unanswered[item.file.name]:
+            self._write(item.file.name)
+
+    def _write(self, document: str) -> None:
+        path = self.root / self._paths[document]
+        try:
+            self._replace(path, document)
+        except OSError as error:
+            warn(f"Cannot write {path}: {error.strerror}.")
+        except SettingsError as error:
+            warn(str(error))
+        else:
+            self.unwritten.discard(document)
+
+    def _replace(self, path: Path, document: str) -> None:
+        if not path.resolve().is_relative_to(self.root):
+            raise SettingsError(f"Cannot write {path}: a link leads out of {self.root}.")
+        records = self._results.records_of(document)
+        pages = sorted(
+            (_page_number(each, document), fault_of(each), _said(each)) for each in records
+        )
+        answers = _digest(json.dumps(pages).encode())
+        if old := path.exists() and path.read_bytes().replace(b"\r\n", b"\n"):
+            seal = _SEAL.match(old)
+            if seal and seal[2].decode() == answers:
+                return
+            if not seal or seal[3].decode() != _digest(seal[1]) or seal.end() < len(old):
+                raise SettingsError(
+                    f"{path} is left as it is, because it is not as jaxmm wrote it. Move or delete "
+                    "it, and run the command again."
+                )
+        text = "".join(self._page(*page) for page in pages).encode(errors="backslashreplace")
+        text = text.replace(b"\r\n", b"\n")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as new:
+            new.write_bytes(text + f"<!-- jaxmm {answers} {_digest(text)} -->\n".encode())
+
+    def _page(self, number: int, fault: str | None, said: str) -> str:
+        blocks = [f"<!-- page {number} -->"] if number else []
+        page = f"page {number}" if number else "this file"
+        if fault == FAILED:
+            cause = html.escape(re.sub(r"([\\`*_\[\]])", r"\\\1", " ".join(said.split())), False)
+            blocks.append(f"> **jaxmm: {page} failed.** {cause}")
+        else:
+            if fault:
+                what = _WHAT_HAPPENED[fault]
+                blocks.append(f"> **jaxmm: {page} {what}, so its text is incomplete.**")
+            blocks.append(_contained(self._to_markdown(said)))
+        return "".join(f"{block}\n\n" for block in blocks if block)
+
+
+def _paths(documents: Iterable[str]) -> dict[str, PurePosixPath]:
+    """`a.pdf` becomes `a.md`. If that would be another's name too, it becomes `a.pdf.md`."""
+    paths = {name: PurePosixPath(name).with_suffix(".md") for name in documents}
+    folders = {_folded(folder) for path in paths.values() for folder in path.parents}
+    while True:
+        by_name = defaultdict(list)
+        for name, path in paths.items():
+            by_name[_folded(path)].append(name)
+        clashes = [names for key, names in by_name.items() if len(names) > 1 or key in folders]
+        if not clashes:
+            return paths
+        for names in clashes:
+            for number, name in enumerate(names, 1):
+                longer = PurePosixPath(f"{name}.md")
+                # Names that differ only in case still clash, and are numbered.
+                is_short = len(str(paths[name])) < len(str(longer))
+                paths[name] = longer if is_short else paths[name].with_suffix(f".{number}.md")
+
+
+def _folded(path: PurePosixPath) -> str:
+    """As the file systems of macOS and Windows compare names."""
+    return unicodedata.normalize("NFC", str(path)).casefold()
+
+
+def _page_number(record: Record, document: str) -> int:
+    """0 for a result about a whole file."""
+    return int(record["source"].removeprefix(document).removeprefix("#page=") or 0)
+
+
+def _said(record: Record) -> str:
+    return record["error"]["message"] if record["error"] else text_of(record)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
+
+
+def _contained(markdown: str) -> str:
+    """A code block or a comment that a page leaves open would swallow the pages after it."""
+    last = _PARSER.parse(f"{markdown}\n\nThe next page")[-1]
+    if last.type == "fence":
+        return f"{markdown}\n{last.markup}"
+    if last.type == "html_block":
+        assert last.map
+        lines = re.split(r"\r\n?|\n", markdown)
+        lines[last.map[0]] = lines[last.map[0]].replace("<", "&lt;")
+        return _contained("\n".join(lines))
+    return markdown
