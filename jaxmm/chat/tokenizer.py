@@ -88,12 +88,15 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         files = folder.tokenizer_files
+        decoder = folder.read("config.json").get("text_config") or {}
         try:
             with quiet_transformers():
                 pretrained = load_internlm2(files) or AutoTokenizer.from_pretrained(
                     files.path,
                     trust_remote_code=False,
                     mistral_format=False,  # or mistral-common's class, if it is installed
+                    # Mistral Small's files split words otherwise than its training did.
+                    fix_mistral_regex=decoder.get("model_type") == "mistral",
                 )
         except Exception as error:
             cause = first_line(error)
