@@ -29,8 +29,8 @@ def _einsum(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a, b, precision="highest", preferred_element_type=jnp.float32)
 
 
-def _attend(q: Array, blocks: _Blocks, count: Array, scale: float) -> Array:
-    """Attention of `q[..., queries, head_dim]` over `count` blocks."""
+def _attend(q: Array, blocks: _Blocks, stop: Array, scale: float, first: Array | int = 0) -> Array:
+    """Attention of `q[..., queries, head_dim]` over the blocks from `first` up to `stop`."""
 
     def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, row_max, total = carry
@@ -44,7 +44,7 @@ def _attend(q: Array, blocks: _Blocks, count: Array, scale: float) -> Array:
 
     zeros = jnp.zeros((*q.shape[:-1], 1), jnp.float32)
     start = jnp.zeros(q.shape, jnp.float32), zeros + _MASKED, zeros
-    out, _, total = lax.fori_loop(0, count, fold, start)
+    out, _, total = lax.fori_loop(first, stop, fold, start)
     return (out / jnp.maximum(total, 1e-30)).astype(q.dtype)
 
 
@@ -61,6 +61,12 @@ def _paged_block(
     positions = i * PAGE + jnp.arange(PAGE)
     # Stale values may be NaN, which a weight of zero would not remove.
     return k, jnp.where(positions[:, None] < length, v, 0), positions
+
+
+def _sees(keys: Array, own: Array, window: int, ahead: Array | int = 0) -> Array:
+    """Whether the queries at the positions `own` see the keys at the positions `keys`."""
+    visible = keys <= own + ahead
+    return visible & (keys > own - window) if window else visible
 
 
 def _block_count(length: Array, block_size: int = PAGE) -> Array:
@@ -114,14 +120,17 @@ def vit_attention(qkv: Array, segments: Segments, *, scale: float) -> Array:
     return lax.fori_loop(0, tiles, one_tile, jnp.zeros_like(qkv[:, 0]))
 
 
-@partial(jax.jit, static_argnames="scale")
+@partial(jax.jit, static_argnames=("scale", "window"))
 def prefill_attention(
-    q: Array, pages: Array | Fp8Pages, batch: PagedBatch, *, scale: float
+    q: Array, pages: Array | Fp8Pages, batch: PagedBatch, *, scale: float, window: int = 0
 ) -> Array:
-    """Causal attention for the batch's prefill chunks, from `q[tokens, kv_heads, group, head_dim]`.
+    """Attention for the batch's prefill chunks, from `q[tokens, kv_heads, group, head_dim]`.
 
     Returns the same shape. The results of decodes and of padding are undefined. NaN in one
     request's queries or pages reaches no other request's results.
+
+    The query at position p sees the keys up to `p + batch.ahead`, and with a `window` only those
+    after `p - window`. The keys and values that the window hides must be finite.
     """
     tokens, kv_heads, group, head_dim = q.shape
     tile = min(tokens, _PREFILL_ROWS)
@@ -136,14 +145,20 @@ def prefill_attention(
         at = jnp.minimum(first, tokens - tile)
         rows = at + jnp.arange(tile)
         positions = jnp.repeat(length - end + rows, group)[:, None]
+        ahead: Array | int = 0
+        keys_seen = length - end + stop
+        if batch.ahead is not None:
+            ahead = jnp.repeat(lax.dynamic_slice_in_dim(batch.ahead, at, tile), group)[:, None]
+            keys_seen += batch.ahead[stop - 1]
+        first_page = jnp.maximum(length - end + first - window + 1, 0) // PAGE if window else 0
 
         def blocks(i: Array) -> tuple[Array, Array, Array]:
             k, v, keys = _paged_block(pages, batch.page_table[request], length, i)
-            return k, v, keys <= positions
+            return k, v, _sees(keys, positions, window, ahead)
 
         queries = lax.dynamic_slice_in_dim(q, at, tile).swapaxes(0, 1)
         queries = queries.reshape(kv_heads, tile * group, head_dim)
-        result = _attend(queries, blocks, _block_count(length - end + stop), scale)
+        result = _attend(queries, blocks, _block_count(keys_seen), scale, first_page)
         result = result.reshape(kv_heads, tile, group, head_dim).swapaxes(0, 1)
         # Rows past `stop` get a wrong result here, and the right one from a later tile.
         earlier = lax.dynamic_slice_in_dim(out, at, tile)
@@ -155,7 +170,7 @@ def prefill_attention(
     return out
 
 
-@partial(jax.jit, static_argnames=("scale", "drafts"))
+@partial(jax.jit, static_argnames=("scale", "window", "drafts"))
 def decode_attention(
     q: Array,
     pages: Array | Fp8Pages,
@@ -163,6 +178,7 @@ def decode_attention(
     into: Array | None = None,
     *,
     scale: float,
+    window: int = 0,
     drafts: int = 0,
 ) -> Array:
     """Attention for the batch's decodes, from `q[requests or more, kv_heads, group, head_dim]`.
@@ -172,6 +188,9 @@ def decode_attention(
 
     With `drafts`, a group has the queries of a request's last `1 + drafts` tokens, one token after
     another. The results of a token that is not in the request's last page are undefined.
+
+    The `window` is as in a prefill. Every page of the table is read, so the caller drops those
+    before the window from the table and from the length.
     """
     requests = len(batch.kv_lengths)
     later_tokens = jnp.repeat(jnp.arange(drafts, -1, -1), q.shape[2] // (1 + drafts))
@@ -180,8 +199,8 @@ def decode_attention(
 
     def blocks(i: Array) -> tuple[Array, Array, Array]:
         k, v, keys = jax.vmap(partial(_paged_block, pages, i=i))(batch.page_table, lengths)
-        limits = lengths[:, None] - later_tokens
-        return k, v, (keys[:, None] < limits[:, :, None])[:, None]
+        positions = lengths[:, None] - 1 - later_tokens
+        return k, v, _sees(keys[:, None], positions[:, :, None], window)[:, None]
 
     decoded = _attend(q[:requests], blocks, _block_count(lengths.max()), scale)
     if into is not None:

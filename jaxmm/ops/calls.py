@@ -146,24 +146,33 @@ class Ops:
         return kernel(qkv, segments, scale=scale)
 
     def paged_attention(
-        self, q: Array, pages: Array | Fp8Pages, batch: PagedBatch, scale: float
+        self,
+        q: Array,
+        pages: Array | Fp8Pages,
+        batch: PagedBatch,
+        scale: float,
+        window: int | None = None,
     ) -> Array:
-        """Decodes and prefill chunks each go to the kernel that suits them."""
+        """Decodes and prefill chunks each go to the kernel that suits them.
+
+        The query at index p of its request sees only the keys after `p - window`.
+        """
         _, kv_heads, group, _ = q.shape
         fp8_kv = isinstance(pages, Fp8Pages)
-        details = {"heads": kv_heads, "group": group, "scale": scale, "fp8_kv": fp8_kv}
+        options = {"scale": scale, "window": window or 0}
+        details = {"heads": kv_heads, "group": group, "fp8_kv": fp8_kv, **options}
         if self.drafts:
             details |= {"group": group * (1 + self.drafts), "drafts": self.drafts}
-        decode = self._kernel("decode_attention", q, **details)
+        decode = partial(self._kernel("decode_attention", q, **details), **options)
+        causal = batch._replace(ahead=None)
         if self.drafts:
             grouped = _by_request(q, batch, 1 + self.drafts)
-            return _by_token(
-                decode(grouped, pages, batch, scale=scale, drafts=self.drafts), batch, q
-            )
+            return _by_token(decode(grouped, pages, causal, drafts=self.drafts), batch, q)
         if self.decode_only:
-            return decode(q, pages, batch, scale=scale)
-        prefill = self._kernel("prefill_attention", q, **details)
-        return decode(q, pages, batch, prefill(q, pages, batch, scale=scale), scale=scale)
+            return decode(q, pages, causal)
+        looks_ahead = batch.ahead is not None
+        prefill = self._kernel("prefill_attention", q, looks_ahead=looks_ahead, **details)
+        return decode(q, pages, causal, prefill(q, pages, batch, **options))
 
     def delta_arguments(
         self, x: Array, raw_gates: Array, pool: Array, weights: ConvWeights, batch: StateBatch

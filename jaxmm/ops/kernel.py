@@ -55,6 +55,8 @@ class Site(NamedTuple):
     weights: WeightFormat | None = None  # of a product's or an expert's matrix; None if it is plain
     few_rows: bool = False  # for each matrix, as in a decode step, so that reading it is the cost
     fp8_kv: bool = False  # whether the pages hold FP8 codes
+    window: int = 0  # the most keys that a query sees up to its own, with that one; 0 means all
+    looks_ahead: bool = False  # whether a prefill's tokens may see later ones, as an image's do
     result_dtype: str = ""  # of a product; empty means `dtype`
     drafts: int = 0  # in decode attention, where `group` then counts their queries too
     gated: bool = False  # whether a grouped product ends with the gated SiLU of its two halves

@@ -39,12 +39,16 @@ class PagedBatch(NamedTuple):
     in the pages. Padding requests come last, with no tokens and a length of 0.
 
     In a step with drafts all requests are decodes, and each one's drafts follow its token.
+
+    A token sees the keys up to its own, and `ahead` more: for an image's token, the rest of that
+    image. The last key that it sees is in its chunk, and is not before an earlier token's last.
     """
 
     query_starts: jax.Array  # int32[requests + 1]
     kv_lengths: jax.Array  # int32[requests]
     page_table: jax.Array  # int32[requests, max_pages]; past a request's length, any valid page
     num_decodes: jax.Array  # int32[1]
+    ahead: jax.Array | None = None  # int32[tokens], 0 for decodes and padding; None if causal
 
 
 class StateBatch(NamedTuple):

@@ -213,6 +213,19 @@ def packed(site: Site, lengths: Sequence[int], rows: int) -> Sample:
     return Sample((qkv, segments), _attention_options(site), slice(live))
 
 
+def _images_ahead(counts: Sequence[int], tokens: int) -> Any:
+    """`PagedBatch.ahead` for requests of so many tokens.
+
+    Each has text, a long image, a short one that touches it, more text, and an image at its end.
+    """
+    ahead = np.zeros(tokens, np.int32)
+    for first, count in zip(np.cumsum([0, *counts]), counts, strict=False):
+        for eighths in (1, 5), (5, 6), (7, 8):
+            start, end = (first + count * eighth // 8 for eighth in eighths)
+            ahead[start:end] = np.arange(end - start)[::-1]
+    return ahead
+
+
 def paged(
     site: Site,
     decodes: Sequence[int],
@@ -242,10 +255,13 @@ def paged(
             pages[row[count - 1], :, :, length % PAGE :] = np.nan
 
     starts = np.cumsum([0, *counts])
-    batch = PagedBatch(_ints(starts), _ints(lengths), _ints(table), _ints([len(decodes)]))
+    ahead = _images_ahead(counts, tokens) if site.looks_ahead else None
+    batch = PagedBatch(_ints(starts), _ints(lengths), _ints(table), _ints([len(decodes)]), ahead)
     live = int(starts[-1])
     q = _normal(site, 1, tokens, site.heads, site.group, site.width, live=live)
     options = _attention_options(site)
+    if site.window:
+        options["window"] = site.window
     if site.drafts:
         options["drafts"] = site.drafts
     kv: Any = pages

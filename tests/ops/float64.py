@@ -19,12 +19,14 @@ def vit_attention(qkv, segments, scale):
     return out
 
 
-def paged_attention(q, pages, batch, scale):
+def paged_attention(q, pages, batch, scale, window=0):
     out = np.zeros_like(q)
     for request, length in enumerate(batch.kv_lengths):
         start, end = batch.query_starts[request : request + 2]
         for token in range(start, min(end, len(q))):
-            seen = np.arange(length - (end - 1 - token))
+            own = length - (end - token)
+            last = own if batch.ahead is None else own + batch.ahead[token]
+            seen = np.arange(max(own - window + 1, 0) if window else 0, last + 1)
             page = batch.page_table[request, seen // 64]
             for head in range(q.shape[1]):
                 k, v = (pages[page, i, head, seen % 64] for i in range(2))
@@ -35,12 +37,13 @@ def paged_attention(q, pages, batch, scale):
 prefill_attention = paged_attention
 
 
-def decode_attention(q, pages, batch, into=None, *, scale, drafts=0):
+def decode_attention(q, pages, batch, into=None, *, scale, window=0, drafts=0):
     if drafts:  # each token's queries are a decode of their own, over fewer keys
         shorter = [batch._replace(kv_lengths=batch.kv_lengths - n) for n in range(drafts, -1, -1)]
         parts = zip(np.split(q, 1 + drafts, axis=2), shorter, strict=True)
-        return np.concatenate([paged_attention(x, pages, own, scale) for x, own in parts], axis=2)
-    out = paged_attention(q, pages, batch, scale)
+        results = [paged_attention(x, pages, own, scale, window) for x, own in parts]
+        return np.concatenate(results, axis=2)
+    out = paged_attention(q, pages, batch, scale, window)
     if into is not None:
         out[batch.num_decodes[0] :] = into[batch.num_decodes[0] :]
     return out

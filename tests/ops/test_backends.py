@@ -204,6 +204,20 @@ def test_each_draft_sees_the_keys_up_to_its_own(backend, dtype, width, group, dr
     check(backend, site, samples.paged(site, [1, 64, 129, 700], [], requests=5, tokens=5))
 
 
+@pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32")])
+@pytest.mark.parametrize(("window", "looks_ahead"), [(1, False), (70, True), (0, True)])
+def test_a_prefill_sees_its_window_and_the_rest_of_each_image(backend, dtype, window, looks_ahead):
+    site = Site("prefill_attention", dtype, 64, 1, 2, window=window, looks_ahead=looks_ahead)
+    check(backend, site, samples.paged(site, [70], [(150, 400), (9, 9)], 4, tokens=168))
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32")])
+@pytest.mark.parametrize(("window", "drafts"), [(1, 0), (70, 0), (70, 2)])
+def test_a_decode_sees_only_its_window(backend, dtype, window, drafts):
+    site = Site("decode_attention", dtype, 64, 1, 2 * (1 + drafts), window=window, drafts=drafts)
+    check(backend, site, samples.paged(site, [1, 70, 71, 133], [], requests=5, tokens=5))
+
+
 @attention_backends
 def test_decode_attention_over_one_long_context(backend, dtype):
     site = Site("decode_attention", dtype, 64, 1, 3)

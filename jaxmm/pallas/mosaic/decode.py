@@ -70,7 +70,7 @@ class _GroupPlaces(NamedTuple):
         return lax.div(slab, self.slabs), kv_head, slab_rows(lax.rem(slab, self.slabs))
 
 
-@partial(jax.jit, static_argnames=("scale", "launch"))
+@partial(jax.jit, static_argnames=("scale", "window", "launch"))
 def decode_attention(
     q: Array,
     pages: Array | Fp8Pages,
@@ -78,6 +78,7 @@ def decode_attention(
     into: Array | None = None,
     *,
     scale: float,
+    window: int = 0,
     launch: Launch,
 ) -> Array:
     _, kv_heads, _, width = q.shape

@@ -87,9 +87,15 @@ class _TilePlaces(NamedTuple):
         return slab_place(slab, kv_head, self.group)
 
 
-@partial(jax.jit, static_argnames=("scale", "launch"))
+@partial(jax.jit, static_argnames=("scale", "window", "launch"))
 def prefill_attention(
-    q: Array, pages: Array | Fp8Pages, batch: PagedBatch, *, scale: float, launch: Launch
+    q: Array,
+    pages: Array | Fp8Pages,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int = 0,
+    launch: Launch,
 ) -> Array:
     tokens, kv_heads, group, width = q.shape
     rows = launch.tiles.rows

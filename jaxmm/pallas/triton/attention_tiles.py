@@ -39,6 +39,8 @@ def _fitting(site: Site, chip: Chip, *candidates: tuple[int, int, int, int]) -> 
     """The candidates that the chip can hold, if the head splits into two powers of two."""
     if site.width % _MIN_DOT or site.width.bit_count() > 2 or site.width > _MAX_HEAD:
         return []
+    if site.window or site.looks_ahead:
+        return []
     tilings = dict.fromkeys(Tiles(*candidate) for candidate in candidates)
     fitting = [tiles for tiles in tilings if blocks_per_sm(site.width, site.dtype, tiles, chip) > 0]
     return fitting[:_MAX_CANDIDATES]

@@ -102,7 +102,7 @@ def _capacity(q: Array, batch: PagedBatch, launch: Launch) -> int:
     return max(1, min(blocks // kv_heads, batch.page_table.size // _MIN_PART_PAGES))
 
 
-@partial(jax.jit, static_argnames=("scale", "drafts", "launch"))
+@partial(jax.jit, static_argnames=("scale", "window", "drafts", "launch"))
 def decode_attention(
     q: Array,
     pages: Array | Fp8Pages,
@@ -110,6 +110,7 @@ def decode_attention(
     into: Array | None = None,
     *,
     scale: float,
+    window: int = 0,
     drafts: int = 0,
     launch: Launch,
 ) -> Array:

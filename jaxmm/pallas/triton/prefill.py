@@ -114,9 +114,15 @@ def work_lists(
     return paged.longest_first(high - low, *columns), merges
 
 
-@partial(jax.jit, static_argnames=("scale", "launch"))
+@partial(jax.jit, static_argnames=("scale", "window", "launch"))
 def prefill_attention(
-    q: Array, pages: Array | Fp8Pages, batch: PagedBatch, *, scale: float, launch: Launch
+    q: Array,
+    pages: Array | Fp8Pages,
+    batch: PagedBatch,
+    *,
+    scale: float,
+    window: int = 0,
+    launch: Launch,
 ) -> Array:
     tokens, kv_heads, group, head_dim = q.shape
     capacity = most_parts(launch.chip, kv_heads)
