@@ -28,6 +28,7 @@ class ImageLayout(NamedTuple):
 
     sizes: tuple[tuple[int, int], ...]  # each (width, height) that it is resized to, in order
     embeddings: int
+    spare_rows: int = 0  # of the tower's output, which no token takes but which a cap counts
 
 
 class Crop(NamedTuple):

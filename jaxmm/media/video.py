@@ -142,8 +142,12 @@ class VideoProcessor(Processor):
         least = settings.min_frames or usual.min_frames
         # Beside a rate, a count is the most, as in vLLM.
         most = bound or max(usual.max_frames, least)
-        at_rate = footage.frames / footage.fps * (settings.fps or usual.fps)
+        at_rate = self._frames_in(footage.frames / footage.fps, settings)
         return max(1, self._round_rate(min(max(at_rate, least), most, footage.frames)))
+
+    def _frames_in(self, seconds: float, settings: VideoSettings) -> float:
+        """What the rate comes to over a video of this length."""
+        return seconds * (settings.fps or self.sampling.fps)
 
     def _round_count(self, asked: int) -> int:
         """The frames that it takes when it is asked for so many."""

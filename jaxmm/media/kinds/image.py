@@ -145,9 +145,10 @@ class ImageSizer(Sizer):
         return layout
 
     def _check_planned(self, layout: ImageLayout) -> None:
-        if layout.embeddings > self.limits.max_image_tokens:
+        tokens = layout.embeddings + layout.spare_rows
+        if tokens > self.limits.max_image_tokens:
             raise RequestError(
-                f"the request's settings make this image {layout.embeddings} tokens, but memory "
+                f"the request's settings make this image {tokens} tokens, but memory "
                 f"was planned for {self.limits.max_image_tokens} an image "
                 f"({self.limits.image_cap_origin})"
             )
