@@ -10,7 +10,7 @@ from jaxmm.common.units import PAGE
 from jaxmm.models.layers import Linear, norm_weight
 from jaxmm.models.matrix import Matrix, fp8_use, matrix, stored_matrix
 from jaxmm.models.rotary import CosSin
-from jaxmm.models.spec import AttentionSpec
+from jaxmm.models.spec import AttentionSpec, QueryGrowth
 from jaxmm.models.splits import HeadSplit, Split
 from jaxmm.models.step import CacheSpec, Tokens
 from jaxmm.models.weights import Scope, Weight
@@ -28,6 +28,7 @@ class Attention(nnx.Module):
         self.input_use = fp8_use(scope.dtype, *(each.weight for each in projections))
         self.qk_norm = _qk_norm_weight(scope, spec) if spec.qk_norm else None
         self.eps = spec.norm.eps
+        self.query_growth = spec.query_growth
         self.out = Linear(stored_matrix(scope.split(Split(1)), "o_proj", width, query_width))
         # They do not depend on --kv-cache-dtype, so that a converted checkpoint serves either.
         self.kv_scales = _kv_scales(scope) if scope.precision.scheme else None
@@ -41,6 +42,8 @@ class Attention(nnx.Module):
     ) -> tuple[Output, Array]:
         """The output, then the updated pages."""
         q, pages = self.write(ops, x, tokens.kv_slots, cos_sin, pages)
+        if self.query_growth:
+            q = _grown(q, tokens.positions[0], self.query_growth)
         scales = self._scales()
         kv = pages if scales is None else Fp8Pages(pages, scales)
         out = ops.paged_attention(q, kv, tokens.batch, q.shape[-1] ** -0.5).reshape(len(x), -1)
@@ -63,6 +66,12 @@ class Attention(nnx.Module):
         return jnp.ones(2) if self.kv_scales is None else self.kv_scales[...]
 
 
+def _grown(q: Array, positions: Array, growth: QueryGrowth) -> Array:
+    periods = positions.astype(jnp.int32) // growth.period
+    gain = 1 + growth.rate * jnp.log1p(periods.astype(jnp.float32))
+    return (q * gain[:, None, None, None]).astype(q.dtype)
+
+
 def _fused_qkv(scope: Scope, spec: AttentionSpec, width: int) -> Linear:
     """One product for q, k and v. Splitting its first axis splits the heads."""
     kv_rows = spec.kv_heads * spec.head_dim
@@ -78,14 +87,27 @@ def _fused_qkv(scope: Scope, spec: AttentionSpec, width: int) -> Linear:
         q, k, v = np.split(stored[0], [-2 * kv_rows, -kv_rows]) if spec.fused else stored
         if spec.output_gate:
             q, _ = _queries_and_gates(q, spec)
+        if spec.adjacent_pairs:
+            q, k = _pairs_parted(q, spec), _pairs_parted(k, spec)
         return np.concatenate([part.reshape(spec.kv_heads, -1) for part in (q, k, v)], axis=1)
 
     by_head = scope.split(HeadSplit())
     outputs = (spec.kv_heads, spec.group + 2, spec.head_dim)
+    together = 1 if spec.adjacent_pairs else spec.head_dim
     return Linear(
-        matrix(by_head, (*outputs, width), by_kv_head, *weights, together=spec.head_dim),
+        matrix(by_head, (*outputs, width), by_kv_head, *weights, together=together),
         by_head.arranged(outputs, by_kv_head, *biases) if spec.qkv_bias else None,
     )
+
+
+def _pairs_parted(rows: np.ndarray, spec: AttentionSpec) -> np.ndarray:
+    """Each head's rows in the order that the kernels rotate: pairs' first halves, then the second.
+
+    Queries and keys move alike, so their products do not change.
+    """
+    rotated = 2 * spec.adjacent_pairs
+    order = np.r_[0:rotated:2, 1:rotated:2, rotated : spec.head_dim]
+    return rows.reshape(len(rows) // spec.head_dim, spec.head_dim, -1)[:, order]
 
 
 def _gate_weight(scope: Scope, spec: AttentionSpec, width: int) -> Matrix:

@@ -1,4 +1,4 @@
-"""One layer of a decoder: a mixer and an MLP, each behind a norm."""
+"""One layer of a decoder: a mixer and an MLP, each behind a norm and perhaps before another."""
 
 from flax import nnx
 from jax import Array
@@ -13,25 +13,31 @@ from jaxmm.models.spec import DeltaSpec, ExpertSpec, LayerSpec, NormSpec
 from jaxmm.models.step import Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
-from jaxmm.ops.handover import Output
+from jaxmm.ops.handover import Output, plain
 
 
 class DecoderLayer(nnx.Module):
     def __init__(self, scope: Scope, spec: LayerSpec, width: int) -> None:
         self.spec = spec
-        self.mixer_norm = rms_norm(scope / "input_layernorm", spec.norm, width)
+        names = spec.norm_names
+        self.mixer_norm = rms_norm(scope / names.before_mixer, spec.norm, width)
         self.mixer: Attention | DeltaNet
         if isinstance(spec.mixer, DeltaSpec):
             self.mixer = DeltaNet(scope / "linear_attn", spec.mixer, width)
         else:
             self.mixer = Attention(scope / "self_attn", spec.mixer, width)
 
-        self.mlp_norm = rms_norm(scope / "post_attention_layernorm", spec.norm, width)
+        self.mlp_norm = rms_norm(scope / names.before_mlp, spec.norm, width)
         self.mlp: GatedMLP | Experts
         if isinstance(spec.mlp, ExpertSpec):
             self.mlp = Experts(scope / "mlp", spec.mlp, width)
         else:
             self.mlp = GatedMLP(scope / "mlp", width, spec.mlp.inner, fused=spec.mlp.fused)
+
+        self.after_mixer, self.after_mlp = (
+            rms_norm(scope / name, spec.norm, width) if name else None
+            for name in (names.after_mixer, names.after_mlp)
+        )
         formats = tuple((path, found.type) for path, found in quantised_matrices(self))
         self.kind = spec, formats  # for the `Repeater`
 
@@ -47,7 +53,11 @@ class DecoderLayer(nnx.Module):
         """The stream is `x + residual`. The sum is left to the next norm, which fuses it."""
         normed, residual = self.mixer_norm.for_products(ops, x, residual, self.mixer.input_use)
         x, *updated = self.mixer(ops, normed, tokens, cos_sin, *caches)
+        if self.after_mixer is not None:
+            x, _ = self.after_mixer(ops, plain(x), None)
         x, residual = self.mlp.after_norm(ops, self.mlp_norm, x, residual)
+        if self.after_mlp is not None:
+            x, _ = self.after_mlp(ops, plain(x), None)
         return x, residual, list(updated)
 
 

@@ -1,5 +1,6 @@
 """Reads the config of one of transformers' decoders as a `DecoderSpec`."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from jaxmm.errors import ModelError
@@ -12,7 +13,9 @@ from jaxmm.models.spec import (
     ExpertSpec,
     LayerSpec,
     MLPSpec,
+    NormNames,
     NormSpec,
+    QueryGrowth,
 )
 
 
@@ -23,10 +26,14 @@ class Dialect(NamedTuple):
     qk_norm: bool = False
     output_gate: bool = False
     zero_centered_norms: bool = False
-    fused: bool = False  # the checkpoint holds q, k and v as one tensor, and gate and up as one
+    norm_names: NormNames = NormNames()
+    fused_mlp: bool = False  # the checkpoint holds gate and up as one tensor
+    fused_qkv: bool = False  # it holds q, k and v as one tensor
     grouped_qkv: bool = False  # it holds q, k and v as one tensor, a KV head's after another's
     mrope_section: tuple[int, ...] = ()  # the default, if it has three position axes
     interleaved: bool = False  # whether those axes alternate among the rotary pairs
+    adjacent_pairs: bool = False  # a rotary pair is two neighbours, and not one from each half
+    growing_queries: bool = False  # they are scaled by their position, as in Llama 4
     experts: bool = False
     delta_layers: bool = False  # the config's layer_types says which layers use the delta rule
 
@@ -36,10 +43,21 @@ _QWEN3_VL = Dialect(qk_norm=True, mrope_section=(24, 20, 20), interleaved=True)
 _QWEN3_5 = _QWEN3_VL._replace(
     mrope_section=(11, 11, 10), output_gate=True, zero_centered_norms=True, delta_layers=True
 )
+_GLM = Dialect(
+    norm_names=NormNames(after_mixer="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
+    fused_mlp=True,
+    mrope_section=(8, 12, 12),
+    adjacent_pairs=True,
+)
 _DIALECTS = {  # by the decoder's model_type
+    "glm4v_text": _GLM._replace(qkv_bias=True),
+    "glm_ocr_text": _GLM,
     "internlm2": Dialect(grouped_qkv=True),
     "llama": Dialect(),
-    "phi3": Dialect(fused=True),
+    "ministral3": Dialect(growing_queries=True),
+    "mistral": Dialect(),
+    "paddleocr_vl_text": Dialect(mrope_section=(16, 24, 24)),
+    "phi3": Dialect(fused_mlp=True, fused_qkv=True),
     "qwen2": Dialect(qkv_bias=True),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
@@ -65,12 +83,15 @@ def decoder_spec(config: Any, model_type: str | None = None) -> DecoderSpec:
     attention = _attention(config, dialect, norm)
     rope = {"mrope_section": dialect.mrope_section, **config.rope_parameters}
     rotary = Rotary.from_config(rope, attention.head_dim, context, interleaved=dialect.interleaved)
+    if dialect.adjacent_pairs:
+        attention = replace(attention, adjacent_pairs=len(rotary.axes))
     delta_layers = _delta_layers(config) if dialect.delta_layers else set()
 
     layers = []
     for index in range(config.num_hidden_layers):
         mixer = _delta(config) if index in delta_layers else attention
-        layers.append(LayerSpec(mixer, _mlp(config, dialect, index), norm, rotary))
+        mlp = _mlp(config, dialect, index)
+        layers.append(LayerSpec(mixer, mlp, norm, dialect.norm_names, rotary))
     return DecoderSpec(
         vocab=config.vocab_size,
         width=config.hidden_size,
@@ -94,10 +115,12 @@ def _refuse_unimplemented(config: Any, dialect: Dialect) -> None:
         config,
         hidden_act="silu",
         attn_output_gate=dialect.output_gate,
-        attention_bias=False,
         mlp_bias=False,
+        use_bias=False,
         use_sliding_window=False,
     )
+    if not dialect.qkv_bias:
+        require("a decoder", config, attention_bias=False)
     gate = getattr(config, "output_gate_type", None)
     if gate not in (None, "swish", "silu"):
         raise ModelError(f"jaxmm does not implement a decoder whose output_gate_type is {gate!r}.")
@@ -115,9 +138,15 @@ def _attention(config: Any, dialect: Dialect, norm: NormSpec) -> AttentionSpec:
         qk_norm=dialect.qk_norm,
         norm=norm,
         output_gate=dialect.output_gate,
-        fused=dialect.fused or dialect.grouped_qkv,
+        fused=dialect.fused_qkv or dialect.grouped_qkv,
         grouped=dialect.grouped_qkv,
+        query_growth=_query_growth(config.rope_parameters) if dialect.growing_queries else None,
     )
+
+
+def _query_growth(rope: dict[str, Any]) -> QueryGrowth | None:
+    rate = rope.get("llama_4_scaling_beta")
+    return QueryGrowth(rate, rope["original_max_position_embeddings"]) if rate else None
 
 
 def _delta_layers(config: Any) -> set[int]:
@@ -145,7 +174,7 @@ def _mlp(config: Any, dialect: Dialect, index: int) -> MLPSpec | ExpertSpec:
         is_sparse = (index + 1) % config.decoder_sparse_step == 0
         if is_sparse and index not in config.mlp_only_layers:
             return _experts(config, shared_inner=0)
-    return MLPSpec(config.intermediate_size, dialect.fused)
+    return MLPSpec(config.intermediate_size, dialect.fused_mlp)
 
 
 def _experts(config: Any, shared_inner: int) -> ExpertSpec:

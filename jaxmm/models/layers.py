@@ -1,5 +1,6 @@
 """The small layers that the decoder and the vision towers share."""
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
@@ -24,6 +25,10 @@ def gelu_form(activation: str) -> GeluForm:
     if activation not in _GELU_FORMS:
         raise ModelError(f"jaxmm does not implement the activation {activation!r}.")
     return _GELU_FORMS[activation]
+
+
+def unbiased_gelu(ops: Ops, x: Array, form: GeluForm) -> Array:
+    return ops.gelu(x, jnp.zeros(x.shape[-1], x.dtype), form)
 
 
 def scale_rows(x: np.ndarray, gain: np.ndarray | None = None) -> np.ndarray:
@@ -120,17 +125,22 @@ class GeluMLP(nnx.Module):
         widths: tuple[int, int, int],
         form: GeluForm,
         gain: Tensor | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         inputs, inner, outputs = widths
         up = up.split(Split(0, ALIGNED))
         down = down.split(Split(1, ALIGNED))
         self.up = Linear.stored(up, inputs, inner, bias=False)
-        self.up_bias = up.weight("bias", inner)  # the GELU kernel adds it
-        self.down = Linear.stored(down, inner, outputs, bias=True, gain=gain)
+        self.up_bias = up.weight("bias", inner) if bias else None  # the GELU kernel adds it
+        self.down = Linear.stored(down, inner, outputs, bias=bias, gain=gain)
         self.form = form
 
     def __call__(self, ops: Ops, x: Array) -> Array:
-        return self.down(ops, ops.gelu(self.up(ops, x), self.up_bias[...], self.form))
+        x = self.up(ops, x)
+        if self.up_bias is None:
+            return self.down(ops, unbiased_gelu(ops, x, self.form))
+        return self.down(ops, ops.gelu(x, self.up_bias[...], self.form))
 
 
 class GatedMLP(nnx.Module):

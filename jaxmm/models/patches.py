@@ -1,5 +1,6 @@
-"""A vision tower's input: packed patches, their embedding, and their class tokens."""
+"""A vision tower's input: packed patches, their embedding, merging and class tokens."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -100,6 +101,27 @@ class MotionEmbedding(nnx.Module):
         gain = jnp.tile(np.array(still.scale.gain, np.float32), first.shape[1] // 3)
         change = (second.astype(jnp.float32) - first) * gain
         return still(ops, first) + self.project(ops, change.astype(still.dtype))
+
+
+class PatchMerge(nnx.Module):
+    """Makes one row of each square of neighbours, by a weight that is stored channel by channel."""
+
+    def __init__(self, scope: Scope, shape: tuple[int, ...], width: int, *, bias: bool) -> None:
+        """`shape` is the stored weight's: a convolution's, or the same flattened."""
+        outputs = shape[0]
+
+        def by_patch(weight: np.ndarray) -> np.ndarray:
+            return weight.reshape(outputs, width, -1).swapaxes(1, 2)
+
+        stored = scope.tensor("weight", *shape)
+        weight = scope.arranged((outputs, math.prod(shape[1:])), by_patch, stored)
+        self.project = Linear(weight, scope.weight("bias", outputs) if bias else None)
+
+    def __call__(self, ops: Ops, x: Array) -> tuple[Ops, Array]:
+        """The `Ops` for the fewer rows, and the rows."""
+        merged = self.project.weight.shape[1] // x.shape[1]
+        ops = ops.over(ops.live // merged)
+        return ops, self.project(ops, x.reshape(len(x) // merged, -1))
 
 
 class ClassToken(nnx.Module):

@@ -14,6 +14,24 @@ class NormSpec:
 
 
 @dataclass(frozen=True)
+class NormNames:
+    """A layer's norms, as its checkpoint names them. One that follows a branch is optional."""
+
+    before_mixer: str = "input_layernorm"
+    after_mixer: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Queries are scaled by 1 + rate * log(1 + the whole periods before their position)."""
+
+    rate: float
+    period: int  # tokens
+
+
+@dataclass(frozen=True)
 class AttentionSpec:
     kv_heads: int
     group: int  # query heads per KV head
@@ -24,6 +42,8 @@ class AttentionSpec:
     output_gate: bool  # a sigmoid gate scales the heads' output
     fused: bool  # the checkpoint holds q, k and v as one tensor
     grouped: bool = False  # in which each KV head has its queries, its key and its value together
+    adjacent_pairs: int = 0  # the rotary pairs, if the checkpoint has each as two neighbours
+    query_growth: QueryGrowth | None = None
 
     def divides_among(self, devices: int) -> bool:
         """Devices take whole query heads, and either take whole KV heads or share one."""
@@ -68,7 +88,8 @@ class LayerSpec:
 
     mixer: AttentionSpec | DeltaSpec
     mlp: MLPSpec | ExpertSpec
-    norm: NormSpec  # before the mixer, and before the MLP
+    norm: NormSpec  # of each that is named
+    norm_names: NormNames
     rotary: Rotary  # a delta-rule mixer does not use it
 
 

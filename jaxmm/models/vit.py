@@ -1,6 +1,6 @@
 """The one vision transformer block, over packed patches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxmm.common.units import cdiv
 from jaxmm.models.layers import GatedMLP, GeluMLP, LayerNorm, Linear, RMSNorm, scale_rows
 from jaxmm.models.rotary import CosSin, base_frequencies
-from jaxmm.models.splits import Split
+from jaxmm.models.splits import Split, padded_to
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.layout import Segments
@@ -25,6 +25,7 @@ class VitNames(NamedTuple):
     qkv: tuple[str, ...] = "q_proj", "k_proj", "v_proj"  # or one fused name
     out: str = "out_proj"
     mlp: tuple[str, str] = "mlp.fc1", "mlp.fc2"
+    gated_mlp: str = "mlp"
     gains: tuple[str, str] | None = None  # learned scales of the two branches' outputs
 
 
@@ -38,12 +39,28 @@ class VitSpec(NamedTuple):
     names: VitNames = VitNames()
     rms_norm: bool = False
     qkv_bias: bool = True
+    other_biases: bool = True  # of the attention's output, and of the MLP
     qk_norm: bool = False  # over all heads together
+    head_norm: bool = False  # of each head's query and key
 
 
-def axial_cos_sin(places: Array, head_dim: int, theta: float) -> CosSin:
-    """Half of a head's pairs rotate with the patch's row, and half with its column."""
-    angles = places[:, :2, None].astype(jnp.float32) * base_frequencies(theta, head_dim // 2)
+def tower_theta(vision: Any) -> float:
+    """The base of a tower's rotary frequencies. Older configs have no setting for it."""
+    return (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
+
+
+def axial_cos_sin(
+    places: Array, head_dim: int, theta: float, *, alternating: bool = False
+) -> CosSin:
+    """Half of a head's pairs rotate with the patch's row, and half with its column.
+
+    The halves have the same frequencies, or else take `alternating` ones from a whole head's.
+    """
+    if alternating:
+        frequencies = base_frequencies(theta, head_dim).reshape(-1, 2).T
+    else:
+        frequencies = base_frequencies(theta, head_dim // 2)
+    angles = places[:, :2, None].astype(jnp.float32) * frequencies
     angles = angles.reshape(len(places), -1)
     return jnp.cos(angles), jnp.sin(angles)
 
@@ -73,8 +90,10 @@ class VitAttention(nnx.Module):
         bias = fused(names.qkv, 3, "bias") if spec.qkv_bias else None
         self.qkv = Linear(fused(names.qkv, 3, "weight", width), bias)
         self.qk_norm = fused(("q_norm", "k_norm"), 2, "weight") if spec.qk_norm else None
+        self.head_norm = _head_norm_weight(scope, head_dim, padded) if spec.head_norm else None
         out = scope / names.out
         gains = [gain] if gain else []
+        out_bias = scope.arranged((width,), scale_rows, out.tensor("bias", width), *gains)
         self.out = Linear(
             scope.split(Split(1, padded)).arranged(
                 (width, heads * padded),
@@ -82,18 +101,22 @@ class VitAttention(nnx.Module):
                 out.tensor("weight", width, width),
                 *gains,
             ),
-            scope.arranged((width,), scale_rows, out.tensor("bias", width), *gains),
+            out_bias if spec.other_biases else None,
         )
         self.spec = spec
 
     def __call__(self, ops: Ops, x: Array, segments: Segments, cos_sin: CosSin | None) -> Array:
         spec = self.spec
+        head_dim = spec.width // spec.heads
         qkv = self.qkv(ops, x)
-        if self.qk_norm is not None or cos_sin is not None:
+        if spec.qk_norm or spec.head_norm or cos_sin is not None:
             qk = qkv[:, :2].astype(jnp.float32)
             if self.qk_norm is not None:
                 power = ops.all_reduce(jnp.sum(qk * qk, axis=(2, 3), keepdims=True)) / spec.width
                 qk *= lax.rsqrt(power + spec.eps) * self.qk_norm[...]
+            if self.head_norm is not None:
+                power = jnp.sum(qk * qk, axis=3, keepdims=True) / head_dim
+                qk *= lax.rsqrt(power + spec.eps) * self.head_norm[...][:, None]
             if cos_sin is not None:
                 cos, sin = (table[:, None, None] for table in cos_sin)
                 a, b, padding = jnp.split(qk, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
@@ -104,8 +127,13 @@ class VitAttention(nnx.Module):
             # moves from the key and the value to the query, which fails its own image alone.
             overflowed = ~jnp.isfinite(qkv).all(axis=(1, 3), keepdims=True)
             qkv = jnp.where(overflowed, jnp.array([jnp.nan, 0, 0], qkv.dtype)[:, None, None], qkv)
-        attended = ops.vit_attention(qkv, segments, (spec.width // spec.heads) ** -0.5, spec.span)
+        attended = ops.vit_attention(qkv, segments, head_dim**-0.5, spec.span)
         return self.out(ops, attended.reshape(len(x), -1))
+
+
+def _head_norm_weight(scope: Scope, head_dim: int, padded: int) -> Weight:
+    stored = [scope.tensor(f"{name}_norm.weight", head_dim) for name in "qk"]
+    return scope.arranged((2, padded), lambda *x: padded_to(np.stack(x), (2, padded)), *stored)
 
 
 class VitBlock(nnx.Module):
@@ -118,10 +146,11 @@ class VitBlock(nnx.Module):
         self.attention = VitAttention(scope / names.attention, spec, gains[0])
         self.mlp_norm = norm(scope / names.norms[1], width, spec.eps)
         up, down = (scope / name for name in names.mlp)
+        bias = spec.other_biases
         self.mlp = (
-            GeluMLP(up, down, (width, spec.inner, width), spec.gelu, gains[1])
+            GeluMLP(up, down, (width, spec.inner, width), spec.gelu, gains[1], bias=bias)
             if spec.gelu
-            else GatedMLP(scope / "mlp", width, spec.inner, bias=True)
+            else GatedMLP(scope / names.gated_mlp, width, spec.inner, bias=bias)
         )
         self.kind = spec  # for the `Repeater`
 

@@ -19,11 +19,6 @@ def published_embedding_range(folder: ModelFolder) -> tuple[int, int]:
     return _PUBLISHED[prefix]
 
 
-def vision_theta(vision: Any) -> float:
-    """The base of the tower's rotary frequencies. Older configs have no setting for it."""
-    return getattr(vision, "rope_parameters", {}).get("rope_theta", 10000.0)
-
-
 def is_tied(config: Any) -> bool:
     """Whether Qwen2-VL's embedding is its output layer. Configs say so at either level."""
     levels = (config, config.text_config)

@@ -14,11 +14,11 @@ from jaxmm.models.decoder import Decoder
 from jaxmm.models.dialects import decoder_spec
 from jaxmm.models.layers import GeluMLP, LayerNorm, RMSNorm, gelu_form
 from jaxmm.models.patches import CLIP_MEAN_STD, MotionEmbedding, PatchEmbedding, Patches, PixelScale
-from jaxmm.models.qwen.config import is_tied, vision_theta
+from jaxmm.models.qwen.config import is_tied
 from jaxmm.models.qwen.processor import QwenProcessor
 from jaxmm.models.qwen.video import video_processor
 from jaxmm.models.repeat import Repeater
-from jaxmm.models.vit import VitBlock, VitNames, VitSpec, axial_cos_sin
+from jaxmm.models.vit import VitBlock, VitNames, VitSpec, axial_cos_sin, tower_theta
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
 
@@ -59,7 +59,7 @@ class QwenModel(Model):
         if takes.video:
             self.video = MotionEmbedding(kernel, patch, width)
         self.head_dim = width // vision.num_heads
-        self.theta = vision_theta(vision)
+        self.theta = tower_theta(vision)
 
 
 class Qwen2VL(QwenModel):

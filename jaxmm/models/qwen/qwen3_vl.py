@@ -3,8 +3,6 @@
 Qwen3-Omni's thinker and Qwen3.5 have the same tower, the second without those features.
 """
 
-import math
-
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -21,6 +19,7 @@ from jaxmm.models.qwen.audio_processor import OmniAudioProcessor
 from jaxmm.models.qwen.config import deepstack_blocks, read_config
 from jaxmm.models.qwen.qwen2_vl import EPS, NAMES, QwenModel
 from jaxmm.models.repeat import Repeater
+from jaxmm.models.stretching import BILINEAR, stretched
 from jaxmm.models.vit import VitBlock, VitSpec, axial_cos_sin
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
@@ -95,7 +94,7 @@ class Qwen3VL(QwenModel):
         return self.decoder.spec.width * (1 + len(self.deep_after))
 
     def _tower(self, ops: Ops, x: Array, patches: Patches) -> Array:
-        residual = self._interpolated_positions(patches.places)
+        residual = stretched(self.positions[...], patches.places, BILINEAR, align_corners=True)
         cos_sin = axial_cos_sin(patches.places, self.head_dim, self.theta)
         deep_features = []
         repeat = Repeater(ops)
@@ -105,18 +104,6 @@ class Qwen3VL(QwenModel):
                 merger = self.deep_mergers[self.deep_after.index(index)]
                 deep_features.append(merger(ops, x, residual))
         return jnp.concat([self.merger(ops, x, residual), *deep_features], axis=1)
-
-    def _interpolated_positions(self, places: Array) -> Array:
-        """The learned square of positions, stretched bilinearly from corner to corner."""
-        side = math.isqrt(len(self.positions))
-        point = places[:, :2] * (side - 1) / jnp.maximum(places[:, 2:] - 1, 1)
-        total = jnp.zeros(())
-        for corner in ((0, 0), (0, 1), (1, 0), (1, 1)):
-            tap = jnp.floor(point) + jnp.array(corner)
-            row, column = jnp.minimum(tap, side - 1).astype(jnp.int32).T
-            share = jnp.prod(1 - jnp.abs(point - tap), axis=1, keepdims=True)
-            total += share * jnp.take(self.positions[...], row * side + column, axis=0, mode="clip")
-        return total.astype(self.positions.dtype)
 
 
 class Qwen3Omni(Qwen3VL):
