@@ -15,9 +15,12 @@ from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import MANIFEST, ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.draft import DraftLayer, require_draft_layer
+from jaxmm.models.glm.model import Glm
 from jaxmm.models.idefics3.model import Idefics3
 from jaxmm.models.internvl.model import InternVL
 from jaxmm.models.matrix import quantised_matrices
+from jaxmm.models.mistral3.model import Mistral3
+from jaxmm.models.paddleocr.model import PaddleOCR
 from jaxmm.models.phi3_vision.model import Phi3Vision
 from jaxmm.models.qwen.qwen2_vl import Qwen2VL
 from jaxmm.models.qwen.qwen3_vl import Qwen3Omni, Qwen3VL
@@ -27,10 +30,16 @@ from jaxmm.models.weights import Scope, Weight
 from jaxmm.options.settings import Settings
 
 FAMILIES: dict[str, type[Model]] = {  # by config.json's model_type
+    "glm4v": Glm,
+    "glm46v": Glm,
+    "glm_ocr": Glm,
     "idefics3": Idefics3,
     "internvl": InternVL,
     "internvl_chat": InternVL,
+    "lighton_ocr": Mistral3,
     "llama": TextOnly,
+    "mistral3": Mistral3,
+    "paddleocr_vl": PaddleOCR,
     "phi3": TextOnly,
     "phi3_v": Phi3Vision,
     "qwen2": TextOnly,
@@ -50,8 +59,9 @@ FAMILIES: dict[str, type[Model]] = {  # by config.json's model_type
 }
 _KNOWN_AS = (
     "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-Omni, Qwen3.5 and its successors, InternVL 2 to 3.5, "
-    "SmolVLM, SmolVLM2, Idefics3 and Phi-3-vision; and for text alone Llama, Qwen2, Qwen2.5, "
-    "Qwen3, Qwen3.5 and Phi-3"
+    "SmolVLM, SmolVLM2, Idefics3, Phi-3-vision, GLM-4.1V, GLM-4.6V-Flash, GLM-OCR, PaddleOCR-VL, "
+    "Mistral 3, Ministral 3 and LightOnOCR; and for text alone Llama, Qwen2, Qwen2.5, Qwen3, "
+    "Qwen3.5 and Phi-3"
 )
 _OPTIONAL_KINDS = [kind for kind in KINDS if kind != IMAGE]  # a limit of 0 leaves out their weights
 

@@ -58,6 +58,13 @@ def test_an_adapted_embedding_is_parted_from_the_output_layer_that_it_was_tied_t
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize("family", ["glm4v", "paddleocr-vl", "lighton-ocr"])
+def test_tensors_that_are_renamed_or_reordered_as_they_load(family):
+    adapter = DATA / f"checkpoints/lora-{family}"
+    check(adapter, DATA / f"tiny-{family}", adapter=adapter, max_model_len=320, **GIVEN_POOL)
+
+
+@pytest.mark.matrix
 def test_smolvlm_with_its_real_weights_from_the_adapter_alone(smolvlm):
     adapter = DATA / "checkpoints/lora-smolvlm"
     check(adapter, adapter, max_image_tokens=64)

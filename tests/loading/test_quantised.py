@@ -312,6 +312,7 @@ def test_the_shards_that_the_index_names_are_downloaded(tmp_path, monkeypatch):
         ("Qwen2-VL-2B-Instruct-AWQ", ["int4"], set()),
         ("Qwen3-VL-4B-Thinking-FP8", ["fp8"], {"head"}),
         ("Qwen3.6-27B-FP8", ["fp8"], {"head"}),
+        ("Ministral-3-8B-Instruct-2512", ["fp8"], {"head"}),
         ("Qwen3.6-35B-A3B-NVFP4", ["fp8", "nvfp4"], set()),
         pytest.param("Qwen3-VL-30B-A3B-Instruct-FP8", ["fp8"], {"head"}, marks=pytest.mark.matrix),
         pytest.param("Qwen3.6-27B-W4A16", ["int4"], {"head"}, marks=pytest.mark.matrix),

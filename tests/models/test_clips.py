@@ -10,6 +10,10 @@ from jaxmm import LLM, RequestError, plan
 from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_weights
 from jaxmm.loading.converted import write_converted
+from jaxmm.media.clip import Footage
+from jaxmm.media.video_settings import VideoSettings
+from jaxmm.model_files.folder import ModelFolder
+from jaxmm.models.glm.model import Glm
 from jaxmm.models.qwen.video import OmniVideo
 from jaxmm.options.settings import Settings
 from tests import clips
@@ -23,6 +27,7 @@ from tests.support import (
     needs_shared,
     start_tight,
     tight,
+    tiny_copy,
 )
 
 OMNI = DATA / "tiny-qwen3-omni-audio"
@@ -76,6 +81,8 @@ def omni():
         ("qwen2.5-vl", 1),
         ("qwen3-vl", 1),
         ("internvl-300m", 1),
+        pytest.param("glm4v", 1, marks=pytest.mark.matrix),
+        pytest.param("glm4v", 2, marks=pytest.mark.matrix),
         pytest.param("qwen2-vl", 1, marks=pytest.mark.matrix),
         pytest.param("qwen3.5", 1, marks=pytest.mark.matrix),
         pytest.param("qwen3-omni-audio", 2, marks=pytest.mark.matrix),
@@ -86,6 +93,30 @@ def test_each_family_matches_transformers(family, devices):
     with start_tight(folder, tensor_parallel_size=devices) as llm:
         for case in cases_of(folder / "clips.json").values():
             check(llm, case)
+
+
+def glm_with_processor(folder, prefix):
+    tiny_copy(folder, source=DATA / "tiny-glm4v")
+    named = {"processor_class": f"{prefix}Processor"}
+    (folder / "processor_config.json").write_text(json.dumps(named))
+    return folder
+
+
+@pytest.mark.matrix
+def test_glm_4_6_is_known_by_its_processor_and_has_its_own_frames_and_times(tmp_path):
+    with start_tight(glm_with_processor(tmp_path, "Glm46V")) as llm:
+        check(llm, cases_of(tmp_path / "clips-4.6.json")["video"])
+
+
+@pytest.mark.parametrize("prefix", ["Glm4v", "Glm46V"])
+def test_glm_takes_the_references_frames_at_every_length_and_rate(tmp_path, prefix):
+    folder = ModelFolder(glm_with_processor(tmp_path, prefix))
+    processor = Glm.processors(folder).video
+    expected = json.loads((tmp_path / "frames.json").read_text())
+    for (total, fps), taken in zip(expected["videos"], expected[prefix], strict=True):
+        indices = processor.layout(Footage(64, 64, total, fps), VideoSettings(), 64, np.inf).indices
+        paired = [*indices, indices[-1]] if len(indices) % 2 else indices
+        assert [len(paired), sum(paired)] == taken, (total, fps)
 
 
 @pytest.mark.parametrize(

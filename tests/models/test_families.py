@@ -15,6 +15,7 @@ from tests.support import DATA, expected_cases, needs_gpu_compiler, start_tight,
 
 FAMILIES = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "internvl-300m", "internvl-6b", "phi3-vision"]
 FAMILIES += ["qwen3-vl-moe", "qwen3-omni", "qwen3.5", "qwen3.5-moe"]
+FAMILIES += ["glm4v", "glm-ocr", "paddleocr-vl", "ministral3", "lighton-ocr"]
 GREEDY = SamplingParams(max_tokens=32, temperature=0, logprobs=0, ignore_eos=True)
 
 
@@ -79,6 +80,11 @@ def test_on_interpreted_triton_kernels_which_check_their_bounds(family):
         pytest.param("qwen3.5-moe", 2, marks=pytest.mark.matrix),
         pytest.param("qwen2.5-vl", 2, marks=pytest.mark.matrix),
         pytest.param("phi3-vision", 2, marks=pytest.mark.matrix),
+        pytest.param("glm4v", 2, marks=pytest.mark.matrix),
+        pytest.param("glm-ocr", 4, marks=pytest.mark.matrix),
+        pytest.param("paddleocr-vl", 2, marks=pytest.mark.matrix),
+        pytest.param("ministral3", 2, marks=pytest.mark.matrix),
+        pytest.param("lighton-ocr", 2, marks=pytest.mark.matrix),
     ],
 )
 @pytest.mark.slow
@@ -156,18 +162,27 @@ def test_internvl_in_its_original_format(tmp_path, tower):
     check_engine(folder, expected_cases(folder / "expected.json"))
 
 
+NEWER_LLAVA_NAMES = {
+    "^(vision_tower|multi_modal)": r"model.\1",
+    "^language_model.model": "model.language_model",
+    "^language_model.lm_head": "lm_head",
+}
+
+
 @pytest.mark.parametrize(
     ("family", "renames"),
     [
-        ("qwen2.5-vl", {r"^model\.": "model.language_model.", "^visual": "model.visual"}),
         (
-            "internvl-6b",
+            "paddleocr-vl",
             {
-                "^(vision_tower|multi_modal)": r"model.\1",
-                "^language_model.model": "model.language_model",
-                "^language_model.lm_head": "lm_head",
+                r"^model": "model.language_model",
+                "^visual": "model.visual",
+                "^mlp_AR": "model.projector",
             },
         ),
+        ("ministral3", NEWER_LLAVA_NAMES),
+        ("qwen2.5-vl", {r"^model\.": "model.language_model.", "^visual": "model.visual"}),
+        ("internvl-6b", NEWER_LLAVA_NAMES),
     ],
 )
 def test_newer_tensor_names_load_alike(tmp_path, family, renames):
@@ -182,20 +197,50 @@ def test_newer_tensor_names_load_alike(tmp_path, family, renames):
             np.testing.assert_array_equal(old(tensor), new(tensor))
 
 
-def test_a_flat_config_means_the_same_as_a_nested_one(tmp_path):
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "glm4v"])
+def test_a_flat_config_means_the_same_as_a_nested_one(tmp_path, family):
     def flatten(config):
         text = config.pop("text_config")
         rope = text.pop("rope_parameters")
         config.update({key: value for key, value in text.items() if key != "model_type"})
         config["rope_theta"] = rope["rope_theta"]
-        config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+        kind = "default" if family == "glm4v" else "mrope"
+        config["rope_scaling"] = {"type": kind, "mrope_section": rope["mrope_section"]}
+        if "partial_rotary_factor" in rope:
+            config["partial_rotary_factor"] = rope["partial_rotary_factor"]
 
-    source = DATA / "tiny-qwen2.5-vl"
+    source = DATA / f"tiny-{family}"
     nested, flat = (
         open_model(f, Settings()) for f in (source, tiny_copy(tmp_path, flatten, source))
     )
     assert flat.model.decoder.spec == nested.model.decoder.spec
     assert flat.tensors == nested.tensors
+
+
+@pytest.mark.matrix
+def test_mistral_small_has_a_plain_decoder_and_is_not_tied_by_default(tmp_path):
+    def as_mistral_small(config):
+        del config["tie_word_embeddings"]
+        del config["text_config"]["rope_parameters"]
+        config["text_config"].update(model_type="mistral", rope_theta=100.0, sliding_window=None)
+
+    folder = tiny_copy(tmp_path, as_mistral_small, DATA / "tiny-ministral3")
+    check_engine(folder, expected_cases(folder / "expected-mistral.json"))
+
+
+@pytest.mark.parametrize(
+    ("family", "stated"),
+    [
+        ("glm4v", {"model_type": "glm46v"}),
+        ("lighton-ocr", {"model_type": "lighton_ocr", "architectures": None}),
+    ],
+)
+def test_another_model_type_names_the_same_model(tmp_path, family, stated):
+    source = DATA / f"tiny-{family}"
+    folder = tiny_copy(tmp_path, lambda config: config.update(stated), source)
+    old, new = (open_model(each, Settings()) for each in (source, folder))
+    assert (new.model.decoder.spec, new.tensors) == (old.model.decoder.spec, old.tensors)
+    assert type(new.processors.image) is type(old.processors.image)
 
 
 def test_internvl_takes_a_llama_decoder(tmp_path):
@@ -217,6 +262,14 @@ def test_internvl_takes_a_llama_decoder(tmp_path):
         ("internvl-6b", "vision_config.use_mean_pooling", False, "use_mean_pooling"),
         ("phi3-vision", "embd_layer", {"hd_transform_order": "glb_sub"}, "hd_transform_order"),
         ("phi3-vision", "sliding_window", 100, "sliding_window"),
+        ("glm4v", "model_type", "glm4v_moe", "glm4v_moe"),
+        ("glm4v", "vision_config.hidden_act", "gelu", "hidden_act"),
+        ("glm-ocr", "vision_config.temporal_patch_size", 1, "temporal_patch_size"),
+        ("glm-ocr", "text_config.attention_bias", True, "attention_bias"),
+        ("paddleocr-vl", "use_bias", True, "use_bias"),
+        ("ministral3", "vision_feature_layer", -2, "vision_feature_layer"),
+        ("ministral3", "vision_config.hidden_act", "gelu", "hidden_act"),
+        ("ministral3", "text_config.sliding_window", 100, "sliding_window"),
     ],
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(

@@ -1,7 +1,8 @@
-"""The image processors of Qwen-VL, InternVL and Phi-3-vision, at the published models' settings."""
+"""The image processors of every family but Idefics3, at the published models' settings."""
 
 import json
 
+import numpy as np
 import pytest
 
 from jaxmm import RequestError
@@ -9,19 +10,27 @@ from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
+from jaxmm.models.glm.processor import GlmProcessor
 from jaxmm.models.internvl.processor import InternVLProcessor
+from jaxmm.models.mistral3.processor import LightOnProcessor, PixtralProcessor
+from jaxmm.models.paddleocr.processor import PaddleOCRProcessor
 from jaxmm.models.phi3_vision.processor import Phi3VisionProcessor
 from jaxmm.models.qwen.processor import QwenProcessor
 from tests.support import DATA, build, noise, user
 
 COUNTS = json.loads((DATA / "token-counts.json").read_text())
 COUNTS |= json.loads((DATA / "tiny-phi3-vision/token-counts.json").read_text())
+COUNTS |= json.loads((DATA / "ocr-token-counts.json").read_text())
 # The processor, the model type whose defaults are the published values, and the largest image.
 FAMILIES = {
     "qwen2": (QwenProcessor, "qwen2_5_vl", 16384),
     "qwen3": (QwenProcessor, "qwen3_vl", 16384),
     "internvl": (InternVLProcessor, "internvl", 3328),
     "phi3": (Phi3VisionProcessor, "phi3_v", 2653),
+    "glm": (GlmProcessor, "glm_ocr", 6144),
+    "paddleocr": (PaddleOCRProcessor, "paddleocr_vl", 3600),
+    "pixtral": (PixtralProcessor, "mistral3", 3025),
+    "lighton": (LightOnProcessor, "lighton_ocr", 3025),
 }
 
 
@@ -35,7 +44,9 @@ def processor(family, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_token_counts_equal_the_references_on_1000_sizes(family, processor):
     sizing = processor.sizing(None, None)
-    counts = [processor.layout(*size, sizing).embeddings for size in COUNTS["sizes"]]
+    margin = 60 if family == "lighton" else 0  # its reference gives a very thin image no token
+    sizes = np.add(COUNTS["sizes"], margin).tolist()
+    counts = [processor.layout(*size, sizing).embeddings for size in sizes]
     assert counts == COUNTS[family] and len(counts) == 1000
     assert max(counts) <= processor.largest(sizing).embeddings == FAMILIES[family][2]
 
@@ -54,12 +65,10 @@ def test_no_image_passes_the_worst_case_under_any_limit(family, processor):
     for cap, kwargs in limits:
         sizing = processor.sizing(cap, kwargs)
         worst = processor.largest(sizing).embeddings
-        assert (
-            0
-            < max(processor.layout(*size, sizing).embeddings for size in sizes)
-            <= worst
-            <= (cap or worst)
-        )
+        layouts = [processor.layout(*size, sizing) for size in sizes]
+        most = max(layout.embeddings + layout.spare_rows for layout in layouts)
+        assert most <= worst <= (cap or worst)
+        assert min(layout.embeddings for layout in layouts) > 0
 
 
 @pytest.mark.parametrize(
@@ -77,6 +86,13 @@ def test_no_image_passes_the_worst_case_under_any_limit(family, processor):
         ("qwen2", (1120, 560), {"max_image_tokens": 50}, {}, 50),
         ("qwen2", (56, 28), {}, {"size": {"shortest_edge": 200 * 28 * 28}}, 200),
         ("qwen3", (1024, 1024), {"detail": "low"}, {}, 256),
+        ("glm", (1120, 560), {}, {"max_pixels": 200 * 28 * 28}, 200),
+        ("glm", (1120, 560), {}, {"size": {"longest_edge": 2 * 200 * 28 * 28}}, 200),
+        ("paddleocr", (1120, 560), {}, {"size": {"longest_edge": 200 * 28 * 28}}, 200),
+        ("pixtral", (1120, 560), {}, {"size": {"longest_edge": 560}}, 200),
+        ("pixtral", (1120, 560), {"max_image_tokens": 50}, {}, 50),
+        ("lighton", (1120, 560), {}, {"max_pixels": 200 * 28 * 28}, 200),
+        ("lighton", (1024, 1024), {"detail": "low"}, {}, 256),
     ],
 )
 def test_a_request_and_an_image_set_their_own_sizes(
@@ -93,6 +109,16 @@ def test_a_request_and_an_image_set_their_own_sizes(
     [placed] = prompt.images
     assert len(placed.indices) == len(placed.order) == expected
     assert placed.order.max() < placed.rows
+
+
+@pytest.mark.parametrize("family", ["lighton"])
+def test_patches_that_no_token_takes_count_against_the_plan(family, processor):
+    processors = Processors(processor)
+    builder = PromptBuilder(Tokenizer.of_bytes(processors), processors, 999, 16, {})
+    messages = user(noise(9 * 14, 9 * 14))  # 81 patches, of which 64 merge into 16 tokens
+    assert build(builder, messages).images[0].rows == 16
+    with pytest.raises(RequestError, match="21 tokens, but memory was planned for 16"):
+        build(builder, messages, mm_processor_kwargs={"size": {"longest_edge": 200}})
 
 
 @pytest.mark.parametrize("family", ["internvl"])

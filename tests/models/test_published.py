@@ -87,6 +87,43 @@ def test_published_chat_templates_place_images(tmp_path, family, model, file, im
     assert text.endswith(f"{image}Hi?<|im_end|>\n<|im_start|>assistant\n")
 
 
+@pytest.mark.parametrize(
+    ("family", "model", "ending"),
+    [
+        (
+            "glm4v",
+            "GLM-4.1V-9B-Thinking",
+            "<|user|>\n<|begin_of_image|>{}<|end_of_image|>Hi?<|assistant|>\n",
+        ),
+        ("ministral3", "Ministral-3-8B-Instruct-2512", "[/SYSTEM_PROMPT][INST]{}Hi?[/INST]"),
+    ],
+)
+def test_published_templates_of_other_vocabularies_place_images(tmp_path, family, model, ending):
+    shutil.copytree(CONFIGS / model, tmp_path, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(DATA / f"tiny-{family}" / name, tmp_path)
+    blueprint = open_model(tmp_path, Settings())
+    tokenizer = Tokenizer.load(blueprint.folder, blueprint.processors)
+    builder = PromptBuilder(tokenizer, blueprint.processors, 4096, 256, {})
+    prompt = build(builder, user(noise(112, 56), "Hi?"))
+    rows = "[IMG]" * 4 + "[IMG_BREAK]" + "[IMG]" * 4 + "[IMG_END]"
+    image = "<|image|>" * 8 if family == "glm4v" else rows
+    assert tokenizer.decode(prompt.token_ids).endswith(ending.format(image))
+
+
+@pytest.mark.parametrize(
+    ("model", "is_tied"),
+    [
+        ("PaddleOCR-VL", False),
+        ("Mistral-Small-3.1-24B-Instruct-2503", False),
+        ("LightOnOCR-1B-1025", True),
+    ],
+)
+def test_the_file_says_whether_a_head_is_tied_and_not_its_class(model, is_tied):
+    blueprint = open_model(CONFIGS / model, Settings(language_model_only=True))
+    assert blueprint.model.decoder.is_tied == is_tied
+
+
 # Each with its largest image, and how many H100s it is given.
 PROFILED = {
     "Qwen3-VL-30B-A3B-Instruct": (16384, 1),
@@ -140,13 +177,26 @@ def test_qwen3_5_27b_caches_prefixes_on_one_h100(drafts, least):
     assert any(program.name == "verify_32" for program in result.programs) == bool(drafts)
 
 
+DOCUMENT_MODELS = {"GLM-OCR": 6144, "PaddleOCR-VL": 3600, "LightOnOCR-1B-1025": 3025}
+
+
+@needs_gpu_compiler
+@pytest.mark.matrix
+@pytest.mark.parametrize(("model", "image"), DOCUMENT_MODELS.items())
+def test_a_document_model_fits_an_l4_at_its_full_image_size(model, image):
+    result = plan(CONFIGS / model, gpu="l4")
+    print(model, result.max_model_len, result.kv_cache_tokens, result.activation_bytes / GIB)
+    assert result.fits and "xla" not in "".join(result.kernels.values())
+    assert result.max_image_tokens == image and result.max_model_len >= 8192
+
+
 def is_supported(file):
     return json.loads(file.read_text()).get("model_type") in FAMILIES and "MLX" not in str(file)
 
 
 def other_configs():
     names = [file.parent.name for file in CONFIGS.glob("*/config.json") if is_supported(file)]
-    return sorted(set(names) - PROFILED.keys())
+    return sorted(set(names) - PROFILED.keys() - DOCUMENT_MODELS.keys())
 
 
 def test_every_unsupported_config_is_refused_in_one_line():

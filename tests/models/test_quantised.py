@@ -1,6 +1,7 @@
 """Quantised checkpoints through the whole engine, against each format's own library."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tests.support import (
     GIVEN_POOL,
     QUANTISED,
     SMALL,
+    assert_same,
     expected_cases,
     jaxmm_in_process,
     logprobs,
@@ -22,6 +24,7 @@ from tests.support import (
 
 SLOW = pytest.mark.slow
 MATRIX = pytest.mark.matrix
+ROUNDING = {"fp8": 0.3, "int4": 1.0}  # of a random model's log-probability
 WITH_KV_SCALES = QUANTISED / "internvl-odd+compressed-nvfp4"
 
 
@@ -48,6 +51,10 @@ def answers(llm, cases):
         pytest.param("qwen3.5-moe+compressed-int4", "int4", 1, marks=MATRIX),
         pytest.param("qwen3.5-moe+fp8", "fp8", 1, marks=MATRIX),
         pytest.param("qwen3.5-moe+modelopt", "fp8+nvfp4", 1, marks=SLOW),
+        pytest.param("ministral3+fp8", "fp8", 1, marks=MATRIX),
+        pytest.param("ministral3+fp8", "fp8", 2, marks=MATRIX),
+        pytest.param("glm4v+fp8", "fp8", 1, marks=MATRIX),
+        pytest.param("glm4v+fp8", "fp8", 2, marks=MATRIX),
         pytest.param("qwen2-vl+awq", "int4", 2, marks=MATRIX),
         pytest.param("idefics3+compressed-fp8", "fp8", 2, marks=MATRIX),
         pytest.param("internvl-odd+compressed-nvfp4", "nvfp4", 4, marks=MATRIX),
@@ -68,7 +75,9 @@ def test_a_stored_format_answers_as_its_dequantised_weights(name, kinds, devices
 
 @needs_gpu_compiler
 @MATRIX
-@pytest.mark.parametrize("name", ["qwen3-vl-moe+gptq", "qwen3.5-moe+fp8", "qwen3.5-moe+modelopt"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-vl-moe+gptq", "qwen3.5-moe+fp8", "qwen3.5-moe+modelopt", "glm4v+fp8"]
+)
 def test_on_interpreted_triton_kernels(name):
     case = expected_cases(QUANTISED / name / "expected.json")["two_images"]
     with start(
@@ -110,6 +119,31 @@ def test_a_converted_checkpoint_answers_as_its_source_does_with_the_same_flag(tm
     # The model is random, so rounding may change which token is likeliest.
     likeliest = {entry.token_id: entry.logprob for entry in first.logprobs[0].top}
     assert 1e-3 < abs(likeliest[case["token_ids"][0]] - case["logprobs"][0]) < 0.3
+
+
+@MATRIX
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        ("glm4v", "fp8"),
+        ("glm-ocr", "int4"),
+        ("paddleocr-vl", "int4"),
+        ("ministral3", "int4"),
+        ("lighton-ocr", "fp8"),
+    ],
+)
+def test_each_document_family_is_quantised_as_it_loads_or_is_converted(tmp_path, family, kind):
+    source = DATA / f"tiny-{family}"
+    assert jaxmm_in_process("convert", source, tmp_path / "out", "-q", kind).returncode == 0
+    case = expected_cases(source / "expected.json")["two_images"]
+    replies = []
+    for folder in (source, tmp_path / "out"):
+        with LLM(folder, quantization=kind, max_model_len=320, **SMALL, **GIVEN_POOL) as llm:
+            assert llm.plan.quantization == kind
+            replies.append(llm.chat(case["messages"], replace(GREEDY, logprobs=20)))
+    assert_same(*replies)
+    likeliest = {entry.token_id: entry.logprob for entry in replies[0].logprobs[0].top}
+    assert 0 < abs(likeliest[case["token_ids"][0]] - case["logprobs"][0]) < ROUNDING[kind]
 
 
 @pytest.mark.parametrize("name", ["qwen3-vl-moe+gptq", "qwen3.5-moe+modelopt"])

@@ -55,6 +55,10 @@ PUBLISHED = [
     "Qwen3-Omni-30B-A3B-Instruct",
     "Qwen3.5-9B",
     "Qwen3.5-35B-A3B",
+    "GLM-4.1V-9B-Thinking",
+    "GLM-OCR",
+    "PaddleOCR-VL",
+    "Mistral-Small-3.1-24B-Instruct-2503",
 ]
 PRECISIONS = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -72,6 +76,7 @@ STORED_QUANTISED = [
     "Qwen3.6-27B-W4A16",
     "Qwen3.6-27B-NVFP4",
     "Qwen3.6-35B-A3B-NVFP4",
+    "Ministral-3-8B-Instruct-2512",
 ]
 OTHER_SETTINGS = {
     "mtp": ("Qwen3.5-9B", MTP),
@@ -227,7 +232,7 @@ def test_qwen3_5_with_drafts_and_a_long_context_starts_on_the_cpu():
 def test_the_cases_hold_every_family():
     folders = [*(CONFIGS / name for name in PUBLISHED), *TINY_FOLDERS]
     kinds = {json.loads((folder / "config.json").read_text())["model_type"] for folder in folders}
-    other_names = {"qwen3_omni_moe_thinker"}
+    other_names = {"qwen3_omni_moe_thinker", "glm46v", "lighton_ocr"}
     assert kinds | other_names == FAMILIES.keys()
 
 

@@ -1,0 +1,1 @@
+"""GLM-4.1V, GLM-4.6V-Flash and GLM-OCR."""

@@ -1,0 +1,1 @@
+"""Mistral 3, Ministral 3 and LightOnOCR."""
