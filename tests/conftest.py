@@ -74,20 +74,30 @@ def tiny_llm():
         yield llm
 
 
-@pytest.fixture(scope="session")
-def smolvlm():
-    """The published model's name, once it is known to be within reach."""
+def within_reach(model):
+    """A published model's name, once it is known to be within reach."""
     from jaxmm import ModelError
     from jaxmm.model_files.folder import ModelFolder
-    from jaxmm.options.settings import DEFAULT_MODEL
 
     try:
-        ModelFolder(DEFAULT_MODEL)
+        ModelFolder(model)
     except ModelError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"the hub is out of reach: {error}")
-    return DEFAULT_MODEL
+    return model
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    from jaxmm.options.settings import DEFAULT_MODEL
+
+    return within_reach(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def granite_docling():
+    return within_reach("ibm-granite/granite-docling-258M")
 
 
 @pytest.fixture(scope="session")

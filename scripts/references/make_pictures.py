@@ -36,6 +36,21 @@ def sign() -> Image.Image:
     return image
 
 
+def page() -> Image.Image:
+    """A heading, a sentence and a table."""
+    image = Image.new("L", (512, 720), "white")
+    draw = ImageDraw.Draw(image)
+    draw.text((50, 50), "Harvest report", "black", ImageFont.load_default(28))
+    font = ImageFont.load_default(17)
+    draw.text((50, 110), "The orchard gave more fruit than last year.", "black", font)
+    for row, cells in enumerate([("Fruit", "Crates"), ("Apples", "120"), ("Pears", "45")]):
+        for column, cell in enumerate(cells):
+            left, top = 50 + 200 * column, 170 + 36 * row
+            draw.rectangle((left, top, left + 200, top + 36), outline="black")
+            draw.text((left + 10, top + 8), cell, "black", font)
+    return image
+
+
 def ball(path):
     """Four seconds of a red ball that rolls over grass."""
     with av.open(str(path), "w") as container:
@@ -66,3 +81,4 @@ if __name__ == "__main__":
     ball(ROOT / "docs/ball.mp4")
     house().save(ROOT / "docs/house.png", optimize=True)
     sign().save(ROOT / "tests/data/sign.png", optimize=True)
+    page().save(ROOT / "tests/data/page.png", optimize=True)
