@@ -30,7 +30,7 @@ print(json.dumps([result.status.value, result.document.export_to_markdown()]))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_page_has_transformers_tokens_and_keeps_its_markup(granite_docling, record_property):
     case = expected_cases(DATA / "granite-docling.json")["page"]
     pool = 16 * page_bytes(granite_docling)

@@ -16,7 +16,7 @@ from jaxmm.outputs.loops import LoopDetector, NgramBan
 from jaxmm.outputs.matcher import Matcher
 from jaxmm.outputs.parser import Parsed, ReplyParser
 from jaxmm.outputs.thought_budget import ThoughtBudget
-from jaxmm.outputs.token_rules import TokenRules, bans_all, token_bits
+from jaxmm.outputs.token_rules import TokenRules, bans_all
 from jaxmm.params import SamplingParams
 from jaxmm.reply import Reply, Timing, TokenLogprob, join
 from jaxmm.scheduler.request import Request
@@ -148,13 +148,11 @@ class Job:
         if self._budget and (all_but_closing := self._budget.bans(vocab)) is not None:
             return all_but_closing
         bans = self._bans_but_for_repeats(vocab)
-        repeats = [token for ban in self._ngram_bans for token in ban.banned_ids(vocab)]
-        if not repeats:
-            return bans
-        with_repeats = token_bits(repeats, vocab)
-        if bans is not None:
-            with_repeats |= bans
-        self._is_stuck = bans_all(with_repeats, vocab)
+        with_repeats = bans
+        for ngram_ban in self._ngram_bans:
+            if (repeats := ngram_ban.bans(vocab)) is not None:
+                with_repeats = repeats if with_repeats is None else with_repeats | repeats
+                self._is_stuck = bans_all(with_repeats, vocab)
         return bans if self._is_stuck else with_repeats  # the step must still sample something
 
     def _token_piece(self, sampled: np.ndarray, row: int) -> Reply:

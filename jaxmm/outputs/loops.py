@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxmm.options.loop_control import Detection, NgramRule
 from jaxmm.options.speculation import MOST_DRAFTS
+from jaxmm.outputs.token_rules import token_bits
 from jaxmm.scheduler.request import Request
 
 
@@ -99,14 +100,14 @@ class NgramBan:
         """Whether the last token of the step now being launched could have a ban."""
         return self._may_ban_after(self._unread - 1)
 
-    def banned_ids(self, vocab: int) -> list[int]:
+    def bans(self, vocab: int) -> np.ndarray | None:
         """For the step now being launched. If it `is_due`, all earlier tokens must be read."""
         if not self._may_ban_after(0):
-            return []
+            return None
         is_whole = self._echoes.lengths() >= self._rule.size - 1
-        followers = np.unique(self._echoes.earlier_tokens[is_whole])
+        followers = self._echoes.earlier_tokens[is_whole]
         followers = followers[followers < vocab]  # a prompt's image token may lie beyond it
-        return [token for token in followers.tolist() if token not in self._rule.whitelist]
+        return token_bits(followers, vocab) & ~token_bits(list(self._rule.whitelist), vocab)
 
     @property
     def _unread(self) -> int:

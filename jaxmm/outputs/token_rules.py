@@ -1,6 +1,6 @@
 """The tokens that `allowed_token_ids` and `bad_words` forbid."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from jaxmm.common.units import cdiv
 from jaxmm.params import SamplingParams
 
 
-def token_bits(token_ids: Iterable[int], vocab: int) -> np.ndarray:
+def token_bits(token_ids: Sequence[int] | np.ndarray, vocab: int) -> np.ndarray:
     """uint32 words, with a bit for each of the vocabulary's tokens that is among these."""
     chosen = np.zeros(32 * cdiv(vocab, 32), bool)
-    chosen[list(token_ids)] = True
+    chosen[np.asarray(token_ids, int)] = True
     return np.packbits(chosen, bitorder="little").view(np.uint32)
 
 
