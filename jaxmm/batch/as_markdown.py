@@ -1,13 +1,14 @@
 """Writes a Markdown file for each document, from its pages' results.
 
-A file's last line is a comment with two digests. One is of the answers that it was made from, and
-shows whether it is up to date. The other is of the text above it, and shows whether anyone has
-edited it. Only a file that jaxmm wrote, and nobody has edited, is ever replaced.
+A file's last line is a comment with three digests. That of its document's path shows whose file it
+is, that of the answers shows whether it is up to date, and that of the text above shows whether
+anyone has edited it. Only an unedited file of the same document is ever replaced.
 """
 
 import hashlib
 import html
 import json
+import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -17,19 +18,27 @@ from pathlib import Path, PurePosixPath
 from markdown_it import MarkdownIt
 
 from jaxmm.batch.inputs import Item
+from jaxmm.batch.listing import without_suffix
 from jaxmm.batch.replacing import replacing
 from jaxmm.batch.results import CUT_OFF, FAILED, LOOPED, Record, Results, fault_of, text_of
 from jaxmm.common.progress import warn
 from jaxmm.errors import SettingsError
 
-_SEAL = re.compile(rb"(.*)<!-- jaxmm ([0-9a-f]{12}) ([0-9a-f]{12}) -->\n", re.DOTALL)
+_SEAL = re.compile(
+    rb"(?P<above>.*)<!-- jaxmm (?P<origin>\w{12}) (?P<answers>\w{12}) (?P<text>\w{12}) -->\s*",
+    re.DOTALL,
+)
 _WHAT_HAPPENED = {CUT_OFF: "was cut off", LOOPED: "looped"}
 _PARSER = MarkdownIt()
 
 
 class MarkdownFolder:
-    def __init__(self, root: Path, results: Results, to_markdown: Callable[[str], str]) -> None:
+    def __init__(
+        self, root: Path, documents: Path, results: Results, to_markdown: Callable[[str], str]
+    ) -> None:
+        """`documents` is the folder that the documents' names start from."""
         self.root = root
+        self._documents = documents
         self._results = results
         self._to_markdown = to_markdown
         self._paths: dict[str, PurePosixPath] = {}  # within the root, by document
@@ -76,20 +85,21 @@ class MarkdownFolder:
             (_page_number(each, document), fault_of(each), _said(each)) for each in records
         )
         answers = _digest(json.dumps(pages).encode())
+        # The path is relative, so that the two folders can move together.
+        origin = _digest(os.fsencode(os.path.relpath(self._documents / document, self.root)))
         if old := path.exists() and path.read_bytes().replace(b"\r\n", b"\n"):
             seal = _SEAL.match(old)
-            if seal and seal[2].decode() == answers:
+            if seal and seal["answers"].decode() == answers:
                 return
-            if not seal or seal[3].decode() != _digest(seal[1]) or seal.end() < len(old):
-                raise SettingsError(
-                    f"{path} is left as it is, because it is not as jaxmm wrote it. Move or delete "
-                    "it, and run the command again."
-                )
+            if not seal or seal["text"].decode() != _digest(seal["above"]) or seal.end() < len(old):
+                raise _in_the_way(path, "it is not as jaxmm wrote it")
+            if seal["origin"].decode() != origin:
+                raise _in_the_way(path, "it was made from a document at another path")
         text = "".join(self._page(*page) for page in pages).encode(errors="backslashreplace")
         text = text.replace(b"\r\n", b"\n")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as new:
-            new.write_bytes(text + f"<!-- jaxmm {answers} {_digest(text)} -->\n".encode())
+            new.write_bytes(text + f"<!-- jaxmm {origin} {answers} {_digest(text)} -->\n".encode())
 
     def _page(self, number: int, fault: str | None, said: str) -> str:
         blocks = [f"<!-- page {number} -->"] if number else []
@@ -105,9 +115,16 @@ class MarkdownFolder:
         return "".join(f"{block}\n\n" for block in blocks if block)
 
 
+def _in_the_way(path: Path, reason: str) -> SettingsError:
+    return SettingsError(
+        f"{path} is left as it is, because {reason}. Move or delete it, or name another folder, "
+        "and run the command again. No page will be read twice."
+    )
+
+
 def _paths(documents: Iterable[str]) -> dict[str, PurePosixPath]:
     """`a.pdf` becomes `a.md`. If that would be another's name too, it becomes `a.pdf.md`."""
-    paths = {name: PurePosixPath(name).with_suffix(".md") for name in documents}
+    paths = {name: PurePosixPath(f"{without_suffix(name)}.md") for name in documents}
     folders = {_folded(folder) for path in paths.values() for folder in path.parents}
     while True:
         by_name = defaultdict(list)

@@ -97,7 +97,7 @@ class Documents:
 
     def has_changed(self, item: Item) -> bool:
         assert item.file
-        return _stamp(self._root / item.file.name) != item.file.stamp
+        return _stamp(self.root / item.file.name) != item.file.stamp
 
     def question(self, item: Item, sizer: ImageSizer | None = None) -> Question:
         assert item.file
@@ -120,7 +120,7 @@ class Documents:
         return Question(item.source, CHAT_ROUTE, {**self.defaults, "messages": messages}, page)
 
     @property
-    def _root(self) -> Path:
+    def root(self) -> Path:
         return self.path if self.path.is_dir() else self.path.parent
 
     def _is_output(self, path: Path) -> bool:
@@ -129,7 +129,7 @@ class Documents:
         return path in self.outputs
 
     def _name_of(self, path: Path) -> str:
-        return path.relative_to(self._root).as_posix()
+        return path.relative_to(self.root).as_posix()
 
     def _identity(self, source: str, kind: str) -> str:
         options = {"system": self.system, "dpi": self.dpi if kind == "pdf" else None}
@@ -176,11 +176,11 @@ class Documents:
 
     def _part_kind(self, file: SeenFile) -> str:
         if file.kind == "video":  # such a container may hold only sound
-            return "video" if has_video(self._root / file.name, self._open.decoders) else "audio"
+            return "video" if has_video(self.root / file.name, self._open.decoders) else "audio"
         return "audio" if file.kind == "audio" else "image"
 
     def _whole(self, file: SeenFile) -> bytes | Path:
-        path = self._root / file.name
+        path = self.root / file.name
         is_clip = file.kind in ("video", "audio")
         if is_clip and self.is_local:
             return path
@@ -192,7 +192,7 @@ class Documents:
     def _draw(self, file: SeenFile, number: int | None, sizer: ImageSizer | None) -> Image.Image:
         if number is None:
             return Picture(self._whole(file), self._open.decoders).decode()
-        document = self._open.document(self._root / file.name, file.kind, file.stamp)
+        document = self._open.document(self.root / file.name, file.kind, file.stamp)
         if isinstance(document, Tiff):
             return document.page(number - 1).decode()
         page = document.page(number - 1)

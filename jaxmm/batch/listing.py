@@ -52,6 +52,12 @@ def kind_of(path: Path) -> str | None:
     return sure or _KINDS.get(path.suffix.lower()) or other
 
 
+def without_suffix(name: str) -> str:
+    """Only a suffix of media is taken off. In `2301.12345`, the dot is part of the name."""
+    suffix = Path(name).suffix
+    return name.removesuffix(suffix) if suffix.lower() in _KINDS else name
+
+
 def files_under(root: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path | Skipped]:
     """In order of name, with a folder's own files before its subfolders. Links are followed."""
     if root.resolve() in ancestors:

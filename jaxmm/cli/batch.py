@@ -117,7 +117,9 @@ def batch(
     )
     with Results(out, _engine(model, settings)) as results, answering as start:
         _check_local_weights(results, model, settings)
-        folder = MarkdownFolder(root, results, recipe.to_markdown) if markdown else None
+        folder = None
+        if markdown and isinstance(inputs, Documents):
+            folder = MarkdownFolder(root, inputs.root, results, recipe.to_markdown)
         outcome = run(listed, inputs, results, start, retry_failed=retry_failed, markdown=folder)
         _summarise(out, results, outcome, folder)
         for name, path in tables.items():

@@ -55,7 +55,7 @@ def convert(source, folder, answers=None, *, pages="1-", retry_failed=False, **d
                 on_result(answered(item, *(answers or {}).get(item.source, [f"On {item.source}"])))
 
     with Results(source.parent / "out.jsonl") as results:
-        markdown = MarkdownFolder(folder, results, str)
+        markdown = MarkdownFolder(folder, inputs.root, results, str)
         listed = list(inputs.items())
         run(listed, inputs, results, lambda: answer, retry_failed=retry_failed, markdown=markdown)
     return markdown, sorted(asked)
@@ -95,6 +95,30 @@ def test_documents_never_share_a_file(tmp_path):
         "On c.png": "c.png.md",
         "On c.md/d.png": "c.md/d.md",
     }
+
+
+def test_a_file_keeps_its_documents_whole_name(tmp_path):
+    long = "報" * 83  # 249 bytes of the 255 that a name may have
+    names = ["2301.12345", "Report v1.2", "Scan.v2.PNG", f"{long}.png"]
+    convert(fill(tmp_path / "in", dict.fromkeys(names, PICTURE)), tmp_path / "md")
+    stems = ["2301.12345", "Report v1.2", "Scan.v2", long]
+    assert files_in(tmp_path / "md").keys() == {f"{stem}.md" for stem in stems}
+
+
+@pytest.mark.parametrize("other", ["2025/report.png", "2026/report.pdf"])
+def test_one_job_does_not_replace_the_file_of_another(tmp_path, other):
+    fill(tmp_path, {"2025/report.pdf": pdf_of("xy"), other: PICTURE})
+    convert(tmp_path / "2025/report.pdf", tmp_path / "md")
+    assert convert(tmp_path / other, tmp_path / "md")[0].written == 0
+    assert shown(tmp_path / "md/report.md") == ["On report.pdf#page=1", "On report.pdf#page=2"]
+
+
+def test_a_job_carries_on_after_a_move_and_an_editors_save(tmp_path):
+    convert(fill(tmp_path / "old/in", {"a.pdf": pdf_of("xy")}), tmp_path / "old/md", pages="1")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    (new / "md/a.md").write_text((new / "md/a.md").read_text().strip(), newline="\r\n")
+    assert convert(new / "in", new / "md")[1] == ["a.pdf#page=2"]
+    assert shown(new / "md/a.md") == ["On a.pdf#page=1", "On a.pdf#page=2"]
 
 
 def test_no_link_leads_a_file_out_of_the_folder(tmp_path):
