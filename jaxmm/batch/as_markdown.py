@@ -14,6 +14,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from markdown_it import MarkdownIt
 
@@ -30,6 +31,14 @@ _SEAL = re.compile(
 )
 _WHAT_HAPPENED = {CUT_OFF: "was cut off", LOOPED: "looped"}
 _PARSER = MarkdownIt()
+BLANK_MARK = "<!-- blank -->"
+
+
+class _Page(NamedTuple):
+    number: int  # 0 for a result about a whole file
+    fault: str | None
+    is_blank: bool
+    said: str  # its answer, or its error
 
 
 class MarkdownFolder:
@@ -44,6 +53,8 @@ class MarkdownFolder:
         self._paths: dict[str, PurePosixPath] = {}  # within the root, by document
         self._unanswered: Counter[str] = Counter()  # pages, by document
         self.unwritten: set[str] = set()
+        self.bad_pages: Counter[str] = Counter()  # by document. OUT may hold other documents too.
+        self.blank_pages: Counter[str] = Counter()
 
     @property
     def written(self) -> int:
@@ -68,8 +79,11 @@ class MarkdownFolder:
 
     def _write(self, document: str) -> None:
         path = self.root / self._paths[document]
+        pages = sorted(_page_of(each, document) for each in self._results.records_of(document))
+        self.bad_pages[document] = sum(page.fault is not None for page in pages)
+        self.blank_pages[document] = sum(page.is_blank for page in pages)
         try:
-            self._replace(path, document)
+            self._replace(path, document, pages)
         except OSError as error:
             warn(f"Cannot write {path}: {error.strerror}.")
         except SettingsError as error:
@@ -77,13 +91,9 @@ class MarkdownFolder:
         else:
             self.unwritten.discard(document)
 
-    def _replace(self, path: Path, document: str) -> None:
+    def _replace(self, path: Path, document: str, pages: list[_Page]) -> None:
         if not path.resolve().is_relative_to(self.root):
             raise SettingsError(f"Cannot write {path}: a link leads out of {self.root}.")
-        records = self._results.records_of(document)
-        pages = sorted(
-            (_page_number(each, document), fault_of(each), _said(each)) for each in records
-        )
         answers = _digest(json.dumps(pages).encode())
         # The path is relative, so that the two folders can move together.
         origin = _digest(os.fsencode(os.path.relpath(self._documents / document, self.root)))
@@ -95,16 +105,18 @@ class MarkdownFolder:
                 raise _in_the_way(path, "it is not as jaxmm wrote it")
             if seal["origin"].decode() != origin:
                 raise _in_the_way(path, "it was made from a document at another path")
-        text = "".join(self._page(*page) for page in pages).encode(errors="backslashreplace")
+        text = "".join(self._shown(*page) for page in pages).encode(errors="backslashreplace")
         text = text.replace(b"\r\n", b"\n")
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as new:
             new.write_bytes(text + f"<!-- jaxmm {origin} {answers} {_digest(text)} -->\n".encode())
 
-    def _page(self, number: int, fault: str | None, said: str) -> str:
+    def _shown(self, number: int, fault: str | None, is_blank: bool, said: str) -> str:
         blocks = [f"<!-- page {number} -->"] if number else []
         page = f"page {number}" if number else "this file"
-        if fault == FAILED:
+        if is_blank:
+            blocks.append(BLANK_MARK)
+        elif fault == FAILED:
             cause = html.escape(re.sub(r"([\\`*_\[\]])", r"\\\1", " ".join(said.split())), False)
             blocks.append(f"> **jaxmm: {page} failed.** {cause}")
         else:
@@ -146,13 +158,10 @@ def _folded(path: PurePosixPath) -> str:
     return unicodedata.normalize("NFC", str(path)).casefold()
 
 
-def _page_number(record: Record, document: str) -> int:
-    """0 for a result about a whole file."""
-    return int(record["source"].removeprefix(document).removeprefix("#page=") or 0)
-
-
-def _said(record: Record) -> str:
-    return record["error"]["message"] if record["error"] else text_of(record)
+def _page_of(record: Record, document: str) -> _Page:
+    number = int(record["source"].removeprefix(document).removeprefix("#page=") or 0)
+    said = record["error"]["message"] if record["error"] else text_of(record)
+    return _Page(number, fault_of(record), record.get("blank", False), said)
 
 
 def _digest(data: bytes) -> str:
@@ -161,12 +170,13 @@ def _digest(data: bytes) -> str:
 
 def _contained(markdown: str) -> str:
     """A code block or a comment that a page leaves open would swallow the pages after it."""
-    last = _PARSER.parse(f"{markdown}\n\nThe next page")[-1]
-    if last.type == "fence":
-        return f"{markdown}\n{last.markup}"
-    if last.type == "html_block":
+    while (last := _PARSER.parse(f"{markdown}\n\nThe next page")[-1]).type == "html_block":
         assert last.map
         lines = re.split(r"\r\n?|\n", markdown)
-        lines[last.map[0]] = lines[last.map[0]].replace("<", "&lt;")
-        return _contained("\n".join(lines))
-    return markdown
+        # A loop opens the same block on every line, so all those lines are escaped at once.
+        opening = lines[last.map[0]].lstrip()[:4]
+        for number in range(last.map[0], len(lines)):
+            if lines[number].lstrip().startswith(opening):
+                lines[number] = lines[number].replace("<", "&lt;")
+        markdown = "\n".join(lines)
+    return f"{markdown}\n{last.markup}" if last.type == "fence" else markdown

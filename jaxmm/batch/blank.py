@@ -1,14 +1,18 @@
 """Finds the pages that have nothing to read. Shown one, a model makes up a page of text."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from jaxmm.batch.results import Record, fault_of, text_of
+
 _GRAIN = 16  # of 255 levels. The paper of a scan varies by this much, and ink by more.
 NEARLY_BLANK = 0.002  # of the pixels, which is about a line of text
 _NEARLY_BLANK_TOKENS = 600
+_NO_TEXT = re.compile(r"(\s|</?doctag>|```(markdown|md)?)*")
 BLANK_ANSWER = {
     "object": "chat.completion",
     "choices": [
@@ -29,5 +33,12 @@ def ink_share(page: Image.Image) -> float:
 
 def for_a_nearly_blank_page(body: Mapping[str, Any]) -> dict[str, Any]:
     """A short answer, and no other try, since other sampling would only make up other text."""
-    asked = body.get("max_completion_tokens") or body["max_tokens"]
-    return {"max_completion_tokens": min(asked, _NEARLY_BLANK_TOKENS), "repetition_detection": None}
+    return {
+        "max_tokens": min(body["max_tokens"], _NEARLY_BLANK_TOKENS),
+        "repetition_detection": None,
+    }
+
+
+def says_nothing(record: Record) -> bool:
+    """Whether the model ended by itself, having written no more than the marks around a page."""
+    return fault_of(record) is None and bool(_NO_TEXT.fullmatch(text_of(record)))

@@ -68,4 +68,6 @@ def _read_extra_body(text: str) -> dict[str, Any]:
         raise SettingsError(f"--extra-body: {error}") from None
     for name in request.model_extra:
         raise SettingsError(f"--extra-body: jaxmm has no request option {name!r}.")
+    if "max_completion_tokens" in body:  # which would override a request's own max_tokens
+        body["max_tokens"] = body.pop("max_completion_tokens")
     return body

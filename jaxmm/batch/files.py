@@ -34,7 +34,7 @@ from jaxmm.media.picture import Picture
 _SENT_CLIP_BYTES = 128 * MIB  # to a worker on another machine
 _OPEN_DOCUMENTS = 8
 # They say only where a page is given up, so one that ended by itself holds under other values.
-_STOPPING_OPTIONS = ("max_tokens", "max_completion_tokens", "repetition_detection")
+_STOPPING_OPTIONS = ("max_tokens", "repetition_detection")
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Item(NamedTuple):
 class Retries(NamedTuple):
     seed: int | None  # with None, each run samples anew
     detection: Mapping[str, int] | None  # the user's own `repetition_detection`
+    keeps_nearly_blank_short: bool = True
 
 
 class SeenFile(NamedTuple):

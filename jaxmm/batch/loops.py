@@ -23,15 +23,17 @@ _SAMPLINGS: tuple[dict[str, Any], ...] = (
 type Ask = Callable[[dict[str, Any]], Awaitable[Record | None]]
 
 
-def retries_for(defaults: dict[str, Any], retry_failed: bool) -> Retries:
-    """With a seed, a job that is resumed gives the same text. --retry-failed needs other text."""
-    seed = defaults.get("seed", None if retry_failed else 0)
-    return Retries(seed, defaults.get("repetition_detection"))
+def retries_for(given: dict[str, Any], retry_failed: bool) -> Retries:
+    """`given` has only the request options that the user set."""
+    # With a seed, a job that is resumed gives the same text. --retry-failed needs other text.
+    seed = given.get("seed", None if retry_failed else 0)
+    asks_for_more = retry_failed and "max_tokens" in given
+    return Retries(seed, given.get("repetition_detection"), not asks_for_more)
 
 
 async def without_loops(ask: Ask, retries: Retries) -> Record | None:
     """The first answer that ends by itself, or else the one with the request's own sampling."""
-    detection = retries.detection or _IN_TEXT
+    detection = _IN_TEXT if retries.detection is None else retries.detection
     tries = 0
     looped = None
     for number, sampling in enumerate(_SAMPLINGS):

@@ -85,12 +85,13 @@ class Worker:
                 if question.page:
                     page_held.callback(question.page.close)
                 kind = ChatRequest if question.url == CHAT_ROUTE else CompletionRequest
+                ink = None
                 if item.retries and question.page:
                     kind = _PageRequest
                     ink = await asyncio.to_thread(blank.ink_share, question.page)
                     if not ink:
                         return result(item, question, 200, blank.BLANK_ANSWER) | {"blank": True}
-                    if ink < blank.NEARLY_BLANK:
+                    if ink < blank.NEARLY_BLANK and item.retries.keeps_nearly_blank_short:
                         options = options | blank.for_a_nearly_blank_page(question.body)
                 question = question._replace(body={**question.body, **options})
                 status, body = await self._ask(kind, question, page_held.close)
@@ -98,7 +99,13 @@ class Worker:
                 raise EngineError(error)
             # A full queue passes, but a file may get its decoder killed every time.
             if status != 429 or KILLED in body["error"]["message"]:
-                return result(item, question, status, body)
+                record = result(item, question, status, body)
+                if ink is None or not blank.says_nothing(record):
+                    return record
+                if ink < blank.NEARLY_BLANK:
+                    return record | {"blank": True}
+                problem = "the model wrote nothing, although the page is not blank"
+                return result(item, question._replace(problem=problem))
             await asyncio.sleep(1)
 
     async def _ask(

@@ -90,8 +90,8 @@ def batch(
     conversion = None
     if markdown:
         root = _checked_folder(markdown, out, *tables.values())
-        defaults = for_markdown(defaults)
         conversion = ForMarkdown(root, retries_for(defaults, retry_failed))
+        defaults = for_markdown(defaults)
         recipe = recipe_for(model, settings)
         prompt = recipe.prompt if prompt is None else prompt
 
@@ -126,7 +126,7 @@ def batch(
             write = write_csv if name == "--csv" else write_xlsx
             write(Table(results, fields), path)
         counts = results.counts
-    bad = counts.failed + (counts.cut_off + counts.looped if markdown else 0)
+    bad = folder.bad_pages.total() if folder else counts.failed
     if (
         not counts.answered
         or outcome.unsettled
@@ -206,6 +206,8 @@ def _engine(model: str, settings: dict[str, Any]) -> dict[str, Any]:
 def _summarise(
     out: Path, results: "Results", outcome: "Outcome", markdown: "MarkdownFolder | None"
 ) -> None:
+    from jaxmm.batch.as_markdown import BLANK_MARK
+
     answered, failed, cut_off, looped = results.counts
     if markdown:
         answered -= cut_off + looped
@@ -219,11 +221,14 @@ def _summarise(
         left = f" {len(markdown.unwritten):,} could not be written." if markdown.unwritten else ""
         files = "file" if markdown.written == 1 else "files"
         lines.append(f"{markdown.root} holds {markdown.written:,} Markdown {files}.{left}")
+        if blank := markdown.blank_pages.total():
+            lines.append(f"Pages that looked blank: {blank:,}. Each is marked {BLANK_MARK}.")
     if cut_off:
         lines.append("Answers that were cut off reached --max-tokens or the end of the context.")
-    if markdown and answered < len(results):
-        lines.append("Those pages are marked in their files, and --retry-failed tries them again.")
-    elif failed:
+    if markdown and markdown.bad_pages.total():
+        more = " Give it a larger --max-tokens for those that were cut off." if cut_off else ""
+        lines.append(f"Bad pages are marked in their files. --retry-failed tries them again.{more}")
+    elif failed and not markdown:
         lines.append("--retry-failed tries the failures again.")
     if outcome.unsettled:
         lines.append(f"{outcome.unsettled:,} kept changing, and have no result. Run it again.")

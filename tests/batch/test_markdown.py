@@ -12,10 +12,12 @@ from markdown_it import MarkdownIt
 from PIL import Image, ImageDraw
 
 from jaxmm.batch.as_markdown import MarkdownFolder
+from jaxmm.batch.blank import says_nothing
+from jaxmm.batch.defaults import request_defaults
 from jaxmm.batch.doctags import to_markdown
 from jaxmm.batch.files import Documents, ForMarkdown, PageRanges
 from jaxmm.batch.inputs import Item, Retries
-from jaxmm.batch.loops import without_loops
+from jaxmm.batch.loops import retries_for, without_loops
 from jaxmm.batch.recipes import recipe_for
 from jaxmm.batch.results import Results, result
 from jaxmm.batch.run import run
@@ -171,7 +173,53 @@ def test_bad_pages_are_marked_and_redone_alone_with_more_tokens(tmp_path):
     assert shown(folder / "a.md") == [f"On a.pdf#page={number}" for number in (1, 2, 3)]
 
 
-@pytest.mark.parametrize("opened", ["```py\nx = 1", "~~~~\nx", "<!-- x", "<pre>\n<script>", "<?x"])
+def test_a_document_that_was_taken_away_is_no_longer_a_bad_page(tmp_path):
+    source = fill(tmp_path / "in", {"a.png": PICTURE, "bad.pdf": b"%PDF-1.4"})
+    assert convert(source, tmp_path / "md")[0].bad_pages.total() == 1
+    (source / "bad.pdf").unlink()
+    assert convert(source, tmp_path / "md")[0].bad_pages.total() == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "is_nothing"),
+    [
+        (" \n", "stop", True),
+        ("<doctag>\n</doctag>", "stop", True),
+        ("```markdown\n```", "stop", True),
+        (f"<doctag><picture>{BOX}</picture></doctag>", "stop", False),
+        ("md", "stop", False),
+        ("", "length", False),
+    ],
+)
+def test_an_answer_of_only_wrapping_says_nothing(text, reason, is_nothing):
+    assert says_nothing(answered(Item("a", "id"), text, reason)) == is_nothing
+
+
+def test_either_name_of_max_tokens_is_only_a_default():
+    assert request_defaults(None, None, None, '{"max_completion_tokens": 9}') == {"max_tokens": 9}
+
+
+def test_loop_detection_can_be_turned_off():
+    given = request_defaults(None, None, None, '{"repetition_detection": {}}')
+
+    async def ask(options):
+        assert not options["repetition_detection"]
+        return answered(Item("a", "id"), "so so")
+
+    assert asyncio.run(without_loops(ask, retries_for(given, False)))
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        "```py\nx = 1",
+        "~~~~\nx",
+        "<!-- x",
+        "<pre>\n<script>",
+        "<?x",
+        pytest.param("<!-- x\n" * 2000, id="loop"),
+    ],
+)
 def test_a_page_cannot_hide_the_next(tmp_path, opened):
     source = fill(tmp_path / "in", {"a.pdf": pdf_of("xy")})
     convert(source, tmp_path / "md", {"a.pdf#page=1": [opened]})
@@ -309,12 +357,30 @@ def test_a_blank_page_is_not_shown_to_the_model_and_a_nearly_blank_one_is_short(
     inked = {"faint.png": paper(ink="#e0e0e0"), "yellow.png": paper(ink="yellow")}
     source, out = fill(tmp_path / "in", blank | inked), tmp_path / "out.jsonl"
     flags = ["--markdown", tmp_path / "md", "--extra-body", '{"ignore_eos": true}']
-    done = jaxmm_in_process("batch", TINY, source, out, *flags, *FLAGS, "--max-tokens=2000")
+    command = "batch", TINY, source, out, *flags, *FLAGS, "--max-tokens=610"
+    done = jaxmm_in_process(*command)
+    assert "Pages that looked blank: 3." in done.stderr
     assert "3 answered, 0 failed, 2 cut off, 0 looped" in done.stderr
     usage = {each["file"]["name"]: each["response"]["body"]["usage"] for each in records(out)}
     tokens = {name: each["completion_tokens"] for name, each in usage.items()}
     assert tokens == dict.fromkeys(blank, 0) | dict.fromkeys(inked, 600)
     assert [shown(tmp_path / f"md/{name}.md") for name in ("white", "scan", "empty")] == [[]] * 3
+    assert (tmp_path / "md/empty.md").read_text().startswith("<!-- page 1 -->\n\n<!-- blank -->")
+    (source / "yellow.png").unlink()  # one page is enough
+    off = {"ignore_eos": True, "repetition_detection": {}}
+    jaxmm_in_process(*command, "--retry-failed", "--extra-body", json.dumps(off))
+    assert records(out)[-1]["response"]["body"]["usage"]["completion_tokens"] == 610
+
+
+@pytest.mark.slow
+def test_a_page_of_which_the_model_says_nothing_fails_unless_it_is_nearly_blank(tmp_path):
+    source = fill(tmp_path / "in", {"full.png": PICTURE, "speck.png": paper(ink="black")})
+    only_the_end = {"allowed_token_ids": [0], "stop_token_ids": [0]}
+    flags = ["--markdown", tmp_path / "md", "--extra-body", json.dumps(only_the_end), "--strict"]
+    done = jaxmm_in_process("batch", TINY, source, tmp_path / "out.jsonl", *flags, *FLAGS)
+    assert done.returncode == 1 and "1 answered, 1 failed" in done.stderr
+    assert "the model wrote nothing" in shown(tmp_path / "md/full.md")[0]
+    assert (tmp_path / "md/speck.md").read_text().startswith("<!-- blank -->")
 
 
 def scripted(source, folder, script, *flags):
