@@ -24,6 +24,11 @@ FORMAT_VERSION = 1
 _OPENING = b'{"id": "batch_req_'  # of every line
 _SYNC_SECONDS = 5
 _NAMED_AT_MOST = 5
+_ANOTHER_REQUEST = "of another request"
+_WHAT_CHANGES_A_REQUEST = (
+    "Its line has changed, or one of --prompt, --system, --schema, --dpi, --temperature, "
+    "--extra-body, --markdown and (without --markdown) --max-tokens."
+)
 
 # What can be wrong with a result.
 FAILED = "failed"
@@ -148,7 +153,7 @@ class Results:
             if done.file and digests.get(done.file[0], done.file[1]) != done.file[1]:
                 mismatch = "of another file of that name"
             elif ids.get(source, done.id) != done.id:
-                mismatch = "of another request"
+                mismatch = _ANOTHER_REQUEST
             if mismatch and not failed:
                 stale[source] = mismatch
             is_due = mismatch or (source in ids and (retry_failed or not done.is_of_this_engine))
@@ -208,8 +213,10 @@ class Results:
             return
         named = "; ".join(f"for {k}, but {v}" for k, v in list(stale.items())[:_NAMED_AT_MOST])
         more = f"; and {len(stale) - _NAMED_AT_MOST:,} more" if len(stale) > _NAMED_AT_MOST else ""
+        cause = f" {_WHAT_CHANGES_A_REQUEST}" if _ANOTHER_REQUEST in stale.values() else ""
         raise SettingsError(
-            f"{self._path} holds a result {named}{more}. Name a new file, or delete those results."
+            f"{self._path} holds a result {named}{more}.{cause} Name a new file, or delete those "
+            "results."
         )
 
     def _check_engine(self, record: Record) -> None:

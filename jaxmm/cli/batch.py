@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from jaxmm.cli.options import with_engine_flags
-from jaxmm.common.progress import console
+from jaxmm.common.progress import console, warn
 from jaxmm.errors import SettingsError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
@@ -82,14 +82,14 @@ def batch(
     source, out = (Path(word).expanduser().resolve() for word in words[-2:])
     asked = {"--csv": csv, "--xlsx": xlsx}
     tables = {name: path.expanduser().resolve() for name, path in asked.items() if path}
-    _check_paths(source, out, tables)
+    root = markdown.expanduser().resolve() if markdown else None
+    _check_paths(source, out, tables, root)
     has_page_flags = pages is not None or dpi is not None or markdown is not None
     _check_kind(source, prompt is not None or markdown is not None, has_page_flags)
     fields = read_schema(schema) if schema else None
     defaults = request_defaults(max_tokens, temperature, fields, extra_body)
     conversion = None
-    if markdown:
-        root = _checked_folder(markdown, out, *tables.values())
+    if root:
         conversion = ForMarkdown(root, retries_for(defaults, retry_failed))
         defaults = for_markdown(defaults)
         recipe = recipe_for(model, settings)
@@ -109,6 +109,8 @@ def batch(
         reasons = "".join(f" Skipped {each[0]!r}: {each[1]}." for each in listed[:3])
         what = "requests" if prompt is None else "images, pages or clips"
         raise SettingsError(f"{source} holds no {what}.{reasons}")
+    if root:
+        _make_folder(root)
 
     answering = (
         nullcontext(answering_on_ray(ray, ray_workers, model, settings, inputs))
@@ -118,7 +120,7 @@ def batch(
     with Results(out, _engine(model, settings)) as results, answering as start:
         _check_local_weights(results, model, settings)
         folder = None
-        if markdown and isinstance(inputs, Documents):
+        if root and isinstance(inputs, Documents):
             folder = MarkdownFolder(root, inputs.root, results, recipe.to_markdown)
         outcome = run(listed, inputs, results, start, retry_failed=retry_failed, markdown=folder)
         _summarise(out, results, outcome, folder)
@@ -136,32 +138,33 @@ def batch(
         raise typer.Exit(1)
 
 
-def _check_paths(source: Path, out: Path, tables: dict[str, Path]) -> None:
+def _check_paths(source: Path, out: Path, tables: dict[str, Path], markdown: Path | None) -> None:
     if not source.exists():
-        raise SettingsError(f"{source} is neither a file nor a folder.")
+        raise SettingsError(
+            f"IN, {source}, is neither a file nor a folder. The arguments are [MODEL] IN OUT, and "
+            "OUT is needed with --markdown too."
+        )
+    if markdown in (out, *tables.values()):
+        raise SettingsError("--markdown must name a folder, and neither OUT nor a table.")
     for name, table in tables.items():
         if [source, out, *tables.values()].count(table) > 1:
             raise SettingsError(f"{name} must name a file of its own, and neither IN nor OUT.")
-        if table.is_dir() or not (table.parent.is_dir() or table.parent == out.parent):
+        if table.is_dir() or not (table.parent.is_dir() or table.parent in (out.parent, markdown)):
             raise SettingsError(f"{name} {table} is not a file in a folder that exists.")
     if out.suffix.lower() in (".csv", ".tsv", ".xlsx"):
-        console.print(
-            f"{out.name} will hold JSON Lines. --xlsx or --csv FILE writes a table.", style="yellow"
-        )
+        warn(f"{out.name} will hold JSON Lines. --xlsx or --csv FILE writes a table.")
+    elif out.suffix.lower() == ".md":
+        warn(f"{out.name} will hold JSON Lines. --markdown DIR writes Markdown files.")
 
 
-def _checked_folder(folder: Path, *files: Path) -> Path:
+def _make_folder(root: Path) -> None:
     """Makes the folder of --markdown, so that a wrong path is refused before the work."""
-    root = folder.expanduser().resolve()
-    if root in files:
-        raise SettingsError("--markdown must name a folder, and neither OUT nor a table.")
     try:
         root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise SettingsError(
             f"Cannot make the folder --markdown {root}: {error.strerror}."
         ) from None
-    return root
 
 
 def _check_local_weights(results: "Results", model: str, settings: dict[str, Any]) -> None:
@@ -178,7 +181,8 @@ def _check_kind(source: Path, has_task: bool, has_page_flags: bool) -> None:
     is_media = source.is_dir() or (source.is_file() and kind_of(source) is not None)
     if has_page_flags and not is_media:
         raise SettingsError(
-            "--markdown, --pages and --dpi are for documents, and IN is a file of requests."
+            f"--markdown, --pages and --dpi need a PDF, an image or a folder, and {source.name} is "
+            "none of those. If it is another kind of document, save it as a PDF first."
         )
     if is_media != has_task:
         raise SettingsError(

@@ -116,6 +116,7 @@ def test_a_folder_of_images(tmp_path, tiny_llm):
         )
     other = jaxmm_in_process(*command, "--prompt=Why?")
     assert other.returncode == 2 and "of another request" in other.stderr
+    assert "--prompt" in other.stderr
 
 
 @pytest.mark.slow

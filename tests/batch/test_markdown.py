@@ -339,7 +339,22 @@ def test_a_wrong_flag_is_refused_before_the_engine_starts(tmp_path, flags, cause
     source, out = ROOT / "docs/invoices.pdf", tmp_path / "out.jsonl"
     done = jaxmm_in_process("batch", TINY, source, out, "--markdown", tmp_path / "md", *flags)
     assert done.returncode and re.search(cause, " ".join(done.stderr.split()))
-    assert not out.exists()
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["org/model", "a.png"], "OUT is needed with --markdown too"),
+        ([TINY, "a.docx", "out.jsonl"], "a.docx is none of those"),
+        ([TINY, "a.docx", "a.md"], "a.md will hold JSON Lines"),
+        ([TINY, "a.png", "md"], "must name a folder"),
+    ],
+)
+def test_a_mistaken_path_is_explained(tmp_path, monkeypatch, words, cause):
+    monkeypatch.chdir(fill(tmp_path, {"a.png": PICTURE, "a.docx": b"PK"}))
+    done = jaxmm_in_process("batch", *words, "--markdown", "md")
+    assert done.returncode == 2 and cause in " ".join(done.stderr.split())
 
 
 def paper(colour="white", grain=0, ink=None):
@@ -377,7 +392,9 @@ def test_a_page_of_which_the_model_says_nothing_fails_unless_it_is_nearly_blank(
     source = fill(tmp_path / "in", {"full.png": PICTURE, "speck.png": paper(ink="black")})
     only_the_end = {"allowed_token_ids": [0], "stop_token_ids": [0]}
     flags = ["--markdown", tmp_path / "md", "--extra-body", json.dumps(only_the_end), "--strict"]
+    flags += ["--csv", tmp_path / "md/pages.csv"]  # in a folder that is yet to be made
     done = jaxmm_in_process("batch", TINY, source, tmp_path / "out.jsonl", *flags, *FLAGS)
+    assert "the model wrote nothing" in (tmp_path / "md/pages.csv").read_text()
     assert done.returncode == 1 and "1 answered, 1 failed" in done.stderr
     assert "the model wrote nothing" in shown(tmp_path / "md/full.md")[0]
     assert (tmp_path / "md/speck.md").read_text().startswith("<!-- blank -->")
