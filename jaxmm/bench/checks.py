@@ -58,6 +58,10 @@ SITES = [
         weight_dtype="float32",
     ),
     Site("rms_norm", "bfloat16", 2048, residual=False, weight_dtype="float32"),
+    # Gemma 4's variants.
+    Site("rotary_kv_write", "bfloat16", 512, 2, 8, qk_norm=True, norm_values=True, kv_members=1),
+    Site("rms_norm", "bfloat16", 5376, is_normed=True, has_gain=True),
+    Site("gated_gelu", "bfloat16", 2112),
     # Decodes with three drafts.
     Site("decode_attention", "bfloat16", 128, heads=2, group=16, drafts=3),
     Site("delta_verify", "bfloat16", 128, heads=1, group=2, outputs=128),

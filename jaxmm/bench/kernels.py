@@ -164,6 +164,7 @@ BENCHMARKS = [
     _vit("head 128, 4 x 4096", 128, 4, 4096),
     _rows("layer_norm", 1280, 65536),
     _rows("gated_silu", 18944, 4096),
+    _rows("gated_gelu", 21504, 4096),
     _rows("rotary_kv_write", 128, 16384, heads=4, group=7),
     _decode("group 7, 64 x 4096", 4, 7, 64, 4096),
     _product("fp8 blocks", 1),

@@ -19,6 +19,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "layer_norm": rowwise.layer_norm,
     "gelu": rowwise.gelu,
     "gated_silu": rowwise.gated_silu,
+    "gated_gelu": rowwise.gated_gelu,
     "scaled_product": scaled.scaled_product,
     "router_norm": experts.router_norm,
     "route": experts.route,

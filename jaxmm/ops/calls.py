@@ -13,7 +13,17 @@ from jax.typing import DTypeLike
 
 from jaxmm.ops.delta import ConvWeights, delta_arguments
 from jaxmm.ops.experts import FEW_PAIRS, ROUTER_NORM_ROWS
-from jaxmm.ops.handover import MOST_RUNS, Fp8Rows, Fp8Use, Input, Output, Terms, plain
+from jaxmm.ops.handover import (
+    MOST_RUNS,
+    Addend,
+    Fp8Rows,
+    Fp8Use,
+    Input,
+    Normed,
+    Output,
+    Terms,
+    plain,
+)
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Scores, Segments, StateBatch, owners
 from jaxmm.ops.recent import RecentInputs
@@ -88,15 +98,18 @@ class Ops:
     def gated_silu(self, x: Array, fp8_use: Fp8Use = "") -> Input:
         return self._kernel("gated_silu", x, fp8_result=fp8_use)(x, self.live, fp8_use=fp8_use)
 
+    def gated_gelu(self, x: Array, fp8_use: Fp8Use = "") -> Input:
+        return self._kernel("gated_gelu", x, fp8_result=fp8_use)(x, self.live, fp8_use=fp8_use)
+
     def rms_norm(
-        self, x: Output, residual: Array | None, weight: Array, eps: float, fp8_use: Fp8Use = ""
+        self, x: Addend, residual: Array | None, weight: Array, eps: float, fp8_use: Fp8Use = ""
     ) -> tuple[Input, Array]:
         kernel = self._norm("rms_norm", x, residual, weight, eps, fp8_result=fp8_use)
         return kernel(x, residual, weight, self.live, fp8_use=fp8_use)
 
     def router_norm(
         self,
-        x: Output,
+        x: Addend,
         residual: Array,
         weight: Array,
         eps: float,
@@ -126,20 +139,25 @@ class Ops:
         self,
         qkv: Array,
         cos_sin: tuple[Array, Array],
-        pages: Array,
+        pages: Array | None,
         slots: Array,
         qk_norm: Array | None,
         kv_scales: Array | None,
         eps: float,
+        *,
+        kv_members: int = 2,
+        norm_values: bool = False,
     ) -> tuple[Array, Array]:
         cos, sin = cos_sin
         _, kv_heads, members, _ = qkv.shape  # a KV head's members are its queries, key and value
-        details: dict[str, Any] = {"rotary_half": cos.shape[-1], "eps": eps}
+        group = members - kv_members
+        options = {"eps": eps, "kv_members": kv_members, "norm_values": norm_values}
+        details: dict[str, Any] = {"rotary_half": cos.shape[-1], **options}
         if qk_norm is not None:
             details |= {"qk_norm": True, "weight_dtype": qk_norm.dtype.name}
         details["fp8_kv"] = kv_scales is not None
-        kernel = self._kernel("rotary_kv_write", qkv, heads=kv_heads, group=members - 2, **details)
-        return kernel(qkv, cos, sin, pages, slots, qk_norm, kv_scales, eps=eps)
+        kernel = self._kernel("rotary_kv_write", qkv, heads=kv_heads, group=group, **details)
+        return kernel(qkv, cos, sin, pages, slots, qk_norm, kv_scales, **options)
 
     def vit_attention(self, qkv: Array, segments: Segments, scale: float, span: int) -> Array:
         kernel = self._kernel("vit_attention", qkv, heads=qkv.shape[2], span=span, scale=scale)
@@ -218,12 +236,21 @@ class Ops:
             return state
         return cache
 
-    def route(self, logits: Array, chosen: int, normalised: bool) -> tuple[Array, Routes]:
-        kernel = self._kernel("route", logits, group=chosen, normalised=normalised)
-        return kernel(logits, self.live, chosen=chosen, normalised=normalised)
+    def route(
+        self, logits: Array, chosen: int, normalised: bool, gains: Array | None = None
+    ) -> tuple[Array, Routes]:
+        details = {"group": chosen, "normalised": normalised, "has_gain": gains is not None}
+        kernel = self._kernel("route", logits, **details)
+        return kernel(logits, self.live, gains, chosen=chosen, normalised=normalised)
 
     def grouped_product(
-        self, x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool
+        self,
+        x: Input,
+        weights: Array | ScaledWeight,
+        routes: Routes,
+        *,
+        gated: bool,
+        gelu_gate: bool = False,
     ) -> Array:
         x = x if isinstance(weights, ScaledWeight) else plain(x)
         experts = weights.shape[0]
@@ -236,9 +263,10 @@ class Ops:
             few_rows=len(routes.order) <= FEW_PAIRS * experts,
             weights=weights.format if isinstance(weights, ScaledWeight) else None,
             gated=gated,
+            gelu_gate=gelu_gate,
             fp8_input=isinstance(x, Fp8Rows),
         )
-        return kernel(x, weights, routes, gated=gated)
+        return kernel(x, weights, routes, gated=gated, gelu_gate=gelu_gate)
 
     def sample(
         self, logits: Array, table: Array, history: History, banned: Array
@@ -260,8 +288,11 @@ class Ops:
         return self.all_reduce(rows)
 
     def _norm(
-        self, op: str, x: Output, residual: Array | None, weight: Array, eps: float, **details: Any
+        self, op: str, x: Addend, residual: Array | None, weight: Array, eps: float, **details: Any
     ) -> Callable[..., Any]:
+        if isinstance(x, Normed):
+            details |= {"is_normed": True, "has_gain": x.gain is not None}
+            x = x.branch
         if isinstance(x, Terms) and x.shares is None:
             details |= {"terms": MOST_RUNS}
         elif isinstance(x, Terms):
@@ -294,7 +325,7 @@ class Ops:
         site = Site(op, qkv.dtype.name, key_dim, heads, group, outputs=value_dim)
         return self.selection.bind(site)
 
-    def _kernel(self, op: str, x: Input | Output, **details: Any) -> Callable[..., Any]:
+    def _kernel(self, op: str, x: Input | Addend, **details: Any) -> Callable[..., Any]:
         """The function for the site whose type and width are those of `x`."""
         site = Site(op, x.dtype.name, x.shape[-1], **details)
         return self.selection.bind(site)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxmm.common.units import cdiv
-from jaxmm.ops.handover import Fp8Use, Input, Output, plain
+from jaxmm.ops.handover import Addend, Fp8Use, Input, plain
 from jaxmm.ops.layout import Routes, Scores
 from jaxmm.ops.product import product
 from jaxmm.ops.rowwise import rms_norm
@@ -25,7 +25,7 @@ ROUTER_NORM_ROWS = 8  # at most; more rows repay a launch of their own for the r
 
 @partial(jax.jit, static_argnames=("eps", "fp8_use"))
 def router_norm(
-    x: Output,
+    x: Addend,
     residual: Array,
     weight: Array,
     router: Array,
@@ -46,10 +46,13 @@ def router_norm(
 
 
 @partial(jax.jit, static_argnames=("chosen", "normalised"))
-def route(logits: Array, live: Array, *, chosen: int, normalised: bool) -> tuple[Array, Routes]:
+def route(
+    logits: Array, live: Array, gains: Array | None = None, *, chosen: int, normalised: bool
+) -> tuple[Array, Routes]:
     """The shares of each token's best experts, best first, and the pairs sorted by expert.
 
     A share is the softmax of `logits[tokens, experts]`, over only the chosen ones if `normalised`.
+    It is then multiplied by its expert's entry in any `gains`, a float32[experts].
     A token with NaN still gets `chosen` different experts, and shares of NaN.
 
     It counts instead of sorting. XLA's sorts depend on the card, and each layer's compiles anew.
@@ -77,6 +80,8 @@ def route(logits: Array, live: Array, *, chosen: int, normalised: bool) -> tuple
     shares = of_chosen(jax.nn.softmax(logits))
     if normalised:
         shares /= shares.sum(axis=-1, keepdims=True)
+    if gains is not None:
+        shares *= of_chosen(gains[None])
     places = jnp.where(is_real, of_chosen(sorted_places), pairs.reshape(tokens, chosen)).ravel()
     return shares, Routes(pairs.at[places].set(pairs, unique_indices=True), ends)
 
@@ -88,9 +93,14 @@ def experts_of_pairs(routes: Routes) -> Array:
     return jnp.zeros_like(by_place).at[routes.order].set(by_place, unique_indices=True)
 
 
-@partial(jax.jit, static_argnames="gated")
+@partial(jax.jit, static_argnames=("gated", "gelu_gate"))
 def grouped_product(
-    x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool = False
+    x: Input,
+    weights: Array | ScaledWeight,
+    routes: Routes,
+    *,
+    gated: bool = False,
+    gelu_gate: bool = False,
 ) -> Array:
     """For each routed pair, its row of `x` times its expert's `weights[experts, *out, in]`.
 
@@ -98,6 +108,7 @@ def grouped_product(
     The results of padding are undefined. Quantised weights are treated as in `scaled_product`.
 
     If `gated`, the weights are `[experts, 2, out, in]`, and the result is `silu(first) * second`.
+    `gelu_gate` puts the tanh form of GELU in place of that SiLU.
     """
     values = plain(x)
     pairs = len(routes.order)
@@ -124,4 +135,5 @@ def grouped_product(
     start = jnp.int32(0), jnp.zeros((pairs, width), jnp.float32)
     _, out = lax.while_loop(lambda carry: carry[0] < routes.ends[-1], one_tile, start)
     out = out.reshape(pairs, *outputs)
-    return (jax.nn.silu(out[:, 0]) * out[:, 1] if gated else out).astype(x.dtype)
+    activation = jax.nn.gelu if gelu_gate else jax.nn.silu
+    return (activation(out[:, 0]) * out[:, 1] if gated else out).astype(x.dtype)

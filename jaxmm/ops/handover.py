@@ -71,8 +71,33 @@ class Fp8Rows:
         return len(self.values)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Normed:
+    """A branch's result, whose own RMS norm is left to the norm that adds it to a residual.
+
+    The two norms have the same epsilon, and weights of the same type.
+    """
+
+    branch: Any  # an `Output`
+    weight: Any  # [width]
+    gain: Any = None  # float32[1], by which the sum with the residual is multiplied
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.branch.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.branch.dtype
+
+    def __len__(self) -> int:
+        return len(self.branch)
+
+
 type Input = Array | Fp8Rows  # of a product
 type Output = Array | Terms  # of a product or a layer
+type Addend = Output | Normed  # what an RMS norm adds to its residual
 
 
 def plain(x: Array | Fp8Rows | Terms) -> Array:

@@ -46,6 +46,8 @@ class Site(NamedTuple):
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
     qk_norm: bool = False  # in the rotary KV write
+    norm_values: bool = False  # there too
+    kv_members: int = 2  # there too: 1 if keys also give the values, and 0 for queries alone
     outputs: int = 0  # of a matrix, or the delta rule's value size, or its convolution's taps
     residual: bool = True  # whether a norm adds one first
     rotary_half: int = 0  # how many pairs of a head's elements rotate; 0 means all
@@ -60,13 +62,16 @@ class Site(NamedTuple):
     result_dtype: str = ""  # of a product; empty means `dtype`
     drafts: int = 0  # in decode attention, where `group` then counts their queries too
     gated: bool = False  # whether a grouped product ends with the gated SiLU of its two halves
+    gelu_gate: bool = False  # whether it has the tanh form of GELU in place of that SiLU
     normalised: bool = False  # whether the shares of a token's experts add up to 1
-    fp8_result: Fp8Use = ""  # of a norm or a gated SiLU
+    fp8_result: Fp8Use = ""  # of a norm or a gated activation
     fp8_input: bool = False  # whether a product's input comes already rounded
     as_terms: bool = False  # whether a product leaves the sum of its runs to the next norm
     terms: int = 0  # the most in which a norm's input comes; 0 if it comes summed
     has_shares: bool = False  # whether those are experts' results
     shared_expert: bool = False  # whether a norm adds its result too, or a router gives its share
+    is_normed: bool = False  # whether a norm's input is `Normed`
+    has_gain: bool = False  # whether that has one, or each expert has one for its shares
 
     @property
     def scope(self) -> str:

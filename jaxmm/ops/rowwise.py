@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxmm.common.units import PAGE
 from jaxmm.ops import fp8
-from jaxmm.ops.handover import Fp8Rows, Fp8Use, Input, Output, plain
+from jaxmm.ops.handover import Addend, Fp8Rows, Fp8Use, Input, Normed, plain
 
 type GeluForm = Literal["erf", "tanh", "quick"]
 
@@ -22,9 +22,14 @@ def _f32(x: Array) -> Array:
     return x.astype(jnp.float32)
 
 
-def _rms_scaled(x: Array, weight: Array, eps: float) -> Array:
+def unit_rms(x: Array, eps: float) -> Array:
+    """An RMSNorm with no weight, in float32."""
     x = _f32(x)
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _f32(weight)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def _rms_scaled(x: Array, weight: Array, eps: float) -> Array:
+    return unit_rms(x, eps) * _f32(weight)
 
 
 @partial(jax.jit, static_argnames="form")
@@ -44,9 +49,16 @@ def gated_silu(x: Array, live: Array, *, fp8_use: Fp8Use = "") -> Input:
     return Fp8Rows.of(out) if fp8_use else out
 
 
+@partial(jax.jit, static_argnames="fp8_use")
+def gated_gelu(x: Array, live: Array, *, fp8_use: Fp8Use = "") -> Input:
+    """The same with the tanh form of GELU."""
+    out = (jax.nn.gelu(_f32(x[:, 0])) * _f32(x[:, 1])).astype(x.dtype)
+    return Fp8Rows.of(out) if fp8_use else out
+
+
 @partial(jax.jit, static_argnames=("eps", "fp8_use"))
 def rms_norm(
-    x: Output,
+    x: Addend,
     residual: Array | None,
     weight: Array,
     live: Array,
@@ -56,9 +68,15 @@ def rms_norm(
 ) -> tuple[Input, Array]:
     """The norm of `x + residual` over the last axis, and that sum, which is rounded first.
 
-    `x` is `[rows, width]`, or `[rows, heads, width]` for a norm per head. `Terms` need a residual.
+    `x` is `[rows, width]`, or `[rows, heads, width]` for a norm per head. `Terms` and `Normed`
+    need a residual.
     """
-    summed = plain(x) if residual is None else plain(x) + residual
+    if isinstance(x, Normed):
+        assert residual is not None
+        summed = _rms_scaled(plain(x.branch), x.weight, eps) + _f32(residual)
+        summed = (summed if x.gain is None else summed * x.gain).astype(x.dtype)
+    else:
+        summed = plain(x) if residual is None else plain(x) + residual
     out = _rms_scaled(summed, weight, eps).astype(summed.dtype)
     return Fp8Rows.of(out) if fp8_use else out, summed
 
@@ -73,28 +91,34 @@ def layer_norm(
     return (_rms_scaled(centred, weight, eps) + _f32(bias)).astype(x.dtype), x
 
 
-@partial(jax.jit, static_argnames="eps")
+@partial(jax.jit, static_argnames=("eps", "kv_members", "norm_values"))
 def rotary_kv_write(
     qkv: Array,
     cos: Array,
     sin: Array,
-    pages: Array,
+    pages: Array | None,
     slots: Array,
     qk_norm: Array | None,
     kv_scales: Array | None = None,
     *,
     eps: float,
-) -> tuple[Array, Array]:
+    kv_members: int = 2,
+    norm_values: bool = False,
+) -> tuple[Array, Array | None]:
     """Rotate queries and keys, and store keys and values in place. Returns queries and pages.
 
-    qkv: `[tokens, kv_heads, group + 2, head_dim]`: each KV head's queries, its key, its value.
+    qkv: `[tokens, kv_heads, group + kv_members, head_dim]`: each KV head's queries, its key, its
+        value. With 1 such member, the key as it comes is also the value. With 0, there are only
+        queries, `pages` is None, and `qk_norm` has one row.
     cos, sin: float32 `[tokens, half]`. Element i is rotated with element i + half, and those from
         2 * half on pass through.
     slots: int32 `[tokens]`, `page * PAGE + offset`, or -1 for padding, which stores nothing.
     qk_norm: `[2, head_dim]`, the weights of an RMSNorm on each query and key before rotation.
     kv_scales: with these, `pages` are the codes of `Fp8Pages`. Large values saturate.
+    norm_values: each value has an RMSNorm with no weight.
     """
     kv_heads = qkv.shape[1]
+    group = qkv.shape[2] - kv_members
     half = cos.shape[-1]
     cos = cos[:, None, None]
     sin = sin[:, None, None]
@@ -104,9 +128,11 @@ def rotary_kv_write(
         a, b, rest = jnp.split(x, [half, 2 * half], axis=-1)
         return jnp.concat([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
-    q = rotate(qkv[:, :, :-2], 0).astype(qkv.dtype)
-    k = rotate(qkv[:, :, -2:-1], 1)
-    v = _f32(qkv[:, :, -1:])
+    q = rotate(qkv[:, :, :group], 0).astype(qkv.dtype)
+    if pages is None:
+        return q, None
+    k = rotate(qkv[:, :, group : group + 1], 1)
+    v = unit_rms(qkv[:, :, -1:], eps) if norm_values else _f32(qkv[:, :, -1:])
     if kv_scales is not None:
         k = fp8.narrow(k / kv_scales[0])
         v = fp8.narrow(v / kv_scales[1])

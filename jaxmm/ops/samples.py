@@ -15,7 +15,7 @@ import numpy as np
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.ops import fp8
 from jaxmm.ops.delta import ConvWeights
-from jaxmm.ops.handover import Fp8Rows, Terms
+from jaxmm.ops.handover import Fp8Rows, Normed, Terms
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
@@ -151,13 +151,16 @@ def _terms(site: Site, rows: int, live: int, runs: int) -> Terms:
 def rowwise(site: Site, rows: int, live: int, runs: int = 3) -> Sample:
     """A call of a norm or an activation."""
     shape: tuple[int, ...] = (rows, site.width)
-    if site.op == "gated_silu":
+    if site.op in ("gated_silu", "gated_gelu"):
         shape = (rows, 2, site.width)
     elif site.heads > 1:
         shape = (rows, site.heads, site.width)
     x: Any = _normal(site, 0, *shape, live=live)
     if site.terms:
         x = _terms(site, rows, live, runs)
+    if site.is_normed:
+        gain = np.array([0.37], np.float32) if site.has_gain else None
+        x = Normed(x, _weights(site, 5, site.width), gain)
     fp8_use = {"fp8_use": site.fp8_result} if site.fp8_result else {}
     added = _normal(site, 1, *shape, live=live) if site.residual else None
     weight = _weights(site, 2, site.width)
@@ -165,6 +168,7 @@ def rowwise(site: Site, rows: int, live: int, runs: int = 3) -> Sample:
     calls: dict[str, tuple[tuple[Any, ...], dict[str, Any]]] = {
         "gelu": ((x, bias), {"form": site.form}),
         "gated_silu": ((x,), fp8_use),
+        "gated_gelu": ((x,), fp8_use),
         "rms_norm": ((x, added, weight), {"eps": site.eps, **fp8_use}),
         "layer_norm": ((x, added, weight, bias), {"eps": site.eps}),
     }
@@ -186,7 +190,7 @@ def rotary(site: Site, tokens: int, live: int) -> Sample:
     """A call of `rotary_kv_write`."""
     half = site.rotary_half or site.width // 2
     rng = np.random.default_rng(0)
-    qkv = _normal(site, 0, tokens, site.heads, site.group + 2, site.width, live=live)
+    qkv = _normal(site, 0, tokens, site.heads, site.group + site.kv_members, site.width, live=live)
     angles = rng.uniform(0, 7, (tokens, half)).astype(np.float32)
     pages = _normal(site, 1, cdiv(tokens, PAGE) + 2, 2, site.heads, PAGE, site.width)
     slots = _ints(rng.permutation(len(pages) * PAGE)[:tokens])
@@ -196,8 +200,12 @@ def rotary(site: Site, tokens: int, live: int) -> Sample:
     if site.fp8_kv:
         pages = _fp8_codes(pages)
         kv_scales = _KV_SCALES
-    args = qkv, np.cos(angles), np.sin(angles), pages, slots, weights, kv_scales
-    return Sample(args, {"eps": site.eps}, slice(live), in_place=3)
+    inputs = qkv, np.cos(angles), np.sin(angles)
+    options = {"eps": site.eps, "kv_members": site.kv_members, "norm_values": site.norm_values}
+    if site.kv_members == 0:
+        q_norm = None if weights is None else weights[:1]
+        return Sample((*inputs, None, slots, q_norm, None), options, slice(live))
+    return Sample((*inputs, pages, slots, weights, kv_scales), options, slice(live), in_place=3)
 
 
 def packed(site: Site, lengths: Sequence[int], rows: int) -> Sample:
@@ -298,14 +306,15 @@ def routed(site: Site, rows: int, live: int, in_use: int = 0) -> Sample:
         weights[counts == 0] = np.nan
     routes = Routes(_ints(np.argsort(experts)), _ints(np.cumsum(counts)))
     args = _product_input(site, rows, live), weights, routes
-    return Sample(args, {"gated": site.gated}, slice(real))
+    return Sample(args, {"gated": site.gated, "gelu_gate": site.gelu_gate}, slice(real))
 
 
 def routing(site: Site, rows: int, live: int) -> Sample:
     """A call of `route`. Its logits are multiples of a quarter, so that many are tied."""
     logits = np.round(8 * _normal(site, 0, rows, site.width, live=live)) / 4
     options = {"chosen": site.group, "normalised": site.normalised}
-    return Sample((logits, _ints([live])), options, slice(live))
+    gains = np.linspace(0.5, 2, site.width, dtype=np.float32) if site.has_gain else None
+    return Sample((logits, _ints([live]), gains), options, slice(live))
 
 
 def recurrent(

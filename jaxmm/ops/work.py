@@ -31,7 +31,8 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
         case "decode_attention":
             return _paged_attention(site, row_bytes, tuple((1, keys) for keys in load.decodes))
         case "rotary_kv_write":
-            return Work(rows * (2 * (site.group + 1) * row_bytes + _kv_bytes(site)))
+            written = _kv_bytes(site) if site.kv_members else 0
+            return Work(rows * ((2 * site.group + site.kv_members) * row_bytes + written))
         case "rms_norm" | "layer_norm":
             return Work(rows * _norm_bytes(site, row_bytes))
         case "router_norm":
@@ -39,7 +40,7 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
             return Work(_matrix_bytes(site) + rows * each)
         case "gelu":
             return Work(2 * rows * row_bytes)
-        case "gated_silu":
+        case "gated_silu" | "gated_gelu":
             return Work(rows * (2 * row_bytes + _result_bytes(site, row_bytes)))
         case "route":
             return Work(rows * (row_bytes + 2 * site.group * _FLOAT32_BYTES))

@@ -22,6 +22,7 @@ ATTENTION = {"vit_attention", "prefill_attention", "decode_attention"}
 KERNEL_NAMES = {
     "rms_norm": "_norm",
     "layer_norm": "_norm",
+    "gated_silu": "_gated",
     "route": "_sort",
     "delta_prefill": "_scan",
     "delta_decode": "_decode",

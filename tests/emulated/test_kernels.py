@@ -11,6 +11,7 @@ from jaxmm.ops.kernel import Site
 from tests.emulator import emulate
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE, exactly
+from tests.ops.test_gemma_forms import every_site, samples_of
 from tests.ops.test_handover import ROUNDING_SITES, check_rounded
 from tests.ops.test_quantised import FORMATS, nearest_fp8
 from tests.support import needs_gpu_compiler
@@ -75,6 +76,14 @@ def test_norms_and_activations(card, site):
 def test_rotary_kv_write(card, width, group, half, qk_norm):
     site = Site("rotary_kv_write", "bfloat16", width, 2, group, qk_norm=qk_norm, rotary_half=half)
     check("triton", card, site, samples.rotary(site, 21, 13))
+
+
+@every_card
+@every_site
+def test_gemmas_forms(card, site):
+    site = site._replace(dtype=site.dtype or "bfloat16")
+    for sample in samples_of(site):
+        check("triton", card, site, sample)
 
 
 @every_card

@@ -62,8 +62,16 @@ def gated_silu(x, live):
     return x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1]
 
 
+def gated_gelu(x, live):
+    return gelu(x[:, 0], 0, live, "tanh") * x[:, 1]
+
+
 def rms_norm(x, residual, weight, live, eps):
-    x = x if residual is None else x + residual
+    if hasattr(x, "branch"):
+        gain = 1 if x.gain is None else x.gain
+        x = (rms_norm(x.branch, None, x.weight, live, eps)[0] + residual) * gain
+    elif residual is not None:
+        x = x + residual
     return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * weight, x
 
 
@@ -73,14 +81,21 @@ def layer_norm(x, residual, weight, bias, live, eps):
     return (x - x.mean(-1, keepdims=True)) / spread * weight + bias, x
 
 
-def rotary_kv_write(qkv, cos, sin, pages, slots, qk_norm, kv_scales, eps):
-    q, k, v = qkv[:, :, :-2].copy(), qkv[:, :, -2:-1].copy(), qkv[:, :, -1]
+def rotary_kv_write(
+    qkv, cos, sin, pages, slots, qk_norm, kv_scales, eps, kv_members=2, norm_values=False
+):
+    group = qkv.shape[2] - kv_members
+    q, k, v = qkv[:, :, :group].copy(), qkv[:, :, group : group + 1].copy(), qkv[:, :, -1]
+    if norm_values:
+        v = rms_norm(v, None, 1, None, eps)[0]
     half = cos.shape[1]
-    for i, x in enumerate((q, k)):
+    for i, x in enumerate((q, k) if kv_members else (q,)):
         if qk_norm is not None:
             x[:] = rms_norm(x, None, qk_norm[i], None, eps)[0]
         turned = (x[..., :half] + 1j * x[..., half : 2 * half]) * (cos + 1j * sin)[:, None, None]
         x[..., :half], x[..., half : 2 * half] = turned.real, turned.imag
+    if not kv_members:
+        return q, None
     if kv_scales is not None:  # the caller rounds
         k, v = k / kv_scales[0], v / kv_scales[1]
     pages = pages.copy()
@@ -139,20 +154,24 @@ def router_norm(x, residual, weight, router, shared_gate, live, eps):
     return normed, summed, (normed @ router.T, share)
 
 
-def route(logits, live, chosen, normalised):
+def route(logits, live, gains, chosen, normalised):
     scores = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
     best = np.argsort(-logits, kind="stable")[:, :chosen]
     shares = np.take_along_axis(scores, best, 1)
+    if normalised:
+        shares = shares / shares.sum(1, keepdims=True)
+    if gains is not None:
+        shares = shares * gains[best]
     best[live[0] :] = logits.shape[1]
     ends = np.cumsum(np.bincount(best.ravel(), minlength=logits.shape[1] + 1)[:-1])
     order = np.argsort(best.ravel(), kind="stable")
-    return shares / shares.sum(1, keepdims=True) if normalised else shares, (order, ends)
+    return shares, (order, ends)
 
 
-def grouped_product(x, weights, routes, gated=False):
+def grouped_product(x, weights, routes, gated=False, gelu_gate=False):
     if gated:
         halves = [grouped_product(x, weights[:, half], routes) for half in (0, 1)]
-        return gated_silu(np.stack(halves, axis=1), None)
+        return (gated_gelu if gelu_gate else gated_silu)(np.stack(halves, axis=1), None)
     out = np.zeros((len(routes.order), weights.shape[1]))
     for matrix, pairs in zip(weights, np.split(routes.order, routes.ends), strict=False):
         out[pairs] = x[pairs * len(x) // len(out)] @ matrix.T

@@ -6,7 +6,7 @@ import pytest
 
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
-from jaxmm.ops.handover import Fp8Rows, Terms
+from jaxmm.ops.handover import Fp8Rows, Normed, Terms
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages
 from jaxmm.ops.scaled import ScaledWeight
@@ -52,6 +52,8 @@ def exactly(argument):
         return float64.dequantised(argument)
     if isinstance(argument, Fp8Rows):
         return float64.fp8(argument.codes) * argument.scales[:, None]
+    if isinstance(argument, Normed):
+        return Normed(*map(exactly, (argument.branch, argument.weight, argument.gain)))
     if isinstance(argument, Terms):
         shares = 1 if argument.shares is None else argument.shares[:, :, None]
         total = (argument.values.astype(np.float64) * shares).sum(axis=1)

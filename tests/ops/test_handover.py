@@ -15,6 +15,7 @@ ROUNDING_SITES = [
     Site("rms_norm", "float16", 1152, terms=MOST_RUNS, fp8_result="only"),
     Site("rms_norm", "float16", 96, residual=False, fp8_result="also"),
     Site("gated_silu", "float16", 3420, fp8_result="only"),
+    Site("gated_gelu", "float16", 704, fp8_result="only"),
 ]
 both_backends = pytest.mark.parametrize("backend", ["xla", "triton"])
 

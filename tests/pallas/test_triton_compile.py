@@ -22,7 +22,7 @@ from jaxmm.common.units import GIB, MIB, PAGE, cdiv
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
 from jaxmm.ops.delta import ConvWeights
-from jaxmm.ops.handover import MOST_RUNS, Terms
+from jaxmm.ops.handover import MOST_RUNS, Normed, Terms
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
@@ -39,6 +39,7 @@ attention_tiles = pytest.importorskip("jaxmm.pallas.triton.attention_tiles")
 TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # b300 is as b200
 TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
 FUSIONS = "gated", "fp8_result", "terms", "has_shares", "shared_expert"
+FUSIONS += "gelu_gate", "is_normed", "has_gain", "kv_members", "norm_values"
 
 
 class Build(NamedTuple):
@@ -76,7 +77,10 @@ def arguments(
     x = array(TOKENS, width) if heads == 1 else array(TOKENS, heads, width)
     added, vector = x if residual else None, array(width)
     angles = array(TOKENS, half or width // 2, dtype="float32")
-    qkv, norm = array(TOKENS, heads, group + 2, width), array(2, width) if qk_norm else None
+    qkv = array(TOKENS, heads, group + site.kv_members, width)
+    norm = array(2 if site.kv_members else 1, width) if qk_norm else None
+    rotated = qkv, angles, angles, pages if site.kv_members else None, ints(TOKENS), norm, kv_scales
+    rotating = {"kv_members": site.kv_members, "norm_values": site.norm_values}
     segments = Segments(ints(PATCHES), ints(PATCHES))
     scale, eps = {"scale": width**-0.5}, {"eps": 1e-6}
     drafts = {"drafts": site.drafts} if site.drafts else {}
@@ -111,6 +115,9 @@ def arguments(
         normed = Terms(x.dtype, array(TOKENS, site.terms, width), shares, *shared)
     elif site.terms:
         normed = Terms(x.dtype, array(TOKENS, 4, width, dtype="float32"))
+    if site.is_normed:
+        normed = Normed(normed, vector, array(1, dtype="float32") if site.has_gain else None)
+    gains = array(width, dtype="float32") if site.has_gain else None
     routers = array(site.outputs, width), array(1, width) if site.shared_expert else None
     conv = ConvWeights(array(heads, site.outputs, width), array(heads, 2, group, dtype="float32"))
     recent = array(REQUESTS, max(site.outputs - 1, 0), heads, width)
@@ -119,8 +126,8 @@ def arguments(
         "router_norm": ((normed, added, vector, *routers, ints(1)), eps | fp8_use),
         "delta_conv": ((*projected, recent, conv, states), {}),
         "sample": ((logits, ints(REQUESTS, len(SAMPLING)), history, banned), {}),
-        "grouped_product": (experts, {"gated": site.gated}),
-        "route": ((array(routed, width, dtype="float32"), ints(1)), choosing),
+        "grouped_product": (experts, {"gated": site.gated, "gelu_gate": site.gelu_gate}),
+        "route": ((array(routed, width, dtype="float32"), ints(1), gains), choosing),
         "scaled_product": ((array(routed, width), matrix(site.outputs), ints(1)), {}),
         "delta_prefill": (recurrent(TOKENS), {}),
         "delta_decode": (recurrent(REQUESTS), {}),
@@ -128,11 +135,12 @@ def arguments(
         "vit_attention": ((array(PATCHES, 3, heads, width), segments), scale),
         "prefill_attention": ((array(TOKENS, heads, group, width), kv, batch), scale),
         "decode_attention": ((array(REQUESTS, heads, group, width), kv, batch), scale | drafts),
-        "rotary_kv_write": ((qkv, angles, angles, pages, ints(TOKENS), norm, kv_scales), eps),
+        "rotary_kv_write": (rotated, eps | rotating),
         "rms_norm": ((normed, added, vector, ints(1)), eps | fp8_use),
         "layer_norm": ((x, added, vector, vector, ints(1)), eps),
         "gelu": ((x, vector, ints(1)), {"form": form}),
         "gated_silu": ((array(TOKENS, 2, width), ints(1)), fp8_use),
+        "gated_gelu": ((array(TOKENS, 2, width), ints(1)), fp8_use),
     }[site.op]
 
 
@@ -248,6 +256,27 @@ LARGE_MODELS = [
     case("delta_decode", 128, 16, 3, outputs=128),
     case("delta_verify", 128, 16, 3, outputs=128),
 ]
+GEMMA = [
+    case("rotary_kv_write", 256, 16, 2, qk_norm=True, norm_values=True),
+    case("rotary_kv_write", 512, 4, 8, qk_norm=True, norm_values=True, kv_members=1),
+    case("rotary_kv_write", 512, 2, 4, qk_norm=True, norm_values=True, fp8_kv=True),
+    case("rotary_kv_write", 512, 2, 4, qk_norm=True, kv_members=0),
+    case("gated_gelu", 21_504),
+    case("gated_gelu", 21_504, fp8_result="only"),
+    case("rms_norm", 5376, is_normed=True, has_gain=True),
+    case("rms_norm", 5376, is_normed=True, terms=MOST_RUNS, fp8_result="only"),
+    case("rms_norm", 2816, is_normed=True, terms=8, has_shares=True),
+    case("router_norm", 2816, outputs=128, is_normed=True),
+    case("route", 128, 1, 8, has_gain=True),
+    case("grouped_product", 2816, 128, 8, outputs=1408, gated=True, gelu_gate=True),
+]
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("card", ["a100-80gb", "l4", "h100", "b200"])
+@pytest.mark.parametrize(("site", "variant"), GEMMA)
+def test_gemmas_forms_fit_with_no_spills(site, variant, card):
+    check_default(site, card, **variant)
 
 
 def check_fits(site, card, choice, **variant):

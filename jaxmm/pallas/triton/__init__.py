@@ -29,6 +29,7 @@ KERNELS: dict[str, Kernel] = {
     "layer_norm": Kernel(norms.layer_norm, norms.tilings),
     "gelu": Kernel(activations.gelu, activations.tilings),
     "gated_silu": Kernel(activations.gated_silu, activations.tilings),
+    "gated_gelu": Kernel(activations.gated_gelu, activations.tilings),
     "scaled_product": Kernel(product.scaled_product, scaled_tile.tilings, product.extra_bytes),
     "router_norm": Kernel(router_norm.router_norm, router_norm.tilings),
     "route": Kernel(routing.route, routing.tilings),

@@ -1,4 +1,4 @@
-"""GELU with its bias, and gated SiLU.
+"""GELU with its bias, and gated SiLU and GELU.
 
 Grid: one block per tile of `tiles.rows` by `tiles.columns` results, in the order of memory. A block
 whose rows are all padding returns at once. To round to FP8, a block takes one whole row.
@@ -32,6 +32,21 @@ def _tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.
 
 
 @triton.jit
+def activated(x: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """`FORM` is one of GELU's, or silu."""
+    if FORM == "erf":
+        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif FORM == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
+        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+    elif FORM == "quick":
+        gate = tl.sigmoid(1.702 * x)
+    else:
+        gate = tl.sigmoid(x)
+    return x * gate
+
+
+@triton.jit
 def _gelu(
     x_ptr: tl.tensor,
     bias_ptr: tl.tensor,
@@ -49,27 +64,23 @@ def _gelu(
     inside = (rows < live) & (columns < WIDTH)
     x = tl.load(x_ptr + rows * WIDTH + columns, inside).to(tl.float32)
     x += tl.load(bias_ptr + columns, columns < WIDTH).to(tl.float32)
-    if FORM == "erf":
-        gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    elif FORM == "tanh":
-        # (1 + tanh(u)) / 2 is sigmoid(2u), and the factor is 2 * sqrt(2 / pi).
-        gate = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
-    else:
-        gate = tl.sigmoid(1.702 * x)
-    tl.store(out_ptr + rows * WIDTH + columns, x * gate, inside)
+    tl.store(out_ptr + rows * WIDTH + columns, activated(x, FORM), inside)
 
 
 @triton.jit
-def _silu_of(gates: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _gated_at(
+    gates: tl.tensor, inside: tl.tensor, FORM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     gate = tl.load(gates, inside, other=0.0).to(tl.float32)
-    return gate * tl.sigmoid(gate) * tl.load(gates + WIDTH, inside, other=0.0).to(tl.float32)
+    return activated(gate, FORM) * tl.load(gates + WIDTH, inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _gated_silu(
+def _gated(
     x_ptr: tl.tensor,
     live_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    FORM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -79,24 +90,25 @@ def _gated_silu(
     if first >= live:
         return
     inside = (rows < live) & (columns < WIDTH)
-    out = _silu_of(x_ptr + rows * (2 * WIDTH) + columns, inside, WIDTH)
+    out = _gated_at(x_ptr + rows * (2 * WIDTH) + columns, inside, FORM, WIDTH)
     tl.store(out_ptr + rows * WIDTH + columns, out, inside)
 
 
 @triton.jit
-def _rounded_gated_silu(
+def _rounded_gated(
     x_ptr: tl.tensor,
     live_ptr: tl.tensor,
     out_ptr: tl.tensor,  # these three are for `fp8_rows.store`
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    FORM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     if tl.program_id(0) >= tl.load(live_ptr):
         return
     row = (tl.program_id(0) + tl.arange(0, 1)[:, None]).to(tl.int64)
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
-    out = _silu_of(x_ptr + row * (2 * WIDTH) + columns, columns < WIDTH, WIDTH)
+    out = _gated_at(x_ptr + row * (2 * WIDTH) + columns, columns < WIDTH, FORM, WIDTH)
     fp8_rows.store(out, (out_ptr, codes_ptr, scales_ptr), row, row >= 0, WIDTH)
 
 
@@ -126,12 +138,21 @@ def gelu(x: Array, bias: Array, live: Array, *, form: str, launch: Launch) -> Ar
 
 @partial(jax.jit, static_argnames=("fp8_use", "launch"))
 def gated_silu(x: Array, live: Array, *, fp8_use: Fp8Use = "", launch: Launch) -> Input:
+    return _gate(x, live, "silu", fp8_use, launch)
+
+
+@partial(jax.jit, static_argnames=("fp8_use", "launch"))
+def gated_gelu(x: Array, live: Array, *, fp8_use: Fp8Use = "", launch: Launch) -> Input:
+    return _gate(x, live, "tanh", fp8_use, launch)
+
+
+def _gate(x: Array, live: Array, form: str, fp8_use: Fp8Use, launch: Launch) -> Input:
     rows, _, width = x.shape
     if fp8_use and has_fp8_cores(launch.chip):
         outputs = fp8_rows.output_types((rows, width), x.dtype, fp8_use, launch.chip)
-        stored = call(_rounded_gated_silu, launch, (rows,), [x, live], outputs, WIDTH=width)
+        stored = call(_rounded_gated, launch, (rows,), [x, live], outputs, FORM=form, WIDTH=width)
     else:
-        stored = [_activate(_gated_silu, launch, [x, live])]
+        stored = [_activate(_gated, launch, [x, live], FORM=form)]
     return fp8_rows.result(stored, x.dtype, fp8_use)
 
 

@@ -26,6 +26,7 @@ from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import Routes
 from jaxmm.ops.scaled import ScaledWeight
 from jaxmm.pallas.triton import fp8_rows, scaled_tile
+from jaxmm.pallas.triton.activations import activated
 from jaxmm.pallas.triton.call import call
 from jaxmm.pallas.triton.ragged import find_tile, most_tiles
 
@@ -55,7 +56,7 @@ def _own_tile(
     OUTPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,  # the gate's activation, or None
 ) -> tl.tuple:
     """This block's count of pairs, its pairs, its first column, and its rows among all experts'.
 
@@ -70,7 +71,7 @@ def _own_tile(
     pairs = tl.load(order_ptr + places).to(tl.int64)
     first_column = tl.program_id(0) % ACROSS * COLUMNS
     rows = tl.minimum(first_column + tl.arange(0, COLUMNS), OUTPUTS - 1)
-    if GATED:
+    if GATE is not None:
         rows = rows % 2 * (OUTPUTS // 2) + rows // 2
     return end - first, pairs, first_column, expert * OUTPUTS + rows
 
@@ -83,12 +84,12 @@ def _store(
     count: tl.tensor,
     first_column: tl.tensor,
     OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
-    FACTORS: tl.constexpr = 2 if GATED else 1
-    if GATED:
+    FACTORS: tl.constexpr = 2 if GATE is not None else 1
+    if GATE is not None:
         gate, up = tl.split(tl.reshape(total, [total.shape[0], total.shape[1] // 2, 2]))
-        out = gate * tl.sigmoid(gate) * up
+        out = activated(gate, GATE) * up
     else:
         out = total
     columns = first_column // FACTORS + tl.arange(0, out.shape[1])[None, :]
@@ -110,10 +111,10 @@ def _grouped_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     count, pairs, first_column, weight_rows = _own_tile(
-        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATED
+        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATE
     )
     if count <= 0:
         return
@@ -130,7 +131,7 @@ def _grouped_product(
             x = tl.load(xs + at, at + depths < INPUTS, other=0.0)
             weight = tl.load(weights + at, at + depths < INPUTS, other=0.0)
         total = tl.dot(x, tl.trans(weight), total, input_precision="ieee")
-    _store(out_ptr, total, pairs, count, first_column, OUTPUTS, GATED)
+    _store(out_ptr, total, pairs, count, first_column, OUTPUTS, GATE)
 
 
 @triton.jit
@@ -154,10 +155,10 @@ def _scaled_grouped_product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     UNROLL: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     count, pairs, first_column, weight_rows = _own_tile(
-        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATED
+        order_ptr, ends_ptr, EXPERTS, OUTPUTS, ROWS, COLUMNS, GATE
     )
     if count <= 0:
         return
@@ -166,12 +167,18 @@ def _scaled_grouped_product(
         pairs // PAIRS_PER_ROW, (weight_rows,), 0, (INPUTS + DEPTH - 1) // DEPTH,
         KIND, GROUP, SHARED_BY, INPUTS, EXPERTS * OUTPUTS, DEPTH, UNROLL,
     )  # fmt: skip
-    _store(out_ptr, tl.trans(total), pairs, count, first_column, OUTPUTS, GATED)
+    _store(out_ptr, tl.trans(total), pairs, count, first_column, OUTPUTS, GATE)
 
 
-@partial(jax.jit, static_argnames=("gated", "launch"))
+@partial(jax.jit, static_argnames=("gated", "gelu_gate", "launch"))
 def grouped_product(
-    x: Input, weights: Array | ScaledWeight, routes: Routes, *, gated: bool = False, launch: Launch
+    x: Input,
+    weights: Array | ScaledWeight,
+    routes: Routes,
+    *,
+    gated: bool = False,
+    gelu_gate: bool = False,
+    launch: Launch,
 ) -> Array:
     pairs = len(routes.order)
     experts, *outputs, inputs = weights.shape
@@ -197,7 +204,7 @@ def grouped_product(
         OUTPUTS=math.prod(outputs),
         ROWS=rows,
         COLUMNS=tiles.columns,
-        GATED=gated,
+        GATE=("tanh" if gelu_gate else "silu") if gated else None,
         **constants,
     )
     return out

@@ -1,6 +1,6 @@
 """Rounds each row of a product's input to FP8, under a scale of its own.
 
-The norm and the gated SiLU do this as they store a row. Any other input takes a launch here.
+The norm and the gated activations do this as they store a row. Any other input takes a launch here.
 
 Grid: one block per row, which it holds whole. A scale for each row keeps NaN in padding, and one
 token's outliers, from the other rows.

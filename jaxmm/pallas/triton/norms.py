@@ -1,4 +1,6 @@
-"""RMSNorm and LayerNorm, with the residual add. RMSNorm can also sum `Terms`, and round to FP8.
+"""RMSNorm and LayerNorm, with the residual add.
+
+RMSNorm can also sum `Terms`, take a branch's own norm first, and round to FP8.
 
 Grid: one block per `tiles.rows` vectors, each held whole in registers, so that memory is read once.
 A vector is a row, or one head of a row. A block whose vectors are all padding returns at once.
@@ -8,6 +10,7 @@ Barriers: none. Each vector belongs to one block.
 
 import math
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +19,7 @@ import triton.language as tl
 from jax import Array
 
 from jaxmm.common.units import cdiv
-from jaxmm.ops.handover import MOST_RUNS, Fp8Use, Input, Output, Terms, plain
+from jaxmm.ops.handover import MOST_RUNS, Addend, Fp8Use, Input, Normed, Terms
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.pallas.triton import fp8_rows
 from jaxmm.pallas.triton.call import call, like
@@ -53,6 +56,7 @@ def load_input(
     residual_ptr: tl.tensor,  # or None
     rows: tl.tensor,  # int64[ROWS, 1]
     is_real: tl.tensor,  # of each row
+    EPS: tl.constexpr,
     MOST_TERMS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
@@ -65,7 +69,13 @@ def load_input(
         x = _sum_of_terms(pointers, rows, is_real, MOST_TERMS, WIDTH)
     if residual_ptr is not None:
         residual = tl.load(residual_ptr + rows * WIDTH + columns, inside, other=0.0)
-        x = (x.to(residual.dtype).to(tl.float32) + residual.to(tl.float32)).to(residual.dtype)
+        x = x.to(residual.dtype).to(tl.float32)
+        if pointers[5] is not None:
+            x = rms_scaled(x, pointers[5], EPS, WIDTH)
+        x += residual.to(tl.float32)
+        if pointers[6] is not None:
+            x *= tl.load(pointers[6])
+        x = x.to(residual.dtype)
     return x
 
 
@@ -80,11 +90,13 @@ def rms_scaled(
 
 @triton.jit
 def _norm(
-    x_ptr: tl.tensor,  # these five are from `inputs`
+    x_ptr: tl.tensor,  # these seven are from `inputs`
     count_ptr: tl.tensor,
     shares_ptr: tl.tensor,
     shared_ptr: tl.tensor,
     shared_share_ptr: tl.tensor,
+    branch_weight_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     residual_ptr: tl.tensor,  # or None
     weight_ptr: tl.tensor,
     bias_ptr: tl.tensor,  # None for RMSNorm
@@ -107,8 +119,8 @@ def _norm(
     is_real = rows < live
     rows = rows.to(tl.int64)
     x = load_input(
-        (x_ptr, count_ptr, shares_ptr, shared_ptr, shared_share_ptr),
-        residual_ptr, rows, is_real, MOST_TERMS, WIDTH,
+        (x_ptr, count_ptr, shares_ptr, shared_ptr, shared_share_ptr, branch_weight_ptr, gain_ptr),
+        residual_ptr, rows, is_real, EPS, MOST_TERMS, WIDTH,
     )  # fmt: skip
     columns = tl.arange(0, x.shape[1])[None, :]
     if sum_ptr is not None:
@@ -122,15 +134,19 @@ def _norm(
     fp8_rows.store(x, (out_ptr, codes_ptr, scales_ptr), rows, is_real, WIDTH)
 
 
-def inputs(x: Output) -> list[Array | None]:
-    """The values, then the count of terms and the other arrays of `Terms`, where it has them."""
+def inputs(x: Addend) -> list[Array | None]:
+    """The values, the count of terms, and the other arrays of `Terms` and of `Normed`, or None."""
+    if isinstance(x, Normed):
+        return [*inputs(x.branch)[:5], x.weight, x.gain]
     if not isinstance(x, Terms):
-        return [x, None, None, None, None]
+        return [x, *[None] * 6]
     count = jnp.full(1, x.values.shape[1], jnp.int32)
-    return [x.values, count, x.shares, x.shared, x.shared_share]
+    return [x.values, count, x.shares, x.shared, x.shared_share, None, None]
 
 
-def most_terms(x: Output) -> int:
+def most_terms(x: Addend) -> int:
+    if isinstance(x, Normed):
+        return most_terms(x.branch)
     if not isinstance(x, Terms):
         return 0
     return MOST_RUNS if x.shares is None else x.values.shape[1]
@@ -138,7 +154,7 @@ def most_terms(x: Output) -> int:
 
 @partial(jax.jit, static_argnames=("eps", "fp8_use", "launch"))
 def layer_norm(
-    x: Output,
+    x: Addend,
     residual: Array | None,
     weight: Array,
     bias: Array | None,
@@ -163,13 +179,13 @@ def layer_norm(
         WIDTH=x.shape[-1],
         ROWS=launch.tiles.rows,
     )
-    summed, *stored = [plain(x), *results] if residual is None else results
+    summed, *stored = [cast(Array, x), *results] if residual is None else results
     return fp8_rows.result(stored, x.dtype, fp8_use), summed
 
 
 @partial(jax.jit, static_argnames=("eps", "fp8_use", "launch"))
 def rms_norm(
-    x: Output,
+    x: Addend,
     residual: Array | None,
     weight: Array,
     live: Array,

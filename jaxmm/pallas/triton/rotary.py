@@ -2,7 +2,7 @@
 
 Grid: tokens by tiles of `tiles.rows` of a token's heads, be they queries, keys or values. A head is
 read in three pieces: the two halves that rotate, and the rest. A padding token's blocks return at
-once.
+once. Where keys also give the values, a value's row of the tile reads its key.
 
 Barriers: none. No two tokens share a slot, so no two blocks write the same address.
 """
@@ -42,7 +42,7 @@ def _rotary_kv_write(
     qkv_ptr: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
-    pages_ptr: tl.tensor,
+    pages_ptr: tl.tensor,  # None for queries alone
     slots_ptr: tl.tensor,
     norm_ptr: tl.tensor,  # or None
     kv_scales_ptr: tl.tensor,  # None unless the pages hold FP8 codes
@@ -50,12 +50,15 @@ def _rotary_kv_write(
     EPS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    KV_MEMBERS: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
     HEAD: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     PAGE: tl.constexpr = units.PAGE
-    HEADS: tl.constexpr = KV_HEADS * (GROUP + 2)
+    MEMBERS: tl.constexpr = GROUP + 2 if KV_MEMBERS else GROUP  # of the results
+    HEADS: tl.constexpr = KV_HEADS * MEMBERS
     REST: tl.constexpr = HEAD - 2 * HALF
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + token).to(tl.int64)
@@ -63,23 +66,33 @@ def _rotary_kv_write(
         return
     heads = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     real = heads < HEADS
-    kv_head = heads // (GROUP + 2)
-    member = heads % (GROUP + 2)
+    kv_head = heads // MEMBERS
+    member = heads % MEMBERS
     is_query = member < GROUP
     is_value = member > GROUP
 
-    source = qkv_ptr + (token * HEADS + heads) * HEAD
+    if KV_MEMBERS == 1:
+        source_row = (token * KV_HEADS + kv_head) * (GROUP + 1) + tl.minimum(member, GROUP)
+    else:
+        source_row = token * HEADS + heads
+    source = qkv_ptr + source_row * HEAD
     a = _load(source, real, HALF)
     b = _load(source + HALF, real, HALF)
     rest = _load(source + 2 * HALF, real, REST) if REST > 0 else b
     cos = _load(cos_ptr + token * HALF, True, HALF)
     sin = _load(sin_ptr + token * HALF, True, HALF)
 
-    if norm_ptr is not None:
+    if norm_ptr is not None or NORM_VALUES:
         squares = tl.sum(a * a + b * b, 1)
         if REST > 0:
             squares += tl.sum(rest * rest, 1)
         scale = tl.rsqrt(squares / HEAD + EPS)[:, None]
+    if NORM_VALUES:
+        value_scale = tl.where(is_value, scale, 1.0)
+        a *= value_scale
+        b *= value_scale
+        rest *= value_scale
+    if norm_ptr is not None:
         weights = norm_ptr + (member >= GROUP).to(tl.int32) * HEAD  # row 0 for queries, else row 1
         a = tl.where(is_value, a, a * scale * _load(weights, real, HALF))
         b = tl.where(is_value, b, b * scale * _load(weights + HALF, real, HALF))
@@ -98,40 +111,49 @@ def _rotary_kv_write(
     if kv_scales_ptr is not None:
         kv_scale = tl.load(kv_scales_ptr + is_value.to(tl.int32))
         pieces = [narrow.to_fp8(piece / kv_scale) for piece in pieces]  # type: ignore[assignment]
-    _store(pages_ptr + page_row * HEAD, pieces, real & ~is_query, HALF, REST)
+    if pages_ptr is not None:
+        _store(pages_ptr + page_row * HEAD, pieces, real & ~is_query, HALF, REST)
 
 
-@partial(jax.jit, static_argnames=("eps", "launch"))
+@partial(jax.jit, static_argnames=("eps", "kv_members", "norm_values", "launch"))
 def rotary_kv_write(
     qkv: Array,
     cos: Array,
     sin: Array,
-    pages: Array,
+    pages: Array | None,
     slots: Array,
     qk_norm: Array | None,
     kv_scales: Array | None = None,
     *,
     eps: float,
+    kv_members: int = 2,
+    norm_values: bool = False,
     launch: Launch,
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array | None]:
     tokens, kv_heads, members, head_dim = qkv.shape
-    q, pages = call(
+    group = members - kv_members
+    results = kv_heads * (group + 2 if kv_members else group)
+    q, *written = call(
         _rotary_kv_write,
         launch,
-        (tokens, units.cdiv(kv_heads * members, launch.tiles.rows)),
+        (tokens, units.cdiv(results, launch.tiles.rows)),
         [qkv, cos, sin, pages, slots, qk_norm, kv_scales],
-        [ShapeDtypeStruct((tokens, kv_heads, members - 2, head_dim), qkv.dtype)],
-        in_place=3,
+        [ShapeDtypeStruct((tokens, kv_heads, group, head_dim), qkv.dtype)],
+        in_place=3 if kv_members else None,
         EPS=eps,
         KV_HEADS=kv_heads,
-        GROUP=members - 2,
+        GROUP=group,
+        KV_MEMBERS=kv_members,
+        NORM_VALUES=norm_values,
         HEAD=head_dim,
         HALF=cos.shape[-1],
         ROWS=launch.tiles.rows,
     )
-    return q, pages
+    return q, written[0] if written else None
 
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
     rows = 16 if site.width <= 64 else 8  # 16 bytes of each half of a head for every thread
+    if site.width > 256:
+        rows = 4  # or a thread's share would crowd its registers
     return [Tiles(rows, 0, 2, 1), Tiles(rows, 0, 1, 1), Tiles(2 * rows, 0, 4, 1)]

@@ -16,7 +16,7 @@ import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
 from jaxmm.common.units import cdiv
-from jaxmm.ops.handover import Fp8Use, Input, Output
+from jaxmm.ops.handover import Addend, Fp8Use, Input
 from jaxmm.ops.kernel import Chip, Launch, Site, Tiles
 from jaxmm.ops.layout import Scores
 from jaxmm.pallas.triton import fp8_rows, norms
@@ -25,8 +25,10 @@ from jaxmm.pallas.triton.call import call, like
 
 @triton.jit
 def _router_norm(
-    x_ptr: tl.tensor,  # these two are from `norms.inputs`
+    x_ptr: tl.tensor,  # these four are from `norms.inputs`
     count_ptr: tl.tensor,
+    branch_weight_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     router_ptr: tl.tensor,
@@ -55,8 +57,9 @@ def _router_norm(
     router = tl.load(router_ptr + experts * WIDTH + columns, is_stored, other=0.0)
 
     summed = norms.load_input(
-        (x_ptr, count_ptr, None, None, None), residual_ptr, row, row >= 0, MOST_TERMS, WIDTH
-    )
+        (x_ptr, count_ptr, None, None, None, branch_weight_ptr, gain_ptr),
+        residual_ptr, row, row >= 0, EPS, MOST_TERMS, WIDTH,
+    )  # fmt: skip
     normed = norms.rms_scaled(summed.to(tl.float32), weight_ptr, EPS, WIDTH)
     rounded = normed.to(summed.dtype).to(tl.float32)  # as a product of its own would read it
     if first < EXPERTS:
@@ -72,7 +75,7 @@ def _router_norm(
 
 @partial(jax.jit, static_argnames=("eps", "fp8_use", "launch"))
 def router_norm(
-    x: Output,
+    x: Addend,
     residual: Array,
     weight: Array,
     router: Array,
@@ -85,12 +88,13 @@ def router_norm(
 ) -> tuple[Input, Array, Scores]:
     rows = len(x)
     experts, width = router.shape
-    values, count, *_ = norms.inputs(x)  # no experts' results come before a router
+    # No experts' results come before a router.
+    values, count, *_, branch_weight, gain = norms.inputs(x)
     summed, logits, *stored = call(
         _router_norm,
         launch,
         (rows, cdiv(experts, launch.tiles.columns) + 1),
-        [values, count, residual, weight, router, shared_gate, live],
+        [values, count, branch_weight, gain, residual, weight, router, shared_gate, live],
         [
             like(residual),
             ShapeDtypeStruct((rows, experts), jnp.float32),
@@ -109,4 +113,5 @@ def router_norm(
 
 def tilings(site: Site, chip: Chip) -> list[Tiles]:
     """Few experts for each block spread one token's router over the card."""
-    return [fp8_rows.whole_row_tiles(site.width)._replace(columns=count) for count in (4, 2, 8)]
+    counts = (2, 4, 8) if site.is_normed else (4, 2, 8)  # beside two norms, four spill on sm_100
+    return [fp8_rows.whole_row_tiles(site.width)._replace(columns=count) for count in counts]

@@ -35,6 +35,7 @@ _SORT_TILES = Tiles(warps=8, stages=1)
 @triton.jit
 def _choices(
     logits_ptr: tl.tensor,
+    gains_ptr: tl.tensor,  # or None
     tokens: tl.tensor,  # [ROWS, 1]
     live: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -60,6 +61,8 @@ def _choices(
         experts = tl.where((choices == choice) & (tokens < live), expert[:, None], experts)
     if NORMALISED:
         shares /= tl.sum(shares, 1)[:, None]
+    if gains_ptr is not None:
+        shares *= tl.load(gains_ptr + experts, experts < EXPERTS, other=0.0)
     return shares, experts
 
 
@@ -76,6 +79,7 @@ def _place(
 @triton.jit
 def _choose(
     logits_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     live_ptr: tl.tensor,
     shares_ptr: tl.tensor,
@@ -87,7 +91,7 @@ def _choose(
 ) -> None:
     tokens = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     live = tl.load(live_ptr)
-    shares, experts = _choices(logits_ptr, tokens, live, EXPERTS, CHOSEN, NORMALISED)
+    shares, experts = _choices(logits_ptr, gains_ptr, tokens, live, EXPERTS, CHOSEN, NORMALISED)
     choices = tl.arange(0, shares.shape[1])[None, :]
     pairs = tokens * CHOSEN + choices
     tl.store(shares_ptr + pairs, shares, (choices < CHOSEN) & (tokens < live))
@@ -119,6 +123,7 @@ def _sort(
 @triton.jit
 def _choose_and_sort(
     logits_ptr: tl.tensor,
+    gains_ptr: tl.tensor,
     tokens_ptr: tl.tensor,
     live_ptr: tl.tensor,
     shares_ptr: tl.tensor,
@@ -132,7 +137,7 @@ def _choose_and_sort(
     own = tl.program_id(0)
     tokens = tl.arange(0, ROWS)[:, None]
     live = tl.load(live_ptr)
-    shares, experts = _choices(logits_ptr, tokens, live, EXPERTS, CHOSEN, NORMALISED)
+    shares, experts = _choices(logits_ptr, gains_ptr, tokens, live, EXPERTS, CHOSEN, NORMALISED)
     choices = tl.arange(0, shares.shape[1])[None, :]
     pairs = tokens * CHOSEN + choices
     if own == 0:
@@ -146,7 +151,13 @@ def _choose_and_sort(
 
 @partial(jax.jit, static_argnames=("chosen", "normalised", "launch"))
 def route(
-    logits: Array, live: Array, *, chosen: int, normalised: bool, launch: Launch
+    logits: Array,
+    live: Array,
+    gains: Array | None = None,
+    *,
+    chosen: int,
+    normalised: bool,
+    launch: Launch,
 ) -> tuple[Array, Routes]:
     tokens, experts = logits.shape
     token_count = jnp.full(1, tokens, jnp.int32)  # as data, so that all buckets share a kernel
@@ -156,7 +167,7 @@ def route(
     rows = launch.tiles.rows
     counts: dict[str, Any] = {"EXPERTS": experts, "CHOSEN": chosen}
     choosing = counts | {"NORMALISED": normalised, "ROWS": rows}
-    inputs = [logits, token_count, live]
+    inputs = [logits, gains, token_count, live]
     if tokens <= rows:
         outputs = [shares_type, *routes_types]
         shares, ends, order = call(
