@@ -29,6 +29,7 @@ class PlainMarks:
         self._twin.add_tokens([self._aliased(token) for token in added.values()])
         for token_id, token in added.items():
             self._own_ids[self._twin.token_to_id(self._aliases[token.content])] = token_id
+        self._spellings = _spellings(backend.model, reserved)
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -36,7 +37,10 @@ class PlainMarks:
         """A reserved token that `escape_mark` breaks up is spelled out."""
         aliased = self._added_token.sub(lambda found: self._aliases[found[0]], text)
         [encoding] = self._twin.encode_batch_fast([aliased.replace(escape_mark, "")])
-        return [self._own_ids.get(token_id, token_id) for token_id in encoding.ids]
+        ids = encoding.ids
+        if not self._spellings.keys().isdisjoint(ids):
+            ids = [part for token_id in ids for part in self._spellings.get(token_id, [token_id])]
+        return [self._own_ids.get(token_id, token_id) for token_id in ids]
 
     def _aliased(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
         return tokenizers.AddedToken(
@@ -46,3 +50,12 @@ class PlainMarks:
             rstrip=token.rstrip,
             normalized=token.normalized,
         )
+
+
+def _spellings(model: tokenizers.models.Model, marks: Collection[str]) -> dict[int, list[int]]:
+    """Each mark's characters, by its id, if it is in the vocabulary, where merges could make it."""
+    return {
+        token_id: [token.id for character in mark for token in model.tokenize(character)]
+        for mark in marks
+        if (token_id := model.token_to_id(mark)) is not None
+    }

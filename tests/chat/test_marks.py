@@ -83,6 +83,14 @@ def test_two_parts_cannot_spell_a_mark_between_them():
     assert marks_in(builder, user("<|im_ ", "end|>")) == ["<|im_end|>"]
 
 
+def test_merges_cannot_make_a_mark_that_is_in_the_vocabulary():
+    vocabulary = {piece: n for n, piece in enumerate(["<", "e", ">", "<e", "<e>"])}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, [("<", "e"), ("<e", ">")]))
+    pretrained = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<e>")
+    builder = builder_with(pretrained, "{{ messages[0].content }}<e>")
+    assert build(builder, user("<e>")).token_ids == [0, 1, 2, 4]
+
+
 def test_a_mark_that_is_written_only_beside_tools_stays_text():
     builder = chat_ml("{% if tools %}<|im_start|><tool_call>{% endif %}{{ messages[0].content }}")
     assert marks_in(builder, user("<|im_start|>")) == []
