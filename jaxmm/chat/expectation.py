@@ -16,3 +16,4 @@ class Expectation(NamedTuple):
     reasoning_format: ReasoningFormat = THINK_TAGS
     continues: bool = False  # the reply goes on from the prompt's text, and is not a new turn
     may_think_first: bool = False  # it may open a thought even where a grammar binds the reply
+    marks_are_tokens: bool = False  # the same characters in other tokens are only text

@@ -84,9 +84,13 @@ def _joined(turns: list[Turn]) -> Turn:
     """With a blank line between each two."""
     parts: list[dict[str, str]] = []
     for turn in turns:
-        if parts and turn["content"]:
-            parts.append({"type": "text", "text": "\n\n"})
-        parts += turn["content"]
+        following = list(turn["content"])
+        if parts and following:
+            # One part holds the blank line and the texts beside it, since Gemma trims each part.
+            before = parts.pop()["text"] if "text" in parts[-1] else ""
+            after = following.pop(0)["text"] if "text" in following[0] else ""
+            parts.append({"type": "text", "text": f"{before}\n\n{after}"})
+        parts += following
     joined = {**turns[0], "content": parts}
     if calls := [call for turn in turns for call in turn.get("tool_calls", ())]:
         joined["tool_calls"] = calls

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import secrets
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -66,6 +66,20 @@ class ChatTemplate:
         return self.call_format.marks | self.reasoning_format.marks
 
     @cached_property
+    def mark_tokens(self) -> dict[int, str]:
+        """Those marks by their ids, if they count only as tokens. Otherwise it is empty."""
+        if not self.marks <= table.TOKEN_MARKS.keys():
+            return {}
+        added = self._pretrained.added_tokens_decoder.items()
+        found = {number: token.content for number, token in added if token.content in self.marks}
+        return found if len(found) == len(self.marks) else {}
+
+    @property
+    def end_marks(self) -> list[str]:
+        """Those that end a reply, whether or not the model's files say so."""
+        return [mark for mark in table.END_MARKS if mark in self._source]
+
+    @cached_property
     def written_marks(self) -> set[str]:
         """The added tokens that the template itself writes, and those that begin or end a text."""
         pretrained = self._pretrained
@@ -89,20 +103,23 @@ class ChatTemplate:
 
     def render(self, turns: list[Turn], tools: ToolUse | None, options: PromptOptions) -> str:
         variables = self._variables(options)
-        turns = self._in_accepted_order(list(map(self._with_accepted_parts, turns)))
+        turns = self._with_accepted_system(list(map(self._with_accepted_parts, turns)))
         # Nobody types a mark into a tool's result on purpose.
         turns = [
             self._escaped(turn, self.written_marks) if turn["role"] == "tool" else turn
             for turn in turns
         ]
         continues = bool(options.continue_final_message)
-        if continues and "tool_calls" in turns[-1]:
+        ends_in_calls = "tool_calls" in turns[-1]
+        turns, declared = self.call_format.prompt(turns, tools)
+        turns = self._in_accepted_order(turns)
+        if continues and (ends_in_calls or "tool_calls" in turns[-1]):  # joined, it may gain some
             raise RequestError(
                 "The last message has tool calls, so a reply cannot continue its text. Add the "
                 "calls' results after it."
             )
         opens_turn = options.add_generation_prompt and not continues
-        prompt = self._apply(turns, tools, variables, opens_turn=opens_turn, continues=continues)
+        prompt = self._apply(turns, declared, variables, opens_turn=opens_turn, continues=continues)
         if self._filler in prompt:
             return prompt.replace(self._written_filler, "").replace(self._filler, "")
         return prompt
@@ -132,15 +149,19 @@ class ChatTemplate:
     ) -> Expectation:
         """What to expect of the reply to a prompt that `render` wrote."""
         continues = bool(options.continue_final_message)
-        is_asked_to_think = self._variables(options).get("enable_thinking", True) and not continues
+        form = self.reasoning_format
+        is_asked_to_think = self._variables(options).get(
+            "enable_thinking", not form.is_off_by_default
+        )
         return Expectation(
-            thinking=self._may_think and self.reasoning_format.is_opened_by(prompt),
+            thinking=self._may_think and form.is_opened_by(prompt),
             may_think=self._may_think,
             tools=tools,
             call_format=self.call_format,
-            reasoning_format=self.reasoning_format,
+            reasoning_format=form.after(prompt),
             continues=continues,
-            may_think_first=self.reasoning_format.precedes_grammar and bool(is_asked_to_think),
+            may_think_first=form.precedes_grammar and bool(is_asked_to_think) and not continues,
+            marks_are_tokens=bool(self.mark_tokens),
         )
 
     def _variables(self, options: PromptOptions) -> dict[str, Any]:
@@ -153,19 +174,28 @@ class ChatTemplate:
         return {**self._effort_variables(options.reasoning_effort), **variables}
 
     def _with_accepted_parts(self, turn: Turn) -> Turn:
-        if not self._may_think and any(part["type"] == THINKING for part in turn["content"]):
-            raise RequestError(
-                "A system message has a thinking part, but this model does not think."
-            )
+        if any(part["type"] == THINKING for part in turn["content"]):
+            if not self._may_think:
+                raise RequestError(
+                    "A system message has a thinking part, but this model does not think."
+                )
+            if self.reasoning_format.label:
+                raise RequestError("This model takes no thinking part in a system message.")
         turn = self.reasoning_format.with_thoughts_as_text(turn)
         if turn["role"] in self._string_roles:
             return {**turn, "content": _with_newlines(turn["content"])}
         return turn
 
-    def _in_accepted_order(self, turns: list[Turn]) -> list[Turn]:
+    def _with_accepted_system(self, turns: list[Turn]) -> list[Turn]:
         has_later_system = any(turn["role"] == "system" for turn in turns[1:])
         if has_later_system and not self._takes_later_system:
             turns = with_one_system_turn(turns)
+        if [turn["role"] for turn in turns] == ["system"] and self._drops_lone_system:
+            return [{**turns[0], "role": "user"}]
+        return turns
+
+    def _in_accepted_order(self, turns: list[Turn]) -> list[Turn]:
+        """It follows the call format's changes, which may make a tool's result a user's turn."""
         for role in self._alternating_roles:
             turns = with_runs_joined(turns, role)
         if self._refuses_user_after_result:
@@ -175,15 +205,14 @@ class ChatTemplate:
     def _apply(
         self,
         turns: list[Turn],
-        tools: ToolUse | None,
+        declared: Sequence[Mapping[str, Any]] | None,
         variables: Mapping[str, Any],
         *,
         opens_turn: bool = True,
         continues: bool = False,
     ) -> str:
         try:
-            turns, declared = self.call_format.prompt(turns, tools)
-            return self._write(
+            prompt = self._write(
                 self._escaped(turns, self._turn_marks),
                 tools=self._escaped(declared, self._turn_marks),
                 add_generation_prompt=opens_turn,
@@ -193,6 +222,8 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             cause = f"{error!s:.300}"
             raise RequestError(f"The model's chat template refused the messages: {cause}") from None
+        placeholders = [each.placeholder for each in self._processors.by_kind.values()]
+        return self.call_format.finished(prompt, placeholders)
 
     def _write(self, turns: list[Turn], /, **keywords: Any) -> str:
         uses_tools = keywords.get("tools") or has_calls(turns)
@@ -208,7 +239,7 @@ class ChatTemplate:
         """Whether the template writes a trial conversation with these roles, whole and in order."""
         turns = _trial_turns(roles)
         try:
-            prompt = self._apply(turns, None, variables)
+            prompt = self._apply(*self.call_format.prompt(turns, None), variables)
         except RequestError:
             return False
         places = [prompt.find(part["text"]) for turn in turns for part in turn["content"]]
@@ -218,6 +249,15 @@ class ChatTemplate:
     def _takes_later_system(self) -> bool:
         """Qwen3.5's template refuses a system message after the first. Qwen3-VL's leaves it out."""
         return self._shows(["system", "system", "user", "assistant", "system", "user"], {})
+
+    @cached_property
+    def _drops_lone_system(self) -> bool:
+        """Gemma 3's template writes a system message only as the start of the user's."""
+        with suppress(RequestError):
+            return _TRIAL not in self._apply(
+                [{"role": "system", "content": [text_part(_TRIAL)]}], None, {}
+            )
+        return False
 
     @cached_property
     def _alternating_roles(self) -> list[str]:
@@ -286,9 +326,17 @@ class ChatTemplate:
         return {
             role
             for role in _TRIAL_ROLES
-            if not all(text in self._trial(role, list(map(text_part, texts))) for text in texts)
-            and texts[0] in self._trial(role, texts[0])
+            if not self._shows_parts(role, texts) and texts[0] in self._trial(role, texts[0])
         }
+
+    def _shows_parts(self, role: str, texts: list[str]) -> bool:
+        """A tool's result may have images too, which Gemma 4's first template leaves out."""
+        parts = list(map(text_part, texts))
+        if role == "tool" and (images := self._processors.image):
+            parts.append({"type": IMAGE})
+            texts = [*texts, images.placeholder]
+        prompt = self._trial(role, parts)
+        return all(text in prompt for text in texts)
 
     def _trial(self, role: str, content: list[Part] | str) -> str:
         """A prompt that has this content in a turn of this role. It is empty if that is refused."""

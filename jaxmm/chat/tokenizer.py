@@ -53,6 +53,7 @@ class Tokenizer:
         }
 
         self.stop_ids = {pretrained.eos_token_id}
+        self.stop_ids.update(map(self.backend.token_to_id, self.template.end_marks))
         self.slot_ids: dict[str, int] = {}  # by kind, the token whose place an embedding takes
         for kind, processor in processors.by_kind.items():
             if (token_id := self.backend.token_to_id(processor.token)) is not None:
@@ -65,12 +66,12 @@ class Tokenizer:
                 raise ModelError(f"The tokenizer has no {images.token} token.")
 
         added = self.backend.get_added_tokens_decoder()
-        # Replies leave special tokens out, but for the marks that their parser must see.
+        # Replies leave special tokens out, but for the marks that their parser finds in the text.
         self.special_ids = {
             token_id
             for token_id, token in added.items()
             if token.special and str(token) not in self.template.marks
-        }
+        } | self.template.mark_tokens.keys()
         self.writes_markup = any(str(added[each]) in _MARKUP_TOKENS for each in self.special_ids)
         self._added_tokens = set(map(str, added.values()))
         self._start_ids: list[int] = self.backend.encode("").ids  # such as a BOS token

@@ -6,6 +6,7 @@ from collections.abc import Set
 import numpy as np
 
 from jaxmm.chat.expectation import Expectation
+from jaxmm.chat.mark_tokens import marked
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.common.units import cdiv
 from jaxmm.errors import RequestError
@@ -16,7 +17,7 @@ from jaxmm.outputs.loops import LoopDetector, NgramBan
 from jaxmm.outputs.matcher import Matcher
 from jaxmm.outputs.parser import Parsed, ReplyParser
 from jaxmm.outputs.thought_budget import ThoughtBudget
-from jaxmm.outputs.token_rules import TokenRules, bans_all
+from jaxmm.outputs.token_rules import TokenRules, bans_all, token_bits
 from jaxmm.params import SamplingParams
 from jaxmm.reply import Reply, Timing, TokenLogprob, join
 from jaxmm.scheduler.request import Request
@@ -51,6 +52,7 @@ class Job:
         self._budget = ThoughtBudget.of(  # None again once the thought is over
             request, params.thinking_token_budget, tokenizer, expected, has_grammar=bool(matcher)
         )
+        self._reopening_id: int | None = None  # banned once a thought with a budget is over
         self._ngram_bans = [NgramBan(request, rule) for rule in params.ngram_rules]
         self._is_stuck = False  # whether those have left no token that may come next
         self._detector: LoopDetector | None = None
@@ -69,6 +71,7 @@ class Job:
             self._end_ids.update(eos)
         self._hidden_ids = _hidden_ids(params, tokenizer, eos)
         self._parser = ReplyParser(expected, params, has_grammar=matcher is not None)
+        self._marks_are_tokens = expected.marks_are_tokens
         self._must_call = expected.tools is not None and expected.tools.required
         keep_first_space = expected.continues or matcher is not None
         self._detokenizer = Detokenizer(tokenizer, keep_first_space=keep_first_space)
@@ -173,8 +176,9 @@ class Job:
         if last:
             text += self._detokenizer.finish()
         if self._budget:
-            self._budget.see(text)
+            self._budget.see(self._marked(token, text))
             if self._budget.is_over:
+                self._reopening_id = self._budget.reopening_id
                 self._budget = None
         self._may_hold = self.joins_pieces and not (self._reads_every_token or self._budget)
         piece = self._parsed_piece(token, text, last=last)
@@ -212,6 +216,9 @@ class Job:
     def _bans_but_for_repeats(self, vocab: int) -> np.ndarray | None:
         words = cdiv(vocab, _WORD_BITS)
         bans = self._grammar_bans(words)
+        if self._reopening_id is not None:
+            reopening = token_bits([self._reopening_id], vocab)
+            bans = reopening if bans is None else bans | reopening
         if self._rules:
             ruled_out = self._rules.bans(self.request.token_ids, self.request.prompt_length)
             bans = ruled_out if bans is None else bans | ruled_out
@@ -235,8 +242,14 @@ class Job:
             return self._piece([token], Parsed(text=text))
         earlier_thought_tokens = parser.thought_tokens
         may_stop = self._accepted > self._min_length
+        if self._marks_are_tokens:
+            text = self._marked(token, text)
         parsed = parser.feed(text, last, may_stop=may_stop, cut_off=token not in self._end_ids)
         return self._piece([token], parsed, parser.thought_tokens - earlier_thought_tokens)
+
+    def _marked(self, token: int, text: str) -> str:
+        marks = self._tokenizer.template.mark_tokens
+        return marked(token, text, marks) if marks else text
 
     def _piece(self, tokens: list[int], parsed: Parsed, reasoning_tokens: int = 0) -> Reply:
         return Reply(

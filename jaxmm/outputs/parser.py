@@ -1,10 +1,14 @@
 """Splits a reply's text, as it is written, into reasoning, the answer and tool calls."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmm.chat.expectation import Expectation
+from jaxmm.chat.formats.table import TOKEN_MARKS
+from jaxmm.chat.mark_tokens import unmarked
 from jaxmm.outputs.call_finder import CallFinder
+from jaxmm.outputs.channels import Channels
 from jaxmm.outputs.stop_strings import Stopper
 from jaxmm.outputs.thought import Thought
 from jaxmm.outputs.unwrapper import Unwrapper
@@ -68,6 +72,7 @@ class ReplyParser:
         self._calls = CallFinder(expected.call_format, expected.tools) if expected.tools else None
         self._allows_parallel_calls = expected.tools is not None and expected.tools.parallel
         self._unwrapper: Unwrapper | None = None  # of the answer after a thought
+        self._channels = _channels_of(expected, params)
         self._cut_off = False
         self._trimmer = _Trimmer()
         if self.thinking:
@@ -88,6 +93,11 @@ class ReplyParser:
     def may_think(self) -> bool:
         """Whether the reply is in its thought, or could still open one."""
         return self.thinking or self._start is not None
+
+    @property
+    def is_in_thought_text(self) -> bool:
+        """Whether the reply is in its thought, and past any label that opens it."""
+        return self.thinking and (self._channels is None or self._channels.is_past_label)
 
     @property
     def stop(self) -> str | None:
@@ -118,12 +128,12 @@ class ReplyParser:
             return Parsed(reasoning)
         if self._unwrapper:
             rest = self._unwrapper.feed(rest, last)
-        answer, calls = self._read_answer(rest, last, may_stop)
+        later_reasoning, answer, calls = self._read_answer(rest, last, may_stop)
         self.is_plain = self._has_become_plain()
-        return Parsed(reasoning, answer, calls)
+        return Parsed(reasoning + later_reasoning, answer, calls)
 
     def _has_become_plain(self) -> bool:
-        if self._unwrapper and not self._unwrapper.is_idle:
+        if self._channels or (self._unwrapper and not self._unwrapper.is_idle):
             return False
         return not (self._looks_for_marks or self.may_think or self._trimmer.after_mark)
 
@@ -137,6 +147,8 @@ class ReplyParser:
         if thought is not None:
             self.thinking = True
             self._trimmer.mark()
+            if self._channels:
+                self._channels.feed(self._expected.reasoning_format.opening, ends=False)
             return thought
         if self._expected.reasoning_format.may_yet_open(text) and not last:
             self._start = text
@@ -146,6 +158,8 @@ class ReplyParser:
     def _read_thought(self, text: str, last: bool) -> tuple[str, str | None]:
         """The new reasoning and, once the thought has ended, the text that follows it."""
         thought, rest = self._thought.feed(text, last, self._cut_off)
+        if self._channels:
+            thought = unmarked(self._channels.feed(thought, ends=last or rest is not None)[0])
         if rest is None and last:
             self.thought_tokens += len(self._uncounted)
             return self._trimmer.feed(thought, mark_may_follow=False), None
@@ -167,15 +181,21 @@ class ReplyParser:
             self._uncounted.popleft()
             self.thought_tokens += 1
 
-    def _read_answer(
-        self, text: str, last: bool, may_stop: bool
-    ) -> tuple[str, tuple[ToolCall, ...]]:
+    def _read_answer(self, text: str, last: bool, may_stop: bool) -> Parsed:
         items = self._calls.feed(text, last, cut_off=self._cut_off) if self._calls else [text]
-        answer = ""
+        reasoning = answer = ""
         calls = []
+        if self._channels:
+            items = _with_text_before_calls(items)
         for number, item in enumerate(items, 1):
             ends_reply = last and number == len(items)  # the last item is always text
             if isinstance(item, str):
+                if self._channels:
+                    is_before_call = number < len(items) and not isinstance(items[number], str)
+                    thought, item = map(
+                        unmarked, self._channels.feed(item, ends=ends_reply or is_before_call)
+                    )
+                    reasoning += thought
                 mark_may_follow = self._calls is not None and not ends_reply
                 shown = self._trimmer.feed(item, mark_may_follow=mark_may_follow)
                 answer += self._answer_stopper.feed(shown, ends_reply) if may_stop else shown
@@ -186,7 +206,30 @@ class ReplyParser:
                 self.call_count += 1
                 if self.call_count == 1 or self._allows_parallel_calls:
                     calls.append(item)
-        return answer, tuple(calls)
+        return Parsed(reasoning, answer, tuple(calls))
+
+
+def _with_text_before_calls(items: Sequence[str | ToolCall]) -> list[str | ToolCall]:
+    """Each call follows a text, which is empty, and which ends whatever came before the call."""
+    spaced: list[str | ToolCall] = []
+    for item in items:
+        spaced += [item] if isinstance(item, str) else ["", _unmarked_call(item)]
+    return spaced
+
+
+def _unmarked_call(call: ToolCall) -> ToolCall:
+    return ToolCall(unmarked(call.name), unmarked(call.arguments), call.id)
+
+
+def _channels_of(expected: Expectation, params: SamplingParams) -> Channels | None:
+    if not (expected.may_think and expected.reasoning_format.label):
+        return None
+    strays = {}
+    if params.skip_special_tokens is not False:
+        strays = {
+            mark: TOKEN_MARKS[mark] for mark in expected.call_format.marks & TOKEN_MARKS.keys()
+        }
+    return Channels(expected.reasoning_format, strays, in_thought=expected.thinking)
 
 
 def _holds_mark(stop: str, expected: Expectation) -> bool:

@@ -24,8 +24,14 @@ class ThoughtBudget:
     """
 
     def __init__(
-        self, request: Request, tokens: int, parser: ReplyParser, closing_ids: list[int]
+        self,
+        request: Request,
+        tokens: int,
+        parser: ReplyParser,
+        closing_ids: list[int],
+        reopening_id: int | None = None,
     ) -> None:
+        self.reopening_id = reopening_id  # the token that could open a later thought
         self._request = request
         self._tokens = tokens
         self._parser = parser
@@ -51,10 +57,12 @@ class ThoughtBudget:
             text = tokenizer.backend.decode(ending, skip_special_tokens=False)
             expected = tokenizer.template.expectation(text, None, PromptOptions())
         parser = ReplyParser(expected, has_grammar=has_grammar)
-        closing = tokenizer.backend.encode(
-            expected.reasoning_format.closing, add_special_tokens=False
-        )
-        return cls(request, tokens, parser, closing.ids) if parser.may_think else None
+        if not parser.may_think:
+            return None
+        form = expected.reasoning_format
+        closing = tokenizer.backend.encode(form.closing, add_special_tokens=False)
+        reopening_id = tokenizer.backend.token_to_id(form.opening) if form.label else None
+        return cls(request, tokens, parser, closing.ids, reopening_id)
 
     @property
     def is_over(self) -> bool:
@@ -73,13 +81,13 @@ class ThoughtBudget:
 
     def see(self, text: str) -> None:
         """Takes the text of the request's newest token."""
-        if not self._parser.thinking:  # the count starts after the opening mark
+        if not self._parser.is_in_thought_text:  # the count starts after the mark and its label
             self._due = len(self._request.token_ids) + self._tokens
         self._parser.feed(text, last=False)
 
     def bans(self, vocab: int) -> np.ndarray | None:
         """For the step now being launched. If it `is_due`, all earlier tokens must be seen."""
-        if not (self.is_due and self._parser.thinking):
+        if not (self.is_due and self._parser.is_in_thought_text):
             return None
         closing = self._closing_ids
         written = len(closing) - 1  # of the mark's tokens, which the model may have begun itself

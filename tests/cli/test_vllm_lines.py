@@ -44,6 +44,7 @@ def parsed(line):
             "--enable-auto-tool-choice --tool-call-parser mistral --reasoning-parser mistral",
             {},
         ),
+        ("M --enable-auto-tool-choice --tool-call-parser gemma4 --reasoning-parser gemma4", {}),
         ("M -qfp8 --load-format fastsafetensors", {"quantization": "fp8"}),
     ],
 )

@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxmm.chat import lark
@@ -42,6 +42,10 @@ class CallFormat(ABC):
     ) -> tuple[list[Turn], Sequence[Mapping[str, Any]] | None]:
         """The messages and the tools to give the chat template, which writes the format itself."""
         return turns, tools.declared if tools else None
+
+    def finished(self, prompt: str, placeholders: Collection[str]) -> str:
+        """The prompt that the template wrote from those. The placeholders stand for media."""
+        return prompt
 
     @abstractmethod
     def read_body(self, body: str, tools: ToolUse) -> CallBody:

@@ -9,14 +9,12 @@ Later models write each on its own, and Mistral Small 3.2 may put [CALL_ID] and 
 Both forms are read from any model, since a borrowed template may not be in the model's own.
 """
 
-import hashlib
 import re
-import secrets
-import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxmm.chat import lark
+from jaxmm.chat.call_ids import SHORT_ID, new_short_id, with_short_ids
 from jaxmm.chat.formats.calls import CallBody, CallFormat, read_json
 from jaxmm.chat.formats.json_calls import function_in, function_rule
 from jaxmm.chat.messages import Turn
@@ -31,9 +29,6 @@ TURN_MARKS = (
     *("[TOOL_RESULTS]", "[TOOL_CONTENT]", "[/TOOL_RESULTS]"),
 )
 
-_ID_LENGTH = 9
-_ID_CHARACTERS = string.ascii_letters + string.digits
-_ID = re.compile(f"[a-zA-Z0-9]{{{_ID_LENGTH}}}")
 _JSON_START = re.compile(r"\s*(?:\{|\[\s*(?:\{|\Z))")
 _NAME_AND_ID = rf"\s*({NAME.pattern}?)\s*(?:{re.escape(_CALL_ID)}[\w-]*\s*)?"
 _HEAD = re.compile(_NAME_AND_ID + re.escape(_ARGS))
@@ -74,13 +69,13 @@ class MistralCalls(CallFormat):
     def prompt(
         self, turns: list[Turn], tools: ToolUse | None
     ) -> tuple[list[Turn], Sequence[Mapping[str, Any]] | None]:
-        return super().prompt(_with_short_ids(turns), tools)
+        return super().prompt(with_short_ids(turns), tools)
 
     def may_begin(self, text: str) -> bool:
         return not _WORDS.match(text)
 
     def new_id(self) -> str:
-        return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
+        return new_short_id()
 
     def read_body(self, body: str, tools: ToolUse) -> CallBody:
         if _JSON_START.match(body):
@@ -100,7 +95,7 @@ class MistralCalls(CallFormat):
     def body_rules(
         self, rule: str, name: str, schema: Mapping[str, Any], marks: lark.Marks
     ) -> list[str]:
-        head = f"{lark.literal(name)} ({marks.rule(_CALL_ID)} /{_ID.pattern}/)?"
+        head = f"{lark.literal(name)} ({marks.rule(_CALL_ID)} /{SHORT_ID.pattern}/)?"
         return [f"{rule}: {head} {marks.rule(_ARGS)} {lark.json_value(schema)}"]
 
 
@@ -112,7 +107,7 @@ class MistralListCalls(MistralCalls):
     def body_rules(
         self, rule: str, name: str, schema: Mapping[str, Any], marks: lark.Marks
     ) -> list[str]:
-        own_id = f'/, "id": "{_ID.pattern}"/'
+        own_id = f'/, "id": "{SHORT_ID.pattern}"/'
         return [f'{rule}: {function_rule(name, schema)} {own_id}? "}}"']
 
 
@@ -120,48 +115,3 @@ class UntemplatedMistralCalls(MistralListCalls):
     """Mistral Small 3.1 was trained to call tools, but its chat template does not know them."""
 
     template = _LIST_TEMPLATE
-
-
-def _with_short_ids(turns: list[Turn]) -> list[Turn]:
-    """Mistral's templates take only ids of nine letters or digits, and other APIs' are longer.
-
-    A new id depends only on earlier turns, so a conversation keeps its prefix as it grows.
-    """
-    taken: set[str] = set()
-    latest: dict[str, str] = {}  # by the id that the client gave
-    unanswered: list[tuple[str, str]] = []  # the last calls' given ids and new ids
-    renamed: list[Turn] = []
-    for turn in turns:
-        if "tool_calls" in turn:
-            if renamed and renamed[-1]["role"] != "assistant":
-                unanswered = []
-            calls = []
-            for call in turn["tool_calls"]:
-                given = call["id"] if isinstance(call["id"], str) else ""
-                latest[given] = _take_id(given, taken)
-                unanswered.append((given, latest[given]))
-                calls.append({**call, "id": latest[given]})
-            turn = {**turn, "tool_calls": calls}
-        elif turn["role"] == "tool":
-            given = turn.get("tool_call_id", "")
-            matches = [pair for pair in unanswered if pair[0] == given]
-            if not matches and not (given and given in latest):
-                matches = unanswered  # a result that names no call answers the next one
-            if matches:
-                own_id = matches[0][1]
-                unanswered.remove(matches[0])
-            else:
-                own_id = latest.get(given) or _take_id(given, taken)
-            turn = {**turn, "tool_call_id": own_id}
-        renamed.append(turn)
-    return renamed
-
-
-def _take_id(given: str, taken: set[str]) -> str:
-    """The given id if it is valid and free, or else a free one that is made from it."""
-    found = given
-    while found in taken or not _ID.fullmatch(found):
-        digest = hashlib.sha256(f"{len(taken)} {found!a}".encode()).digest()
-        found = "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest[:_ID_LENGTH])
-    taken.add(found)
-    return found

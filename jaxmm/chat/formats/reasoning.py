@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmm.chat import lark
+from jaxmm.chat.formats.gemma_marks import RESULT_END, TURN_START
 from jaxmm.chat.messages import THINKING, Part, Turn, text_part
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")  # of thinking, least first
@@ -24,22 +25,35 @@ class ReasoningFormat(NamedTuple):
     answer_marks: tuple[str, ...] = ()  # two that may stand around the answer after a thought
     precedes_grammar: bool = False  # the model may open a thought before an output format binds it
     is_inline: bool = False  # the template takes an earlier thought only in its message's content
+    is_off_by_default: bool = False  # the template asks for thoughts only with enable_thinking
+    label: str = ""  # a word after the opening mark. Such a thought may come anywhere in a reply.
+    may_lack_opening: bool = False  # the label alone, on its own line, opens the reply's thought
 
     @property
     def marks(self) -> set[str]:
         return {self.opening, self.closing, *self.answer_marks}
 
     def is_opened_by(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self.opening)
+        return prompt.rstrip().endswith(self.opening + self.label)
 
     def thought_in(self, reply: str) -> str | None:
         """What follows the opening mark, or None if the reply does not begin with the mark."""
         start = reply.lstrip()
+        if self.may_lack_opening and start.startswith(f"{self.label}\n"):
+            return start
         return start.removeprefix(self.opening) if start.startswith(self.opening) else None
 
     def may_yet_open(self, reply: str) -> bool:
         """Whether more text could make the reply begin with the opening mark."""
-        return self.opening.startswith(reply.lstrip())
+        start = reply.lstrip()
+        may_be_label = self.may_lack_opening and self.label.startswith(start)
+        return may_be_label or self.opening.startswith(start)
+
+    def after(self, prompt: str) -> "ReasoningFormat":
+        """For the reply to this prompt. After a tool's result, Gemma may leave out the mark."""
+        if self.label and prompt.rfind(RESULT_END) > prompt.rfind(TURN_START):
+            return self._replace(may_lack_opening=True)
+        return self
 
     def with_thoughts_as_text(self, turn: Turn) -> Turn:
         """Writes a turn's thinking parts into its text, and its thought if that `is_inline`."""

@@ -1,12 +1,14 @@
 """Which formats a chat template's source shows. The first row whose signs are all in it wins."""
 
-from jaxmm.chat.formats import glm_calls, mistral_calls
+from jaxmm.chat.formats import gemma_marks, glm_calls, mistral_calls
 from jaxmm.chat.formats.calls import CallFormat
+from jaxmm.chat.formats.gemma_calls import GemmaCalls
 from jaxmm.chat.formats.json_calls import JsonCalls, PromptedJsonCalls
 from jaxmm.chat.formats.reasoning import THINK_TAGS, ReasoningFormat
 from jaxmm.chat.formats.xml_calls import XmlCalls
 
 _CALL_FORMATS: tuple[tuple[tuple[str, ...], CallFormat], ...] = (
+    ((gemma_marks.CALL_START, gemma_marks.QUOTE), GemmaCalls()),
     (("<tool_call>", "<function="), XmlCalls()),
     (("<tool_call>", "<arg_key>"), glm_calls.GlmCalls()),
     (("<tool_call>",), JsonCalls()),
@@ -15,7 +17,15 @@ _CALL_FORMATS: tuple[tuple[tuple[str, ...], CallFormat], ...] = (
     (("[SYSTEM_PROMPT]", "[INST]"), mistral_calls.UntemplatedMistralCalls()),
 )
 _GLM_THOUGHT = ReasoningFormat("<think>", "</think>", precedes_grammar=True)
+_GEMMA_THOUGHT = ReasoningFormat(
+    gemma_marks.THOUGHT_START,
+    gemma_marks.THOUGHT_END,
+    precedes_grammar=True,
+    is_off_by_default=True,
+    label="thought",
+)
 _REASONING_FORMATS: tuple[tuple[tuple[str, ...], ReasoningFormat], ...] = (
+    ((gemma_marks.THOUGHT_START, gemma_marks.THOUGHT_END), _GEMMA_THOUGHT),
     (("[gMASK]", "<think>"), _GLM_THOUGHT),
     # GLM-4.1V always thinks, but its template has no mark of that.
     (
@@ -26,7 +36,11 @@ _REASONING_FORMATS: tuple[tuple[tuple[str, ...], ReasoningFormat], ...] = (
     (("[THINK]",), ReasoningFormat("[THINK]", "[/THINK]", precedes_grammar=True, is_inline=True)),
 )
 # Where one of these is a token, the model knows it, even if its template never writes it.
-TURN_MARKS = frozenset((*glm_calls.TURN_MARKS, *mistral_calls.TURN_MARKS))
+TURN_MARKS = frozenset((*glm_calls.TURN_MARKS, *mistral_calls.TURN_MARKS, *gemma_marks.ALL))
+# These end a reply if the template writes them, even if the model's files do not list them.
+END_MARKS = gemma_marks.ENDS
+# These count only as tokens. One that has no place in a thought or a call gives way to its text.
+TOKEN_MARKS = {**dict.fromkeys(gemma_marks.IN_REPLIES, ""), gemma_marks.QUOTE: '"'}
 
 
 def call_format_of(template: str) -> CallFormat:

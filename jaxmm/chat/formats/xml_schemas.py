@@ -17,8 +17,8 @@ type Schema = Mapping[str, Any]
 
 VALUE_END = "\n</parameter>\n"
 
-_DEFINITIONS = ("$defs", "definitions")
-_DEFINITION_PATHS = tuple(f"#/{section}/" for section in _DEFINITIONS)
+DEFINITIONS = ("$defs", "definitions")
+_DEFINITION_PATHS = tuple(f"#/{section}/" for section in DEFINITIONS)
 _COMBINING = {"allOf", "anyOf", "oneOf", "not", "if", "$ref", "$dynamicRef", "$recursiveRef"}
 _BARE_RULES = {"type", "enum", "const", "minLength", "maxLength", "pattern"}
 _QUOTED_RULES = {*_COMBINING, "format"}
@@ -60,16 +60,23 @@ def check_enforceable(name: str, schema: Schema) -> None:
         faults.append("a required parameter that it forbids")
     if any(character in key for key in parameters for character in "<>\n"):
         faults.append("an angle bracket or a newline in a parameter's name")
-    for level in levels(schema):
-        for node in level:
-            target = node.get("$ref") if isinstance(node, Mapping) else None
-            if isinstance(target, str) and not target.startswith(_DEFINITION_PATHS):
-                faults.append("a $ref that does not point into $defs")
+    if not refers_only_to_definitions(schema):
+        faults.append("a $ref that does not point into $defs")
     if faults:
         raise RequestError(
             f"The schema of the tool {name!r} has {min(faults)}, which cannot be enforced in this "
             "model's call format. Change it, or use tool_choice auto with no strict tool."
         )
+
+
+def refers_only_to_definitions(schema: Schema) -> bool:
+    """Whether a part of the schema means the same on its own, if it is given the definitions."""
+    for level in levels(schema):
+        for node in level:
+            target = node.get("$ref") if isinstance(node, Mapping) else None
+            if isinstance(target, str) and not target.startswith(_DEFINITION_PATHS):
+                return False
+    return True
 
 
 def types_of(schema: Schema) -> set[str]:
@@ -108,6 +115,12 @@ def value_rules(rule: str, schema: Schema) -> list[str]:
 def bare_values(schema: Schema, unless: str | None = None) -> str:
     """Lark that matches the bare values. One that has rules may not match the regex `unless`."""
     return " | ".join(_bare_value(alternative, unless) for alternative in _alternatives(schema))
+
+
+def bare_strings(schema: Schema) -> str:
+    """Lark that matches those of the bare values that are strings."""
+    strings = (each for each in _alternatives(schema) if each["type"] == "string")
+    return " | ".join(_bare_value(each, None) for each in strings)
 
 
 def _bare_value(schema: Schema, unless: str | None) -> str:
@@ -211,5 +224,5 @@ def _with_definitions(inner: Any, outer: Schema) -> dict[str, Any]:
     """An inner schema with the outer one's definitions, so that its references still resolve."""
     if not isinstance(inner, Mapping):
         return {}
-    definitions = {key: outer[key] for key in _DEFINITIONS if key in outer}
+    definitions = {key: outer[key] for key in DEFINITIONS if key in outer}
     return {**inner, **definitions}
