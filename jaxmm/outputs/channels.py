@@ -1,9 +1,11 @@
 """Sorts text into thought and answer, for a model that may open a thought anywhere in its reply."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jaxmm.chat.formats.reasoning import ReasoningFormat
+from jaxmm.chat.mark_tokens import unmarked
 from jaxmm.outputs.stop_strings import StopStrings
+from jaxmm.reply import ToolCall
 
 
 class Channels:
@@ -23,6 +25,20 @@ class Channels:
         self._is_new = True  # whether this thought has given none
         self._space = ""  # that ends this thought so far
 
+    def sort(self, items: Sequence[str | ToolCall], last: bool) -> tuple[str, list[str | ToolCall]]:
+        """The thought among these texts and calls, and the rest. The last item is always text."""
+        thoughts = ""
+        rest: list[str | ToolCall] = []
+        for number, item in enumerate(items, 1):
+            if isinstance(item, str):
+                thought, answer = self.feed(item, ends=last and number == len(items))
+                rest.append(answer)
+            else:
+                thought, answer = self.feed("", ends=True)
+                rest += [answer, ToolCall(unmarked(item.name), unmarked(item.arguments), item.id)]
+            thoughts += thought
+        return thoughts, rest
+
     def feed(self, text: str, ends: bool) -> tuple[str, str]:
         """The new thought and answer. The reply's end or a call `ends` a thought too."""
         thought = answer = ""
@@ -38,7 +54,7 @@ class Channels:
                 answer += before
             if not mark:
                 self._in_thought = self._in_thought and not ends
-                return thought, answer
+                return unmarked(thought), unmarked(answer)
             if mark not in self._strays:
                 self._in_thought = mark == self._form.opening
                 self._label = ""

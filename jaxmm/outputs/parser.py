@@ -1,12 +1,10 @@
 """Splits a reply's text, as it is written, into reasoning, the answer and tool calls."""
 
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmm.chat.expectation import Expectation
 from jaxmm.chat.formats.table import TOKEN_MARKS
-from jaxmm.chat.mark_tokens import unmarked
 from jaxmm.outputs.call_finder import CallFinder
 from jaxmm.outputs.channels import Channels
 from jaxmm.outputs.stop_strings import Stopper
@@ -159,7 +157,7 @@ class ReplyParser:
         """The new reasoning and, once the thought has ended, the text that follows it."""
         thought, rest = self._thought.feed(text, last, self._cut_off)
         if self._channels:
-            thought = unmarked(self._channels.feed(thought, ends=last or rest is not None)[0])
+            thought = self._channels.feed(thought, ends=last or rest is not None)[0]
         if rest is None and last:
             self.thought_tokens += len(self._uncounted)
             return self._trimmer.feed(thought, mark_may_follow=False), None
@@ -186,16 +184,10 @@ class ReplyParser:
         reasoning = answer = ""
         calls = []
         if self._channels:
-            items = _with_text_before_calls(items)
+            reasoning, items = self._channels.sort(items, last)
         for number, item in enumerate(items, 1):
             ends_reply = last and number == len(items)  # the last item is always text
             if isinstance(item, str):
-                if self._channels:
-                    is_before_call = number < len(items) and not isinstance(items[number], str)
-                    thought, item = map(
-                        unmarked, self._channels.feed(item, ends=ends_reply or is_before_call)
-                    )
-                    reasoning += thought
                 mark_may_follow = self._calls is not None and not ends_reply
                 shown = self._trimmer.feed(item, mark_may_follow=mark_may_follow)
                 answer += self._answer_stopper.feed(shown, ends_reply) if may_stop else shown
@@ -207,18 +199,6 @@ class ReplyParser:
                 if self.call_count == 1 or self._allows_parallel_calls:
                     calls.append(item)
         return Parsed(reasoning, answer, tuple(calls))
-
-
-def _with_text_before_calls(items: Sequence[str | ToolCall]) -> list[str | ToolCall]:
-    """Each call follows a text, which is empty, and which ends whatever came before the call."""
-    spaced: list[str | ToolCall] = []
-    for item in items:
-        spaced += [item] if isinstance(item, str) else ["", _unmarked_call(item)]
-    return spaced
-
-
-def _unmarked_call(call: ToolCall) -> ToolCall:
-    return ToolCall(unmarked(call.name), unmarked(call.arguments), call.id)
 
 
 def _channels_of(expected: Expectation, params: SamplingParams) -> Channels | None:
