@@ -100,7 +100,9 @@ def require_draft_layer(folder: ModelFolder) -> None:
     config = folder.read("config.json")
     text = config.get("text_config") or config
     layers = text.get("mtp_num_hidden_layers", 1)
-    if not config["model_type"].startswith("qwen3_5") or layers == 0:
+    if text.get("num_nextn_predict_layers"):  # as GLM-OCR says
+        fault = "has one of another kind, which jaxmm does not run"
+    elif not config["model_type"].startswith("qwen3_5") or layers == 0:
         fault = "has none"
     elif layers != 1 or text.get("mtp_use_dedicated_embeddings"):
         fault = "has several, or one with its own embeddings"

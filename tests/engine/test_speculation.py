@@ -340,9 +340,15 @@ def shared(one, other):
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))
 
 
-def test_mtp_is_refused_where_there_is_no_draft_layer():
+def test_mtp_is_refused_where_there_is_no_draft_layer(tmp_path):
     settings = Settings(speculative_config=MTP)
     with pytest.raises(SettingsError, match="has none"):
         open_model(DATA / "tiny-qwen3-vl", settings)
+    published = {"num_nextn_predict_layers": 1}
+    tiny_copy(
+        tmp_path, lambda config: config["text_config"].update(published), DATA / "tiny-glm-ocr"
+    )
+    with pytest.raises(SettingsError, match=r"has one of another kind.*ngram works"):
+        open_model(tmp_path, settings)
     with pytest.raises(ModelError, match=r"mtp\.fc\.weight"):
         open_checkpoint(open_model(DATA / "tiny-qwen3.5-moe", settings))
