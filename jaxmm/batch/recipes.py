@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxmm.errors import SettingsError
 from jaxmm.model_files.folder import ModelFolder
+from jaxmm.models.mistral3.config import is_lighton
 
 _FOR_ANY_MODEL = (
     "Transcribe this page as Markdown, in reading order. Copy all of its text exactly, in its own "
@@ -31,10 +32,9 @@ def recipe_for(model: str, settings: Mapping[str, Any]) -> Recipe:
     folder = ModelFolder(model, revision=settings.get("revision"), adapter=settings.get("adapter"))
     if _writes_doctags(folder):
         return Recipe("Convert this page to docling.", _doctags_converter())
-    config = folder.read("config.json")
-    kind = str(config.get("model_type"))
-    if "LightOnOCR" in str(config.get("architectures")):  # whose first release says mistral3
-        kind = "lighton_ocr"
+    kind = (
+        "lighton_ocr" if is_lighton(folder) else str(folder.read("config.json").get("model_type"))
+    )
     return Recipe(_TRAINED_PROMPTS.get(kind, _FOR_ANY_MODEL), _unwrapped)
 
 

@@ -292,6 +292,13 @@ def test_doctags_become_markdown_and_lose_no_text(doctags, markdown):
         ({"model_type": "idefics3"}, ["<image>"], "Transcribe this page as Markdown"),
         ({"model_type": "glm_ocr"}, [], "Text Recognition:"),
         ({"model_type": "paddleocr_vl"}, [], "OCR:"),
+        ({"model_type": "lighton_ocr"}, [], ""),
+        (
+            {"model_type": "mistral3", "architectures": ["LightOnOcrForConditionalGeneration"]},
+            [],
+            "",
+        ),
+        ({"model_type": "mistral3"}, [], "Transcribe this page as Markdown"),
         (
             {"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]},
             [],

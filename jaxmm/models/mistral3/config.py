@@ -6,8 +6,8 @@ from jaxmm.model_files.folder import ModelFolder
 def is_lighton(folder: ModelFolder) -> bool:
     """The published LightOnOCR calls itself mistral3, so only its architecture tells."""
     stated = folder.read("config.json")
-    names = [stated["model_type"], *(stated.get("architectures") or ())]
-    return any(name.lower().startswith("lighton") for name in names)
+    names = [stated.get("model_type"), *(stated.get("architectures") or ())]
+    return any(str(name).lower().startswith("lighton") for name in names)
 
 
 def is_tied(folder: ModelFolder) -> bool:
