@@ -12,7 +12,7 @@ from jaxmm.errors import RequestError
 from jaxmm.media.parts import MediaPart, OpenedPart
 from jaxmm.media.processor import Crop, Processor, text_positions
 from jaxmm.media.processors import Processors
-from jaxmm.media.unit import MediaUnit
+from jaxmm.media.unit import MediaUnit, unit_of
 from jaxmm.params import PromptOptions
 
 _PLACE_BYTES = 16  # for each patch
@@ -61,8 +61,7 @@ class MeasuredMedia(ABC):
         for crop in crops:
             for array in crop:
                 digest.update(np.ascontiguousarray(array).data)
-        kind, encoder = self.processor.kind, self.processor.encoder
-        return MediaUnit(digest.digest(), crops, indices, order, rows, kind, encoder)
+        return unit_of(self.processor, digest.digest(), crops, indices, order, rows)
 
 
 class MediaLimits(NamedTuple):

@@ -67,6 +67,7 @@ class Processor(ABC):
     pixel_type: type = np.uint8  # as they travel to the device
     patch_size: int
     channels = 3
+    attends_both_ways = False  # in the decoder, among the tokens of one image or frame
     merge: int  # a square of this many patches a side becomes one embedding
 
     @property

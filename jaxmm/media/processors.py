@@ -28,6 +28,10 @@ class Processors:
             first.setdefault(processor.encoder, processor)
         return first
 
+    @property
+    def have_spans(self) -> bool:
+        return any(processor.attends_both_ways for processor in self.by_kind.values())
+
     def without(self, reasons: Mapping[str, str]) -> "Processors":
         kept = [processor for kind, processor in self.by_kind.items() if kind not in reasons]
         return Processors(*kept, why_not={**self.why_not, **reasons})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxmm.media.parts import IMAGE
-from jaxmm.media.processor import VISION, Crop
+from jaxmm.media.processor import VISION, Crop, Processor
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class MediaUnit:
     kind: str = IMAGE
     encoder: str = VISION
     continues: bool = False  # the one before with its digest holds its earlier embeddings
+    is_span: bool = False  # its tokens attend to each other, so they are computed in one call
 
     @property
     def start(self) -> int:
@@ -32,3 +33,15 @@ class MediaUnit:
     @property
     def patches(self) -> int:
         return sum(len(crop.pixels) for crop in self.crops)
+
+
+def unit_of(
+    processor: Processor,
+    digest: bytes,
+    crops: list[Crop],
+    indices: np.ndarray,
+    order: np.ndarray,
+    rows: int,
+) -> MediaUnit:
+    kind, encoder, is_span = processor.kind, processor.encoder, processor.attends_both_ways
+    return MediaUnit(digest, crops, indices, order, rows, kind, encoder, is_span=is_span)

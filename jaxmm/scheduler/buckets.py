@@ -88,6 +88,8 @@ class Buckets(NamedTuple):
     cut_from_tokens: int | None = None  # smaller steps are one call; None means that all are
     verifies: tuple[TextBucket, ...] = ()  # for decodes with drafts
     scored: int = 1  # of a prompt's tokens, in one call
+    bands: int = 0  # of windowed layers
+    has_spans: bool = False
 
     def calls_for(self, tokens: int, decodes: int) -> list[TextBucket]:
         """The programs that compute a step, in order. All but the last are full.
@@ -118,7 +120,9 @@ class Buckets(NamedTuple):
         return _smallest_holding(self.mixed, tokens).tokens > tokens * (1 + _MOST_TOKEN_PADDING)
 
     def text_layout(self, bucket: TextBucket) -> Layout:
-        return text_layout(bucket.tokens, bucket.requests, self.samples[-1])
+        return text_layout(
+            bucket.tokens, bucket.requests, self.samples[-1], self.bands, self.has_spans
+        )
 
     @property
     def most_patches(self) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ class TextPacker:
         out["positions"].view(np.float32)[:, :count] += gained
         out["sampling"][:count, COLUMNS["position"]] += gained
         out["kv_slots"][:count] = step.cache.kv_slots
+        if step.cache.window_slots is not None:
+            out["window_slots"][:, :count] = step.cache.window_slots
         return TextCall(last.bucket, buffer)
 
 
@@ -56,11 +59,15 @@ def pack_text(step: Step, buckets: Buckets) -> list[TextCall]:
     counts += [len(chunk.token_ids) for chunk in step.chunks]
     ends = np.cumsum(counts)
     by_token = _by_token(step, np.array(counts))
+    if step.cache.window_slots is not None:
+        by_token["window_slots"] = step.cache.window_slots
+    if buckets.has_spans:
+        by_token["ahead"] = _ahead(step)
     sampling = _sampling_rows(step, ends, buckets.samples[-1])
 
     calls = []
     first = 0
-    for bucket in _buckets_for(step, buckets):
+    for bucket in _buckets_for(step, buckets, by_token.get("ahead")):
         last = min(first + bucket.tokens, step.tokens)
         layout = buckets.text_layout(bucket)
         buffer = empty_text(layout)
@@ -86,10 +93,27 @@ def pack_text(step: Step, buckets: Buckets) -> list[TextCall]:
     return calls
 
 
-def _buckets_for(step: Step, buckets: Buckets) -> list[TextBucket]:
+def _buckets_for(step: Step, buckets: Buckets, ahead: np.ndarray | None) -> list[TextBucket]:
     if step.drafts:
         return [buckets.verify_for(len(step.decodes))]
-    return buckets.calls_for(step.tokens, len(step.decodes))
+    calls = buckets.calls_for(step.tokens, len(step.decodes))
+    cuts = accumulate(bucket.tokens for bucket in calls[:-1])
+    if ahead is not None and any(ahead[cut - 1] for cut in cuts):
+        return buckets._replace(cut_from_tokens=None).calls_for(step.tokens, len(step.decodes))
+    return calls
+
+
+def _ahead(step: Step) -> np.ndarray:
+    """For each token, how many later ones are in its span. A chunk holds each span whole."""
+    ahead = np.zeros(step.tokens, np.int32)
+    first = len(step.decodes)  # a step with chunks has no drafts
+    for chunk in step.chunks:
+        for image, _ in chunk.images:
+            if image.is_span:
+                rows = slice(first + image.start - chunk.start, first + image.end - chunk.start)
+                ahead[rows] = np.arange(image.end - image.start)[::-1]
+        first += len(chunk.token_ids)
+    return ahead
 
 
 def _by_token(step: Step, counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -22,6 +22,13 @@ class Prompt(NamedTuple):
         first = bisect_right(self.images, start, key=attrgetter("end"))
         return self.images[first : bisect_left(self.images, end, key=attrgetter("start"))]
 
+    def last_cut(self, length: int) -> int:
+        """The most tokens, up to `length`, that end inside no span."""
+        for image in self.images_in(length, length):
+            if image.is_span:
+                return image.start
+        return length
+
     def salted(self, salt: bytes) -> "Prompt":
         """The same prompt, whose embeddings are shared only with those that have this salt."""
         images = [

@@ -12,30 +12,18 @@ Drafts are only more tokens of a decode. Those that prove wrong are taken back w
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache.manager import CacheManager
-from jaxmm.scheduler.drafter import Drafter, Drafting, Verdict
+from jaxmm.scheduler.drafter import Drafter, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.prompt import MediaUnit
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.step import Admission, Chunk, PlacedUnit, Step
 from jaxmm.scheduler.waiting import WaitingQueue
-
-
-class SchedulerLimits(NamedTuple):
-    requests: int  # at most `step_tokens`
-    step_tokens: int
-    step_patches: int  # a step's first image is encoded even if it is larger
-    pages: int  # enough for the longest request
-    image_rows: int  # enough for the largest image
-    prefix_caching: bool = True
-    short_context: int | None = None  # past this length a request changes its rotary table
-    snapshots: int = 0  # of recurrent state; a model that has such state needs them for any hit
-    drafting: Drafting | None = None
 
 
 @dataclass
@@ -53,7 +41,7 @@ class _OpenStep:
 class Scheduler:
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.cache = _empty_cache(limits)
+        self.cache = CacheManager(limits)
         self.drafter = Drafter(limits.drafting) if limits.drafting else None
         self.images = ImageRowPool(limits.image_rows)
         self.waiting = WaitingQueue()
@@ -66,7 +54,7 @@ class Scheduler:
     @property
     def kv_usage(self) -> float:
         """The share of pages that running requests hold."""
-        return 1 - self.cache.attention.pool.available / self.limits.pages
+        return 1 - self.cache.pool.available / self.limits.pages
 
     def add(self, request: Request, may_draft: Callable[[], bool] = lambda: True) -> None:
         """`may_draft` is asked before the request's next tokens are guessed."""
@@ -146,7 +134,7 @@ class Scheduler:
         for request in self.waiting:
             request.tokens_in_flight = 0
             request.drafts_in_flight = 0
-        self.cache = _empty_cache(self.limits)
+        self.cache = CacheManager(self.limits)
         self.images = ImageRowPool(self.limits.image_rows)
 
     def _continue_running(self, step: _OpenStep) -> bool:
@@ -237,6 +225,7 @@ class Scheduler:
         """Adds as much of a request as fits to the step. True if that reaches its last token."""
         start = request.computed
         end = min(self.cache.next_stop(request), start + self.limits.step_tokens - step.tokens)
+        end = request.prompt.last_cut(end)
         placed = []
         for image in request.prompt.images_in(start, end):
             rows = self._place(image, step, is_first_use=start <= image.start)
@@ -254,7 +243,7 @@ class Scheduler:
             request.decoding = samples
             if samples:
                 request.tokens_in_flight += 1
-            self.cache.publish(request)
+            self.cache.advance(request)
         return samples
 
     def _place(self, image: MediaUnit, step: _OpenStep, *, is_first_use: bool) -> np.ndarray | None:
@@ -280,12 +269,3 @@ class Scheduler:
         request.slot = -1
         request.computed = 0
         request.decoding = False
-
-
-def _empty_cache(limits: SchedulerLimits) -> CacheManager:
-    return CacheManager(
-        limits.pages,
-        snapshots=range(limits.requests, limits.requests + limits.snapshots),
-        prefix_caching=limits.prefix_caching,
-        short_context=limits.short_context,
-    )

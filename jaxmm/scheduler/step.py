@@ -41,6 +41,12 @@ class TableRow(NamedTuple):
     pages: Sequence[int]
 
 
+class WindowRow(NamedTuple):
+    slot: int
+    first: int  # the index of the first of these among its request's pages
+    pages: np.ndarray  # [bands, pages]
+
+
 class StateCopy(NamedTuple):
     """Between two entries of the device's states. The slots' entries come first, then snapshots."""
 
@@ -55,6 +61,8 @@ class CacheWork(NamedTuple):
     table_rows: Sequence[TableRow] = ()  # of prefix hits, to whose pages no token is written
     state_copies: Sequence[StateCopy] = ()  # to be made first, in this order
     long_context: Set[Request] = frozenset()  # those whose keys the long rotary table turns
+    window_slots: np.ndarray | None = None  # [bands, tokens], if layers have a window
+    window_rows: Sequence[WindowRow] = ()  # of prefix hits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,14 @@ class Layout:
 
 
 @cache
-def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
+def text_layout(
+    tokens: int, requests: int, max_requests: int, bands: int, has_spans: bool
+) -> Layout:
+    optional: dict[str, tuple[int, ...]] = {}
+    if bands:
+        optional["window_slots"] = (bands, tokens)  # as kv_slots
+    if has_spans:
+        optional["ahead"] = (tokens,)  # how many later tokens are in its span
     return Layout(
         token_ids=(tokens,),  # -1 - slot stands for that slot's last sampled token
         image_rows=(tokens,),  # -1 for text
@@ -45,6 +52,7 @@ def text_layout(tokens: int, requests: int, max_requests: int) -> Layout:
         # By sampler row: 1 if its place counts drafts whose verdict only the device has yet.
         unjudged=(max_requests,),
         sampling=(max_requests, SAMPLING.itemsize // 4),
+        **optional,
     )
 
 
@@ -52,8 +60,8 @@ def empty_text(layout: Layout) -> np.ndarray:
     """An upload that is all padding."""
     buffer = np.zeros(layout.size, np.int32)
     out = layout.split(buffer)
-    out["kv_slots"][:] = -1
-    out["image_rows"][:] = -1
+    for name in out.keys() & {"kv_slots", "window_slots", "image_rows"}:
+        out[name][:] = -1
     return buffer
 
 

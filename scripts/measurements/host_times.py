@@ -34,8 +34,9 @@ from jaxmm.models.qwen.processor import QwenProcessor
 from jaxmm.ops.sampling_rows import SAMPLED
 from jaxmm.params import PromptOptions
 from jaxmm.scheduler.buckets import choose_buckets
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.packing import pack_text
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from jaxmm.scheduler.vision_packing import pack_vision, placed_crops
 
 DECODERS = Decoders()

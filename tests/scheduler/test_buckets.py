@@ -6,8 +6,9 @@ import pytest
 
 from jaxmm.media.processor import VISION, CropSizes
 from jaxmm.scheduler.buckets import choose_buckets
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.packing import pack_text
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import make_request
 
 QWEN_CROPS = CropSizes(min_patches=4, max_patches=65_536, patches_per_row=Fraction(4))

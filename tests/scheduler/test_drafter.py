@@ -6,8 +6,9 @@ from jaxmm import SettingsError
 from jaxmm.options.settings import Settings
 from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.drafter import Drafting, Verdict
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.lookup import Lookup
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import make_request
 
 

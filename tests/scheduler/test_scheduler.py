@@ -21,10 +21,11 @@ from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.options.speculation import Speculation
 from jaxmm.scheduler.buckets import choose_buckets
 from jaxmm.scheduler.drafter import Drafting, Verdict
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.packing import TextPacker, pack_text
 from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from jaxmm.scheduler.vision_packing import pack_vision, placed_crops
 from tests.support import ROOT
 
@@ -154,11 +155,15 @@ class Device:
         return outputs
 
     def write(self, f, slot, index, t, back):
-        token, row, place = f["token_ids"][t], f["image_rows"][t], f["kv_slots"][t] - back
+        place = f["kv_slots"][t] - back
         self.table[slot][index // PAGE] = place // PAGE
+        self.kv[place] = self.value(f, slot, index, t, back)
+
+    def value(self, f, slot, index, t, back):
+        token, row = f["token_ids"][t], f["image_rows"][t]
         value = self.images[row] if row >= 0 else token if token >= 0 else self.last[-1 - token]
         before = self.cell(slot, index - 1) if index else 0
-        self.kv[place] = hash((before, value, f["positions"][2][t] - back, f["long_context"][t]))
+        return hash((before, value, f["positions"][2][t] - back, f["long_context"][t]))
 
     def next_token(self, slot, length):
         return hash(tuple(self.cell(slot, i) for i in range(length))) % 90
@@ -175,10 +180,16 @@ def check_budgets(scheduler, step):
     assert len({r.slot for r in scheduler.running}) == len(scheduler.running) <= limits.requests
     patches = sum(placed.image.patches for placed in step.encodes)
     assert patches <= limits.step_patches or len(step.encodes) == 1
-    tables = scheduler.cache.attention._tables
-    assert tables.keys() == set(scheduler.running)
-    held = {page for table in tables.values() for page in table.pages}
-    assert len(held) + scheduler.cache.attention.pool.available == limits.pages
+    cache = scheduler.cache
+    held = set()
+    if cache.attention:
+        assert cache.attention._tables.keys() == set(scheduler.running)
+        held |= {page for table in cache.attention._tables.values() for page in table.pages}
+    if cache.window:
+        windows = cache.window._windows
+        assert windows.keys() == set(scheduler.running)
+        held |= {page for each in windows.values() for bands in each.pages for page in bands}
+    assert len(held) + cache.pool.available == limits.pages
 
 
 def guesser(limits, rng):
@@ -193,9 +204,9 @@ def guesser(limits, rng):
     return guess
 
 
-def drive(limits, requests, rng, overlap=True, abort_rate=0.0, restarts=()):
+def drive(limits, requests, rng, overlap=True, abort_rate=0.0, restarts=(), make_device=Device):
     """Runs all requests to their end, and returns the scheduler and those that were aborted."""
-    scheduler, device = Scheduler(limits), Device(limits)
+    scheduler, device = Scheduler(limits), make_device(limits)
     if scheduler.drafter:
         scheduler.drafter.guess = guesser(limits, rng)
     arriving, aborted, unread = list(requests), set(), []
@@ -211,7 +222,7 @@ def drive(limits, requests, rng, overlap=True, abort_rate=0.0, restarts=()):
         assert step.tokens or unread or not (scheduler.running or scheduler.waiting), "stalled"
         sampled = device.run(step) if step.tokens else []
         if turn in restarts:  # both steps in flight are lost, and all but the packer with them
-            packer, device, unread = device.packer, Device(limits), []
+            packer, device, unread = device.packer, make_device(limits), []
             device.packer = packer
             scheduler.restart()
             continue
@@ -270,9 +281,7 @@ def test_every_request_finishes_rightly_within_budget_and_nothing_leaks(block):
 
         assert not scheduler.running and not scheduler.waiting
         assert sorted(scheduler._free_slots) == list(range(limits.requests))
-        assert sorted(scheduler.cache.attention.pool.take(limits.pages)) == list(
-            range(limits.pages)
-        )
+        assert sorted(scheduler.cache.pool.take(limits.pages)) == list(range(limits.pages))
         assert sorted(scheduler.images.add(b"", limits.image_rows)) == [*range(limits.image_rows)]
         assert not (scheduler.cache._hashes or scheduler.cache._long_context)
         assert not (scheduler.cache.recurrent._stops or scheduler.cache.attention.take_new_rows())
@@ -338,7 +347,7 @@ def test_pages_that_may_hold_nan_are_not_offered_again():
         scheduler.add(request := make_request([[1] * 200], 1))
         scheduler.schedule()
         scheduler.finish(request, may_hold_nan=True)
-        assert (request.cached_tokens, scheduler.cache.attention.pool.available) == (0, 7)
+        assert (request.cached_tokens, scheduler.cache.pool.available) == (0, 7)
 
 
 def test_pages_are_shared_only_under_the_same_salt():

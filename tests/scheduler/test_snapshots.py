@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.limits import SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import Device, expected_tokens, make_request
 
 LIMITS = SchedulerLimits(4, 512, 1, pages=400, image_rows=1, snapshots=8)

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from jaxmm.common.units import PAGE
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.limits import SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import CROP, make_request
 
 

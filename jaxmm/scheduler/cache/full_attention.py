@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxmm.common.units import PAGE, cdiv
-from jaxmm.scheduler.cache.group import CacheGroup, Hit
+from jaxmm.scheduler.cache.group import CacheGroup, Hit, Need
 from jaxmm.scheduler.cache.hashes import PageHashes, full_pages
 from jaxmm.scheduler.cache.pages import PagePool
 from jaxmm.scheduler.request import Request
@@ -21,8 +21,8 @@ class _Table:
 
 
 class FullAttention(CacheGroup):
-    def __init__(self, pages: int, *, prefix_caching: bool) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pool: PagePool, *, prefix_caching: bool) -> None:
+        self.pool = pool
         self._prefix_caching = prefix_caching
         self._tables: dict[Request, _Table] = {}
         self._new_rows: list[TableRow] = []
@@ -30,14 +30,13 @@ class FullAttention(CacheGroup):
     def longest_hit(self, hashes: PageHashes, most: int) -> int:
         return len(self._cached(hashes, most)) if self._prefix_caching else 0
 
-    def has_room(self, request: Request, hit: Hit) -> bool:
+    def need(self, request: Request, hit: Hit) -> Need:
         """For all its known tokens, so that no prefill is begun only to be preempted."""
         fresh = cdiv(request.known, PAGE) - hit.usable
-        return self.pool.can_take(fresh, self._cached(hit.hashes, hit.usable))
+        return Need(fresh, self._cached(hit.hashes, hit.usable))
 
     def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
-        fresh = cdiv(request.known, PAGE) - hit.usable
-        pages = self.pool.take(fresh, self._cached(hit.hashes, hit.usable))
+        pages = self.pool.take(*self.need(request, hit))
         self._tables[request] = _Table(hit.hashes, pages, published=hit.usable)
         if hit.usable:
             self._new_rows.append(TableRow(request.slot, tuple(pages)))
@@ -50,6 +49,9 @@ class FullAttention(CacheGroup):
             table.pages += self.pool.take(1)
         self.publish(request)
         return True
+
+    def advance(self, request: Request) -> None:
+        self.publish(request)
 
     def publish(self, request: Request) -> None:
         table = self._tables[request]

@@ -1,6 +1,7 @@
 """What the cache manager asks of each kind of layer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxmm.scheduler.cache.hashes import PageHashes
@@ -15,15 +16,22 @@ class Hit(NamedTuple):
     found: int  # by the first
 
 
+class Need(NamedTuple):
+    """The KV pages that a request must have to be admitted."""
+
+    fresh: int = 0
+    cached: Sequence[int] = ()
+
+
 class CacheGroup(ABC):
-    """The layers that cache alike. A group owns its pool, and what each request holds of it."""
+    """The layers that cache alike. A group owns what each request holds of their pool."""
 
     @abstractmethod
     def longest_hit(self, hashes: PageHashes, most: int) -> int:
         """The most pages, up to `most`, after which these layers could go on from the cache."""
 
-    def has_room(self, request: Request, hit: Hit) -> bool:
-        return True
+    def need(self, request: Request, hit: Hit) -> Need:
+        return Need()
 
     @abstractmethod
     def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
@@ -37,8 +45,8 @@ class CacheGroup(ABC):
     def turn_page(self, request: Request) -> bool:
         """For a request whose computed tokens end with a page. False if it has no room to go on."""
 
-    def publish(self, request: Request) -> None:  # noqa: B027
-        """Offers what a request has computed to later ones."""
+    def advance(self, request: Request) -> None:  # noqa: B027
+        """A chunk of the request has been scheduled."""
 
     @abstractmethod
     def release(self, request: Request, *, may_hold_nan: bool) -> None:

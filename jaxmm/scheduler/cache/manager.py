@@ -6,22 +6,34 @@ from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache.full_attention import FullAttention
 from jaxmm.scheduler.cache.group import CacheGroup, Hit
 from jaxmm.scheduler.cache.hashes import PageHashes
+from jaxmm.scheduler.cache.pages import PagePool
 from jaxmm.scheduler.cache.recurrent import RecurrentState
+from jaxmm.scheduler.cache.window import SlidingWindow
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.step import CacheWork, Chunk
 
 
 class CacheManager:
-    def __init__(
-        self, pages: int, snapshots: range, *, prefix_caching: bool, short_context: int | None
-    ) -> None:
-        """Past `short_context` tokens, if it is set, a model takes another rotary table."""
-        self.attention = FullAttention(pages, prefix_caching=prefix_caching)
-        self.recurrent = RecurrentState(snapshots)
-        self._groups: list[CacheGroup] = [self.attention]
-        if prefix_caching and snapshots:
-            self._groups.append(self.recurrent)
-        self._short_context = short_context
+    def __init__(self, limits: SchedulerLimits) -> None:
+        caching = limits.prefix_caching
+        self.pool = PagePool(limits.pages)
+        self.recurrent = RecurrentState(range(limits.requests, limits.requests + limits.snapshots))
+        self.attention = None
+        self.window = None
+        if limits.paging.has_full_layers:
+            self.attention = FullAttention(self.pool, prefix_caching=caching)
+        if limits.paging.window:
+            self.window = SlidingWindow(
+                self.pool, limits.paging, limits.least_chunk, prefix_caching=caching
+            )
+        groups = (
+            self.attention,
+            self.window,
+            self.recurrent if caching and limits.snapshots else None,
+        )
+        self._groups: list[CacheGroup] = [group for group in groups if group]
+        self._short_context = limits.short_context
         self._hashes: dict[Request, PageHashes] = {}
         self._long_context: set[Request] = set()
 
@@ -34,14 +46,16 @@ class CacheManager:
             self._hashes[request] = PageHashes(request)
         hashes = self._hashes[request]
         # The last token is always computed, since its logits are needed.
-        pages = [0 if request.is_being_scored else (request.known - 1) // PAGE]
-        for group in self._groups:
-            pages.append(group.longest_hit(hashes, most=pages[-1]))
-        hit = Hit(hashes, usable=pages[-1], found=pages[1])
-        return hit if all(group.has_room(request, hit) for group in self._groups) else None
+        most = 0 if request.is_being_scored else (request.known - 1) // PAGE
+        found = self._groups[0].longest_hit(hashes, most)
+        hit = Hit(hashes, self._usable(request, hashes, found), found)
+        needs = [group.need(request, hit) for group in self._groups]
+        cached = [page for need in needs for page in need.cached]
+        return hit if self.pool.can_take(sum(need.fresh for need in needs), cached) else None
 
     def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
-        for group in self._groups:
+        # Only the first group takes fresh pages, which could evict those of the others' hits.
+        for group in reversed(self._groups):
             group.admit(request, hit, next_in_line)
 
     def next_stop(self, request: Request) -> int:
@@ -50,13 +64,14 @@ class CacheManager:
     def turn_page(self, request: Request) -> bool:
         return all(group.turn_page(request) for group in self._groups)
 
-    def publish(self, request: Request) -> None:
+    def advance(self, request: Request) -> None:
         for group in self._groups:
-            group.publish(request)
+            group.advance(request)
 
     def vouch_for_prompt(self, request: Request) -> None:
         """Its logits were finite, so no page of its prompt holds NaN."""
-        self.attention.vouch_for_prompt(request)
+        if self.attention:
+            self.attention.vouch_for_prompt(request)
 
     def release(self, request: Request, *, may_hold_nan: bool) -> None:
         for group in self._groups:
@@ -91,12 +106,31 @@ class CacheManager:
         chunks: Sequence[Chunk],
     ) -> CacheWork:
         """For the step that has just been scheduled."""
+        window_slots = self.window.close_step(decodes, drafts, chunks) if self.window else None
+        if self.attention:
+            kv_slots = self.attention.kv_slots(decodes, drafts, chunks)
+        else:
+            assert window_slots is not None
+            kv_slots = window_slots[0]  # which no layer uses, but which tell tokens from padding
         return CacheWork(
-            self.attention.kv_slots(decodes, drafts, chunks),
-            self.attention.take_new_rows(),
+            kv_slots,
+            self.attention.take_new_rows() if self.attention else (),
             self.recurrent.pool.take_copies(),
             frozenset(self._long_context),
+            window_slots,
+            self.window.take_new_rows() if self.window else (),
         )
+
+    def _usable(self, request: Request, hashes: PageHashes, found: int) -> int:
+        """The longest hit that every group has, and that ends inside no span."""
+        usable = found
+        while True:
+            shorter = request.prompt.last_cut(usable * PAGE) // PAGE
+            for group in self._groups[1:] if shorter == found else self._groups:
+                shorter = group.longest_hit(hashes, shorter)
+            if shorter == usable:
+                return usable
+            usable = shorter
 
     def _has_outgrown_its_table(self, request: Request) -> bool:
         if self._short_context is None or request in self._long_context:

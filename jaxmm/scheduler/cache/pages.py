@@ -58,12 +58,23 @@ class PagePool:
             if page in self._hash_of and page not in self._proven:
                 del self._page_of[self._hash_of.pop(page)]
 
-    def release(self, pages: Sequence[int]) -> None:
+    def withdraw(self, digests: Iterable[bytes]) -> None:
+        """Stops offering these pages, whoever holds them."""
+        for digest in digests:
+            page = self._page_of.get(digest, -1)
+            if page in self._idle:
+                self._blank.append(self._evict(page))
+            elif page >= 0:
+                self.withdraw_unproven([page])
+
+    def release(self, pages: Sequence[int], *, evict_first: bool = False) -> None:
         # Last page first: a prefix's tail is of no use without its head, so it is evicted sooner.
         for page in reversed(pages):
             self._holders[page] -= 1
             if self._holders[page] == 0 and page in self._hash_of:
                 self._idle[page] = None
+                if evict_first:
+                    self._idle.move_to_end(page, last=False)
             elif self._holders[page] == 0:
                 self._blank.append(page)
 
