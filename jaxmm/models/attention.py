@@ -29,24 +29,30 @@ class Attention(nnx.Module):
         self.qk_norm = _qk_norm_weight(scope, spec) if spec.qk_norm else None
         self.eps = spec.norm.eps
         self.query_growth = spec.query_growth
+        self.window = spec.window
+        self.images_both_ways = spec.images_both_ways
         self.out = Linear(stored_matrix(scope.split(Split(1)), "o_proj", width, query_width))
         # They do not depend on --kv-cache-dtype, so that a converted checkpoint serves either.
         self.kv_scales = _kv_scales(scope) if scope.precision.scheme else None
         self.fp8_kv = scope.precision.fp8_kv
         page_shape = (2, spec.kv_heads, PAGE, spec.head_dim)
         page_dtype = jnp.uint8 if self.fp8_kv else scope.dtype
-        self.caches = (CacheSpec("page", page_shape, page_dtype, Split(1)),)
+        cache = CacheSpec("page", page_shape, page_dtype, Split(1))
+        self.caches: tuple[CacheSpec, ...] = () if spec.shares_kv else (cache,)
 
     def __call__(
         self, ops: Ops, x: Input, tokens: Tokens, cos_sin: CosSin, pages: Array
     ) -> tuple[Output, Array]:
         """The output, then the updated pages."""
-        q, pages = self.write(ops, x, tokens.kv_slots, cos_sin, pages)
+        slots = tokens.kv_slots if self.caches else jnp.full_like(tokens.kv_slots, -1)
+        q, pages = self.write(ops, x, slots, cos_sin, pages)
         if self.query_growth:
             q = _grown(q, tokens.positions[0], self.query_growth)
         scales = self._scales()
         kv = pages if scales is None else Fp8Pages(pages, scales)
-        out = ops.paged_attention(q, kv, tokens.batch, q.shape[-1] ** -0.5).reshape(len(x), -1)
+        batch = tokens.batch._replace(ahead=tokens.ahead if self.images_both_ways else None)
+        out = ops.paged_attention(q, kv, batch, q.shape[-1] ** -0.5, self.window)
+        out = out.reshape(len(x), -1)
         if self.gate is not None:
             gate = jax.nn.sigmoid(self.gate(ops, x).astype(jnp.float32))
             out = (out * gate).astype(x.dtype)

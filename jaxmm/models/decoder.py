@@ -1,5 +1,7 @@
 """The language model that every family shares."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -7,11 +9,12 @@ from jax import Array
 
 from jaxmm.models.decoder_layer import DecoderLayer, rms_norm
 from jaxmm.models.draft import DraftLayer
+from jaxmm.models.kv_layout import KvLayout, kv_layout
 from jaxmm.models.matrix import Matrix, matrix, multiply
 from jaxmm.models.repeat import Repeater
 from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.splits import ALIGNED, Split
-from jaxmm.models.step import CacheSpec, Tokens
+from jaxmm.models.step import Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.handover import Output, plain
@@ -40,11 +43,12 @@ class Decoder(nnx.Module):
             scope.tensor("embed_tokens.weight").name,
         )
 
-    @property
-    def caches(self) -> list[CacheSpec]:
-        """Those of any draft layer come last."""
-        own = [cache for layer in self.layers for cache in layer.mixer.caches]
-        return [*own, *self.draft.caches] if self.draft else own
+    def kv_layout(self, devices: int) -> KvLayout:
+        """The caches of any draft layer come last."""
+        layout = kv_layout(list(self.layers), devices)
+        return (
+            layout._replace(caches=[*layout.caches, *self.draft.caches]) if self.draft else layout
+        )
 
     def __call__(self, ops: Ops, tokens: Tokens, caches: list[Array]) -> tuple[Array, list[Cache]]:
         """Final hidden states, `[tokens, width]`, and the updated caches."""
@@ -59,22 +63,22 @@ class Decoder(nnx.Module):
 
         x: Output = embeddings
         residual = None
-        updated: list[Cache] = []
+        updated: list[Any] = list(caches)
         repeat = Repeater(ops)
         # Unrolled, because a scan over layers would copy the whole KV cache.
-        for layer in self.layers:
-            first = len(updated)
-            layer_caches = caches[first : first + len(layer.mixer.caches)]
-            x, residual, layer_caches = repeat(
-                layer, x, residual, tokens, cos_sin[layer.spec.rotary], layer_caches
+        for layer, place in zip(self.layers, self.kv_layout(ops.devices).places, strict=True):
+            own_tokens = place.addressed(tokens)
+            x, residual, views = repeat(
+                layer, x, residual, own_tokens, cos_sin[layer.spec.rotary], place.views(updated)
             )
+            place.put_back(views, updated)
             if deep_features:
                 x = plain(x)
                 x = jnp.where(is_image, x + deep_features.pop(0), x)
-            updated += layer_caches
         hidden, _ = self.norm(ops, x, residual)
         if self.draft:
-            updated += self.draft.follow(ops, tokens, embeddings, hidden, caches[len(updated) :])
+            first = len(caches) - len(self.draft.caches)
+            updated[first:] = self.draft.follow(ops, tokens, embeddings, hidden, caches[first:])
         return hidden, updated
 
     def embed(self, ops: Ops, ids: Array) -> Array:

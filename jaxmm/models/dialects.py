@@ -34,6 +34,7 @@ class Dialect(NamedTuple):
     interleaved: bool = False  # whether those axes alternate among the rotary pairs
     adjacent_pairs: bool = False  # a rotary pair is two neighbours, and not one from each half
     growing_queries: bool = False  # they are scaled by their position, as in Llama 4
+    windowed: bool = False  # the config's sliding_window holds for every layer
     experts: bool = False
     delta_layers: bool = False  # the config's layer_types says which layers use the delta rule
 
@@ -54,10 +55,10 @@ _DIALECTS = {  # by the decoder's model_type
     "glm_ocr_text": _GLM,
     "internlm2": Dialect(grouped_qkv=True),
     "llama": Dialect(),
-    "ministral3": Dialect(growing_queries=True),
-    "mistral": Dialect(),
+    "ministral3": Dialect(growing_queries=True, windowed=True),
+    "mistral": Dialect(windowed=True),
     "paddleocr_vl_text": Dialect(mrope_section=(16, 24, 24)),
-    "phi3": Dialect(fused_mlp=True, fused_qkv=True),
+    "phi3": Dialect(fused_mlp=True, fused_qkv=True, windowed=True),
     "qwen2": Dialect(qkv_bias=True),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen2_5_vl_text": _QWEN2_VL,
@@ -85,6 +86,9 @@ def decoder_spec(config: Any, model_type: str | None = None) -> DecoderSpec:
     rotary = Rotary.from_config(rope, attention.head_dim, context, interleaved=dialect.interleaved)
     if dialect.adjacent_pairs:
         attention = replace(attention, adjacent_pairs=len(rotary.axes))
+    context = max(context, stretched_context(rope))
+    if dialect.windowed and (config.sliding_window or context) < context:
+        attention = replace(attention, window=config.sliding_window)
     delta_layers = _delta_layers(config) if dialect.delta_layers else set()
 
     layers = []
@@ -95,18 +99,11 @@ def decoder_spec(config: Any, model_type: str | None = None) -> DecoderSpec:
     return DecoderSpec(
         vocab=config.vocab_size,
         width=config.hidden_size,
-        context=max(context, stretched_context(rope)),
+        context=context,
         layers=tuple(layers),
         final_norm=norm,
         rotary=rotary,
     )
-
-
-def sliding_window(config: Any) -> int | None:
-    """How far back attention looks, if that is less than the context."""
-    window = getattr(config, "sliding_window", None)
-    is_used = window and getattr(config, "use_sliding_window", True)
-    return window if is_used and window < config.max_position_embeddings else None
 
 
 def _refuse_unimplemented(config: Any, dialect: Dialect) -> None:
@@ -124,8 +121,6 @@ def _refuse_unimplemented(config: Any, dialect: Dialect) -> None:
     gate = getattr(config, "output_gate_type", None)
     if gate not in (None, "swish", "silu"):
         raise ModelError(f"jaxmm does not implement a decoder whose output_gate_type is {gate!r}.")
-    if window := sliding_window(config):
-        raise ModelError(f"jaxmm does not implement a sliding_window ({window} tokens).")
 
 
 def _attention(config: Any, dialect: Dialect, norm: NormSpec) -> AttentionSpec:

@@ -96,6 +96,8 @@ class Blueprint:
 
         self.precision.check_name(settings.quantization, self.weight_kinds, folder.name)
         self._check_devices()
+        self.caches, _, self.paging = self.model.decoder.kv_layout(self.devices)
+        self.has_spans = self.processors.have_spans
         self._variants = {_variant_key(settings): self}
 
     def variant(self, settings: Settings) -> "Blueprint":
@@ -145,6 +147,11 @@ class Blueprint:
             f"--tensor-parallel-size {self.devices} {fault} of {self.folder.name}. "
             f"It can be {', '.join(map(str, self.device_counts))}."
         )
+
+
+def has_spans(folder: ModelFolder) -> bool:
+    """As a blueprint's, but with no model built."""
+    return _family(folder).processors(folder).have_spans
 
 
 def _variant_key(settings: Settings) -> tuple[object, ...]:

@@ -44,6 +44,9 @@ class AttentionSpec:
     grouped: bool = False  # in which each KV head has its queries, its key and its value together
     adjacent_pairs: int = 0  # the rotary pairs, if the checkpoint has each as two neighbours
     query_growth: QueryGrowth | None = None
+    window: int | None = None  # the most tokens that a query sees, with its own
+    images_both_ways: bool = False  # an image's tokens also see its later ones
+    shares_kv: bool = False  # it reads the pages of the last layer that has its window and a cache
 
     def divides_among(self, devices: int) -> bool:
         """Devices take whole query heads, and either take whole KV heads or share one."""

@@ -17,6 +17,16 @@ class CacheSpec(NamedTuple):
     split: Split | None  # of an entry
 
 
+class Windows(NamedTuple):
+    """A step as the windowed layers take it, with a first axis for their bands.
+
+    The pages before each request's window are left out of its table and its length.
+    """
+
+    kv_slots: Array  # int32[bands, tokens]
+    batch: PagedBatch  # whose page table is int32[bands, requests, pages]
+
+
 class Tokens(NamedTuple):
     """One step's flat token axis."""
 
@@ -28,3 +38,5 @@ class Tokens(NamedTuple):
     kv_slots: Array  # int32[tokens]
     batch: PagedBatch
     states: StateBatch
+    windows: Windows | None = None
+    ahead: Array | None = None  # int32[tokens]: how many later tokens are of the same image

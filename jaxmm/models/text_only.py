@@ -4,7 +4,7 @@ from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.decoder import Decoder
-from jaxmm.models.dialects import decoder_spec, sliding_window
+from jaxmm.models.dialects import decoder_spec
 from jaxmm.models.phi3_vision.config import as_phi3
 from jaxmm.models.weights import Scope
 
@@ -16,9 +16,6 @@ class TextOnly(Model):
     def __init__(self, scope: Scope, folder: ModelFolder, takes: Processors) -> None:
         stated = folder.read("config.json")
         config = folder.parse(as_phi3(stated) if stated["model_type"] == "phi3" else stated)
-        # A window changes nothing while the context is no longer, so the context ends there.
-        if window := sliding_window(config):
-            config.max_position_embeddings = window
         self.decoder = Decoder(
             scope / "model",
             scope / "lm_head",

@@ -28,9 +28,10 @@ from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.sites import sites_of
 from jaxmm.scheduler.buckets import Buckets, choose_buckets
 from jaxmm.scheduler.drafter import Drafting
-from jaxmm.scheduler.scheduler import SchedulerLimits
+from jaxmm.scheduler.limits import SchedulerLimits
 
 _MIN_SPARE_IMAGE_ROWS = 4096  # beyond the largest image, so that recent ones stay cached
+_EFFICIENT_CHUNK = 512  # a GPU spends most of a shorter one's time on reading weights
 # The share of drafts that must be right to repay checking them. It is small where a step's time
 # goes on reading weights that all its tokens share. On a CPU, or with experts, each token costs.
 _BREAK_EVEN_IF_SHARED = 0.1
@@ -49,8 +50,11 @@ class ModelPrograms:
         self._processor = blueprint.processors.image
         self.image_kwargs, self.video_settings = self._checked_processor_kwargs()
 
+        self.paging = blueprint.paging
+        self.has_spans = blueprint.has_spans
         self.context_limit = blueprint.model.decoder.spec.context
         self.lowest_image_cap = self._processor.low_detail_embeddings if self._processor else 0
+        self.least_image_tokens = self._processor.min_embeddings if self._processor else 0
         self.weights_bytes = self._resident_bytes("weights")
         self.page_bytes = self._resident_bytes("caches", pages=1)
         self.request_bytes = self._resident_bytes("caches", requests=1)
@@ -76,6 +80,19 @@ class ModelPrograms:
             return 0
         return self._processor.largest(ImageSizing(cap, self.image_kwargs)).embeddings
 
+    def least_chunk(self, limits: Limits) -> int:
+        """A prefill's chunks may shrink to this, if pages for its window are short."""
+        span = limits.max_image_tokens if self.has_spans else 0
+        return min(max(span, _EFFICIENT_CHUNK), limits.max_num_batched_tokens)
+
+    def pages_for(self, tokens: int, limits: Limits) -> int:
+        """The most that one request of this length needs."""
+        return self.paging.pages_for(tokens, self.least_chunk(limits))
+
+    def longest(self, pages: int, limits: Limits) -> int:
+        """The longest request within the limits that so many pages hold."""
+        return self.paging.longest(pages, self.least_chunk(limits), limits.max_model_len)
+
     def scheduler_limits(self, limits: Limits, pages: int, snapshots: int = 0) -> SchedulerLimits:
         return SchedulerLimits(
             requests=limits.max_num_seqs,
@@ -87,6 +104,8 @@ class ModelPrograms:
             short_context=self.blueprint.model.decoder.spec.rotary.short_context,
             snapshots=snapshots,
             drafting=self.drafting(limits),
+            paging=self.paging,
+            least_chunk=self.least_chunk(limits),
         )
 
     def executables(self, limits: Limits, pages: int, snapshots: int) -> list[Executable]:
@@ -141,7 +160,7 @@ class ModelPrograms:
     def buckets(self, limits: Limits) -> Buckets:
         sizing = ImageSizing(limits.max_image_tokens, self.image_kwargs)
         speculation = self.blueprint.speculation
-        return choose_buckets(
+        buckets = choose_buckets(
             gpu=self._devices.chip is not None,
             requests=limits.max_num_seqs,
             step_tokens=limits.max_num_batched_tokens,
@@ -149,6 +168,7 @@ class ModelPrograms:
             experts=self.blueprint.model.decoder.spec.has_experts,
             drafts=speculation.drafts if speculation else 0,
         )
+        return buckets._replace(bands=self.paging.bands, has_spans=self.has_spans)
 
     def _step_patches(self, limits: Limits, buckets: Buckets) -> int:
         """A step encodes one full vision batch, or one largest image."""

@@ -10,7 +10,7 @@ from jaxmm.runtime import stages
 from jaxmm.runtime.heads import sampling, scoring, verifying
 from jaxmm.runtime.heads.head import Head
 from jaxmm.runtime.program import Program
-from jaxmm.runtime.resident import PoolSizes, ints
+from jaxmm.runtime.resident import PoolSizes, ints, ring_size
 from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, TextBucket
 
 # In the order in which they are launched and read. A prompt's scores come before its first token.
@@ -60,6 +60,15 @@ def program_list(
         inputs=(ints(1 + sizes.pages_per_request),),
         calls_a_step=sizes.requests,
     )
+    map_window = Program(
+        name="map_window",
+        stage="window",
+        function=stages.map_window,
+        reads=(),
+        updates=("page_table",),
+        inputs=(ints(1 + blueprint.paging.bands * ring_size(blueprint.paging, sizes)),),
+        calls_a_step=sizes.requests,
+    )
     copy_state = Program(
         name="copy_state",
         stage="state",
@@ -79,5 +88,6 @@ def program_list(
         *map(text, buckets.decodes + buckets.mixed),
         *(each for head in _HEADS for each in head.programs(blueprint, selection, buckets, sizes)),
         map_pages,
+        *([map_window] if blueprint.paging.bands else []),
         *([copy_state] if sizes.snapshots else []),
     ]

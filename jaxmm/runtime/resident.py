@@ -9,6 +9,7 @@ from jax import ShapeDtypeStruct as Shape
 from jaxmm.common.units import cdiv
 from jaxmm.models.families import Blueprint
 from jaxmm.models.splits import part_shape
+from jaxmm.ops.paging import Paging
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.params import MAX_BIASES
@@ -25,6 +26,15 @@ class PoolSizes(NamedTuple):
     step_tokens: int = 1
 
 
+class PageTables(NamedTuple):
+    full: Any  # int32[requests, pages]
+    windows: Any  # int32[bands, requests, ring], or None. A request's page i is at i % ring.
+
+
+def ring_size(paging: Paging, sizes: PoolSizes) -> int:
+    return min(paging.window_pages(sizes.step_tokens), sizes.pages_per_request)
+
+
 def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
     """By the names under which programs read and update them."""
     model = blueprint.model
@@ -36,13 +46,13 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
     entries = {"page": sizes.pages, "request": sizes.requests + sizes.snapshots}
     caches = [
         Shape((entries[c.per], *part_shape(c.split, c.shape, blueprint.devices)), c.dtype)
-        for c in model.decoder.caches
+        for c in blueprint.caches
     ]
     return {
         "weights": weights,
         "caches": caches,
         "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
-        "page_table": ints(sizes.requests, sizes.pages_per_request),
+        "page_table": _page_tables(blueprint.paging, sizes),
         "last_tokens": ints(sizes.requests),
         "rejected": ints(sizes.requests),  # how many of each slot's latest drafts were wrong
         "history": History(
@@ -55,6 +65,11 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         # Always zero. They spare an upload in steps where no token is banned.
         "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in sizes.ban_rows},
     }
+
+
+def _page_tables(paging: Paging, sizes: PoolSizes) -> PageTables:
+    windows = ints(paging.bands, sizes.requests, ring_size(paging, sizes)) if paging.bands else None
+    return PageTables(ints(sizes.requests, sizes.pages_per_request), windows)
 
 
 def ints(*shape: int) -> Shape:

@@ -18,8 +18,8 @@ from jaxmm.runtime.program import Program
 from jaxmm.runtime.programs import HEADS_AFTER_DECODER
 from jaxmm.runtime.vision import VisionRunner
 from jaxmm.scheduler.buckets import Buckets
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.packing import TextPacker
-from jaxmm.scheduler.scheduler import SchedulerLimits
 from jaxmm.scheduler.step import Step
 from jaxmm.scheduler.wire import empty_text
 
@@ -41,6 +41,12 @@ class Runner:
             row = np.zeros(self._state.programs["map_pages"].inputs[0].shape, np.int32)
             row[: 1 + len(pages)] = slot, *pages
             self._state.call("map_pages", row)
+        for slot, first, bands in step.cache.window_rows:
+            row = np.zeros(self._state.programs["map_window"].inputs[0].shape, np.int32)
+            row[0] = slot
+            rings = row[1:].reshape(len(bands), -1)
+            rings[:, (first + np.arange(bands.shape[1])) % rings.shape[1]] = bands
+            self._state.call("map_window", row)
         for state_copy in step.cache.state_copies:
             self._state.call("copy_state", np.array(state_copy, np.int32))
         send_histories(self._state, step.admitted)

@@ -20,7 +20,7 @@ def partitions(blueprint: Blueprint) -> dict[str, list[PartitionSpec]]:
     """How the resident arrays that are divided lie over the mesh. Every device holds the others."""
     return {
         "weights": [_partition(weight.split) for weight in blueprint.weights],
-        "caches": [_partition(cache.split, skip=1) for cache in blueprint.model.decoder.caches],
+        "caches": [_partition(cache.split, skip=1) for cache in blueprint.caches],
     }
 
 

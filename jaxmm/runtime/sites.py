@@ -83,6 +83,8 @@ def _trace(blueprint: Blueprint) -> list[Site]:
         verifies=tuple(
             verify_bucket(count, speculation.drafts) for count in verified if speculation
         ),
+        bands=blueprint.paging.bands,
+        has_spans=blueprint.has_spans,
     )
     calls = _calls(blueprint, buckets, lambda program: "weights" in program.reads)
     return list(dict.fromkeys(call.site for call in calls))

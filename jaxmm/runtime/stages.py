@@ -12,7 +12,7 @@ from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import Segments
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import receipt
-from jaxmm.runtime.resident import PoolSizes, resident_shapes
+from jaxmm.runtime.resident import PageTables, PoolSizes, resident_shapes
 from jaxmm.runtime.unpacking import unpack
 from jaxmm.scheduler.wire import Layout
 
@@ -53,15 +53,20 @@ def forward(
     last_tokens: Array,
     rejected: Array,
     caches: list[Array],
-    page_table: Array,
+    page_table: PageTables,
     old_hidden: Array,
     old_options: Array,
     buffer: Array,
-) -> tuple[list[Cache], Array, Array, Array, Array]:
+) -> tuple[list[Cache], PageTables, Array, Array, Array]:
     """Runs the decoder, and leaves the heads their input."""
     call = layout.split(buffer)
     tokens, table, page_table = unpack(
-        call, images, last_tokens, rejected if blueprint.speculation else None, page_table
+        call,
+        images,
+        last_tokens,
+        rejected if blueprint.speculation else None,
+        page_table,
+        blueprint.paging,
     )
     ops = Ops(selection, tokens.batch.query_starts[-1:], blueprint.devices, decode_only)
     hidden, updated = blueprint.with_weights(weights).decoder(ops, tokens, caches)
@@ -76,9 +81,15 @@ def _overwrite(old: Array, new: Array) -> Array:
     return lax.dynamic_update_slice(old, new, (0,) * old.ndim)
 
 
-def map_pages(page_table: Array, slot_and_pages: Array) -> tuple[Array, None]:
+def map_pages(tables: PageTables, slot_and_pages: Array) -> tuple[PageTables, None]:
     """Tells the table of a prefix hit's pages, to which no token will be written."""
-    return page_table.at[slot_and_pages[0]].set(slot_and_pages[1:]), None
+    return tables._replace(full=tables.full.at[slot_and_pages[0]].set(slot_and_pages[1:])), None
+
+
+def map_window(tables: PageTables, slot_and_rings: Array) -> tuple[PageTables, None]:
+    """The same for the windowed layers' bands."""
+    rings = slot_and_rings[1:].reshape(len(tables.windows), -1)
+    return tables._replace(windows=tables.windows.at[:, slot_and_rings[0]].set(rings)), None
 
 
 def copy_state(
@@ -87,7 +98,7 @@ def copy_state(
     """Saves a request's recurrent state as a snapshot, or restores it from one."""
     source, target = source_and_target
     copied = []
-    for spec, cache in zip(blueprint.model.decoder.caches, caches, strict=True):
+    for spec, cache in zip(blueprint.caches, caches, strict=True):
         if spec.per == "request":
             # Without the barrier, XLA would read the entry from a copy of the pool.
             entry = lax.optimization_barrier(cache[source])

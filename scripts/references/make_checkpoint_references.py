@@ -13,6 +13,7 @@ from make_reference import (
     HOUSE,
     SMOLVLM,
     continuation,
+    fp8_kv,
     generate,
     randomise,
     tiny_template,
@@ -74,6 +75,21 @@ def language_model(model_type, sizes):
         write(folder / "expected-yarn.json", answer_text(stretched, tokenizer, CASES["text"][0]))
 
 
+def sliding_window():
+    """Phi-3 with a window of 70 tokens, and prompts that are several windows long."""
+    folder = OUT / "phi3"
+    model = load_text(folder, sliding_window=70)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def answers():
+        texts = {str(n): " ".join(str(n**power) for power in range(n + 30)) for n in (2, 3, 4)}
+        return {key: answer_text(model, tokenizer, text)["text"] for key, text in texts.items()}
+
+    write(folder / "expected-window.json", answers())
+    with fp8_kv(lambda part, layer: 1.0):
+        write(folder / "expected-window-fp8.json", answers())
+
+
 def adapter(name, base, processor, parts, options, **image_settings):
     """The answer is PEFT's own, with nothing merged."""
 
@@ -133,6 +149,7 @@ def adapters():
 if __name__ == "__main__":
     for kind, own_sizes in LANGUAGE_MODELS.items():
         language_model(kind, own_sizes)
+    sliding_window()
     for kind in ("llama", "phi3"):
         text = {"model_type": kind, **HEADS, "head_dim": 16, "rope_parameters": ROPE}
         internvl(f"internvl-{kind}", {"hidden_size": 32, "attention_bias": True}, text, OUT)

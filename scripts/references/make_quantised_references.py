@@ -17,7 +17,7 @@ import quantisers
 import torch
 import transformers
 from make_family_references import CASES, without_video
-from make_reference import DATA, generate, randomise, write
+from make_reference import DATA, fp8_kv, generate, randomise, write
 from safetensors.torch import save_file
 
 GROUP = 32
@@ -219,7 +219,9 @@ def save_compressed_tensors():
         compressed_config("nvfp4-pack-quantized", groups, kv_cache_scheme=per_tensor),
         lambda tensors: tensors | kv_scales("model.language_model.layers.{0}.self_attn.{1}_scale"),
     )
-    write(folder / "expected-fp8-kv.json", with_fp8_kv(model, processor))
+    with fp8_kv(lambda part, layer: KV_SCALES[part] * (layer + 1)):
+        cases = {key: generate(model, processor, parts) for key, parts in CASES.items()}
+    write(folder / "expected-fp8-kv.json", cases)
 
 
 # So small that the largest keys and values saturate, which shows whether they were used.
@@ -232,23 +234,6 @@ def kv_scales(pattern, layers=(0, 1, 2)):
         for layer in layers
         for part, scale in KV_SCALES.items()
     }
-
-
-def with_fp8_kv(model, processor):
-    update = transformers.DynamicCache.update
-
-    def rounded(x, scale):
-        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
-
-    def rounding_update(cache, keys, values, layer, *rest, **options):
-        keys = rounded(keys, KV_SCALES["k"] * (layer + 1))
-        values = rounded(values, KV_SCALES["v"] * (layer + 1))
-        return update(cache, keys, values, layer, *rest, **options)
-
-    transformers.DynamicCache.update = rounding_update
-    cases = {key: generate(model, processor, parts) for key, parts in CASES.items()}
-    transformers.DynamicCache.update = update
-    return cases
 
 
 def save_awq_and_gptq():

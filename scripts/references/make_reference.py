@@ -9,6 +9,7 @@ Run it in an environment that has those two and Pillow. It writes, under tests/d
 import json
 import random
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -70,6 +71,20 @@ def continuation(model, processor, inputs):
         "logprobs": [round(value, 6) for value in logprobs.tolist()],
         "text": processor.decode(tokens, skip_special_tokens=True),
     }
+
+
+def fp8_kv(scale_of):
+    """A context in which keys and values are rounded as they are cached."""
+    update = transformers.DynamicCache.update
+
+    def rounded(x, scale):
+        return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+
+    def rounding_update(cache, keys, values, layer, *rest, **options):
+        keys, values = rounded(keys, scale_of("k", layer)), rounded(values, scale_of("v", layer))
+        return update(cache, keys, values, layer, *rest, **options)
+
+    return patch.object(transformers.DynamicCache, "update", rounding_update)
 
 
 def write(path, entries):

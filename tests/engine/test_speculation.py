@@ -16,6 +16,7 @@ from jaxmm.engine.setup import open_model
 from jaxmm.loading.checkpoint import open_checkpoint
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.kernel import Chip
+from jaxmm.ops.paging import Paging
 from jaxmm.ops.selection import Selection
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.unpacking import unpack
@@ -291,7 +292,7 @@ def test_the_draft_layer_guesses_as_pytorchs_does(tmp_path, family):
         def peek(resident, buffer):
             """What the step's own program is about to guess, which it does not return."""
             others = (resident[name] for name in ("images", "last_tokens", "rejected"))
-            tokens, _, _ = unpack(layout.split(buffer), *others, resident["page_table"])
+            tokens, _, _ = unpack(layout.split(buffer), *others, resident["page_table"], Paging())
             live = tokens.batch.query_starts[-1:]
             ops = Ops(Selection("xla", Chip(0, 0, 0), gpu=False), live, 1, True, 3)
             decoder = blueprint.with_weights(resident["weights"]).decoder

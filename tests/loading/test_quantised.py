@@ -280,7 +280,7 @@ def test_an_fp8_page_is_half_the_size():
 
     assert page_bytes(kv_cache_dtype="fp8") * 2 == page_bytes()
     # A checkpoint that was calibrated for FP8 does not switch it on.
-    caches = open_model(NVFP4, Settings()).model.decoder.caches
+    caches = open_model(NVFP4, Settings()).caches
     assert {cache.dtype for cache in caches} == {jnp.dtype("bfloat16")}
 
 

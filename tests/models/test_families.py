@@ -261,7 +261,6 @@ def test_internvl_takes_a_llama_decoder(tmp_path):
         ("internvl-6b", "vision_feature_layer", -4, "vision_feature_layer"),
         ("internvl-6b", "vision_config.use_mean_pooling", False, "use_mean_pooling"),
         ("phi3-vision", "embd_layer", {"hd_transform_order": "glb_sub"}, "hd_transform_order"),
-        ("phi3-vision", "sliding_window", 100, "sliding_window"),
         ("glm4v", "model_type", "glm4v_moe", "glm4v_moe"),
         ("glm4v", "vision_config.hidden_act", "gelu", "hidden_act"),
         ("glm-ocr", "vision_config.temporal_patch_size", 1, "temporal_patch_size"),
@@ -269,7 +268,6 @@ def test_internvl_takes_a_llama_decoder(tmp_path):
         ("paddleocr-vl", "use_bias", True, "use_bias"),
         ("ministral3", "vision_feature_layer", -2, "vision_feature_layer"),
         ("ministral3", "vision_config.hidden_act", "gelu", "hidden_act"),
-        ("ministral3", "text_config.sliding_window", 100, "sliding_window"),
     ],
 )
 def test_an_option_that_is_not_implemented_is_refused_by_name(

@@ -81,11 +81,6 @@ def test_an_override_of_nothing_is_reported(caplog):
     assert "'rope_scalling', which config.json does not have" in caplog.text
 
 
-def test_a_sliding_window_ends_a_language_models_context():
-    settings = Settings(hf_overrides={"sliding_window": 511})
-    assert open_model(CHECKPOINTS / "phi3", settings).model.decoder.spec.context == 511
-
-
 @MATRIX
 def test_smollm2_with_its_real_weights(smolvlm):
     case = json.loads((DATA / "smollm2.json").read_text())["text"]

@@ -124,7 +124,7 @@ def watched(program, blueprint):
                 if not VECTORS.search(weight):
                     found[f"{argument}[{index}]"] = weight
         elif name == "caches":
-            for index, _ in enumerate(blueprint.model.decoder.caches):
+            for index, _ in enumerate(blueprint.caches):
                 found[f"{argument}[{index}]"] = f"cache {index}"
         elif name == "images" and blueprint.encoders:
             found[argument] = "the image pool"

@@ -54,7 +54,9 @@ class Probe:
         ids = np.resize(text_ids, self._length + _REPLY_TOKENS) % runner.vocab
         self._prompt_ids = ids[: self._length].tolist()
         self._reply_ids = ids[self._length :].tolist()
-        self._pages_each = cdiv(self._length, PAGE)
+        paging = runner.limits.paging
+        self._tables = paging.has_full_layers + paging.bands
+        self._pages_each = self._tables * cdiv(self._length, PAGE)
 
     def groups(self) -> list[list[Route]]:
         """Every bucket is on a route. The routes of a group should agree with its first."""
@@ -180,9 +182,12 @@ class Probe:
     def _cache_work(self, slots: range, start: int, end: int) -> CacheWork:
         """Each copy's tokens from `start` to `end` go to pages of its own."""
         pages = range(self._runner.limits.pages)[::-1]
-        return CacheWork(
-            np.concatenate([slots_in(pages[n * self._pages_each :], start, end) for n in slots])
-        )
+        by_table = []
+        for table in range(self._tables):
+            own = (pages[n * self._pages_each + table :: self._tables] for n in slots)
+            by_table.append(np.concatenate([slots_in(each, start, end) for each in own]))
+        bands = self._runner.limits.paging.bands
+        return CacheWork(by_table[0], window_slots=np.stack(by_table[-bands:]) if bands else None)
 
     def _values(self, runner: Runner, step: Step, token: int) -> list[np.ndarray]:
         """Runs a step in which every request that samples takes `token`."""

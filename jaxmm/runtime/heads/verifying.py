@@ -23,7 +23,7 @@ from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.heads.head import FindBans, NewTokens, Pending
 from jaxmm.runtime.heads.sampling import as_sampled, packed_bans
 from jaxmm.runtime.program import Program
-from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
+from jaxmm.runtime.resident import PageTables, PoolSizes, ban_bits, ints
 from jaxmm.runtime.unpacking import unpack
 from jaxmm.scheduler.buckets import Buckets, TextBucket
 from jaxmm.scheduler.drafter import Verdict
@@ -86,17 +86,17 @@ def _verify(
     weights: list[Array],
     images: Array,
     caches: list[Array],
-    page_table: Array,
+    page_table: PageTables,
     last_tokens: Array,
     rejected: Array,
     history: History,
     buffer: Array,
     banned: Array,
-) -> tuple[list[Array], Array, Array, Array, History, Array]:
+) -> tuple[list[Array], PageTables, Array, Array, History, Array]:
     """Runs the decoder and the sampler, and moves recurrent state past only the right drafts."""
     result, buffer = reserve_result(ints(bucket.tokens, SAMPLED.itemsize // 4), buffer, REJECTED)
     tokens, table, page_table = unpack(
-        layout.split(buffer), images, last_tokens, rejected, page_table
+        layout.split(buffer), images, last_tokens, rejected, page_table, blueprint.paging
     )
     table = table[: bucket.requests]
     starts = tokens.batch.query_starts
