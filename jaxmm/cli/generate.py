@@ -7,7 +7,7 @@ import typer
 
 from jaxmm.cli.options import with_engine_flags
 from jaxmm.common.progress import console
-from jaxmm.options.settings import DEFAULT_MODEL
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.params import SamplingParams
 
 # Steps this long already keep the device busy, and need about half of the usual programs.
@@ -51,7 +51,7 @@ def generate(
     from jaxmm.llm import LLM
     from jaxmm.memory.report import render
 
-    with LLM(model, **_for_one_question(media, settings)) as llm:
+    with LLM(model, **_for_one_question(model, media, settings)) as llm:
         console.print(render(llm.plan), "")
         begun = False
         for piece in llm.stream(messages, params):
@@ -62,14 +62,21 @@ def generate(
         print()
 
 
-def _for_one_question(media: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+def _for_one_question(
+    model: str, media: dict[str, Any], settings: dict[str, Any]
+) -> dict[str, Any]:
     """The settings, over defaults that leave out the programs that would only delay the answer."""
+    from jaxmm.engine.setup import open_folder
     from jaxmm.memory.target import attached_gpu
+    from jaxmm.models.families import has_spans
 
     defaults: dict[str, Any] = {}
     if not settings.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
-        step_tokens = _GPU_STEP_TOKENS if attached_gpu() else _CPU_STEP_TOKENS
-        defaults |= {"max_num_seqs": 1, "max_num_batched_tokens": step_tokens}
+        defaults["max_num_seqs"] = 1
+        # Short steps would make a model with spans shrink its images.
+        if not has_spans(open_folder(model, Settings.parse(settings))):
+            step_tokens = _GPU_STEP_TOKENS if attached_gpu() else _CPU_STEP_TOKENS
+            defaults["max_num_batched_tokens"] = step_tokens
     if not media["video"]:  # whose sound may be wanted too
         unused = ["video"] if media["audio"] else ["video", "audio"]
         defaults["limit_mm_per_prompt"] = dict.fromkeys(unused, 0)

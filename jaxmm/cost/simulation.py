@@ -17,12 +17,14 @@ from jaxmm.cost.step_cost import ProgramCall, StepModel, calls_of, encoder_calls
 from jaxmm.media.audio import AudioProcessor
 from jaxmm.media.parts import AUDIO, VIDEO
 from jaxmm.media.processor import VISION, ImageLayout, ImageProcessor, text_positions
+from jaxmm.media.unit import unit_of
 from jaxmm.media.video import VideoLayout, VideoProcessor
 from jaxmm.ops.kernel import Load
 from jaxmm.scheduler.buckets import Buckets
+from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.prompt import MediaUnit, Prompt
 from jaxmm.scheduler.request import Request, Sampling
-from jaxmm.scheduler.scheduler import Scheduler, SchedulerLimits
+from jaxmm.scheduler.scheduler import Scheduler
 from jaxmm.scheduler.step import Step
 
 _ENCODING = {VISION: "encoding images", VIDEO: "encoding video", AUDIO: "encoding audio"}
@@ -50,7 +52,7 @@ def blank_images(
         crops = processor.crops(Image.new("RGB", layout.sizes[0]), layout)
         rows = sum(len(crop.pixels) for crop in crops) // processor.patches_per_row
         order = processor.order(layout)
-        images += [MediaUnit(b"", crops, order, order, rows)] * count
+        images += [unit_of(processor, b"", crops, order, order, rows)] * count
     return images
 
 
@@ -58,7 +60,7 @@ def blank_video(processor: VideoProcessor, layout: VideoLayout) -> list[MediaUni
     width, height = layout.frame.sizes[-1]
     crop = processor.crop([np.zeros((height, width, 3), np.uint8)], layout)
     order = processor.images.order(layout.frame)
-    frame = MediaUnit(b"", [crop], order, order, len(order), VIDEO, processor.encoder)
+    frame = unit_of(processor, b"", [crop], order, order, len(order))
     return [frame] * layout.crops
 
 
@@ -66,7 +68,7 @@ def blank_audio(processor: AudioProcessor, seconds: int) -> list[MediaUnit]:
     windows = []
     for crop in processor.crops(np.zeros(seconds * processor.rate, np.float32)):
         order = np.arange(len(crop.pixels))
-        windows.append(MediaUnit(b"", [crop], order, order, len(order), AUDIO, AUDIO))
+        windows.append(unit_of(processor, b"", [crop], order, order, len(order)))
     return windows
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from jaxmm.common.units import MIB, PAGE, cdiv, format_bytes
+from jaxmm.common.units import MIB, format_bytes
 from jaxmm.memory.probing import CPU_ROOM_BYTES
 from jaxmm.memory.solver import Fit, Solver
 from jaxmm.memory.target import round_up
@@ -42,14 +42,20 @@ def suggestions(solver: Solver, fit: Fit) -> list[str]:
 def kv_setting_cures(solver: Solver) -> Iterator[dict[str, Any]]:
     """For a --kv-cache-memory-bytes that cannot hold one request."""
     yield {"kv_cache_memory_bytes": solver.least_kv_bytes}
-    if pages := (solver.settings.kv_cache_memory_bytes or 0) // solver.model.page_bytes:
-        yield {"max_model_len": pages * PAGE}
+    pages = (solver.settings.kv_cache_memory_bytes or 0) // solver.model.page_bytes
+    if context := solver.model.longest(pages, solver.wanted):
+        yield {"max_model_len": context}
 
 
 def _lowered_limits(solver: Solver, fit: Fit) -> Iterator[str]:
     model = solver.model
     wanted = solver.wanted
     got = fit.limits
+    if wanted.max_image_tokens < (asked := model.image_tokens(solver.settings.max_image_tokens)):
+        yield (
+            f"--max-image-tokens was lowered from {asked:,} to {wanted.max_image_tokens:,}: this "
+            "model computes an image in one step, which --max-num-batched-tokens limits."
+        )
     if got.max_image_tokens < wanted.max_image_tokens:
         left = max(0, solver.spare - model.probe(wanted).total_bytes)
         yield (
@@ -58,7 +64,7 @@ def _lowered_limits(solver: Solver, fit: Fit) -> Iterator[str]:
             f"cache, which needs {format_bytes(solver.good_kv_bytes)}."
         )
     if got.max_model_len < wanted.max_model_len:
-        needed = cdiv(wanted.max_model_len, PAGE) * model.page_bytes
+        needed = model.pages_for(wanted.max_model_len, got) * model.page_bytes
         yield (
             f"--max-model-len was lowered from {wanted.max_model_len:,} to "
             f"{got.max_model_len:,}: one request of the full length needs "
@@ -93,11 +99,12 @@ def _remedies(solver: Solver, fit: Fit) -> Iterator[dict[str, Any]]:
         if pages > 0:
             yield {"kv_cache_memory_bytes": min(pages, fit.pages) * page_bytes}
         pages = min(pages, settings.kv_cache_memory_bytes // page_bytes)
-    if 0 < pages * PAGE < limits.max_model_len:
-        yield {"max_model_len": pages * PAGE}
+    if 0 < (context := solver.model.longest(pages, limits)) < limits.max_model_len:
+        yield {"max_model_len": context}
     if solver.spare > 0 and limits.max_image_tokens > lowest_image_cap:
         yield {"max_image_tokens": lowest_image_cap}
-    if solver.spare > 0 and limits.max_num_batched_tokens > _SMALL_STEP_TOKENS:
+    span = limits.max_image_tokens if solver.model.has_spans else 0
+    if solver.spare > 0 and span <= _SMALL_STEP_TOKENS < limits.max_num_batched_tokens:
         requests = min(_FEW_REQUESTS, limits.max_num_seqs)
         yield {"max_num_batched_tokens": _SMALL_STEP_TOKENS, "max_num_seqs": requests}
 

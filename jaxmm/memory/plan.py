@@ -45,6 +45,9 @@ class Plan:
     reserve_measured_bytes: int | None = None  # on a GPU, once every program has run
     peak_measured_bytes: int | None = None  # likewise: the allocator's own figure for `peak_bytes`
     kv_cache_tokens: int
+    # The most of those that a request's sliding windows hold as it decodes, beside any that its
+    # full layers need.
+    window_kv_tokens: int = 0
     max_model_len: int
     max_image_tokens: int
     max_num_seqs: int

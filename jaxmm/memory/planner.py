@@ -97,7 +97,9 @@ class Planner:
             AUDIO: self._audio_tokens(shape),
         }
         refused = dict.fromkeys(shape.counts.keys() - processors.by_kind.keys(), 0)
-        return occupancy(plan, shape, tokens, self.settings.max_parts | refused)
+        chunk = self.programs.least_chunk(plan.limits)
+        max_parts = self.settings.max_parts | refused
+        return occupancy(plan, shape, tokens, max_parts, self.programs.paging, chunk)
 
     def video_layouts(self, plan: Plan, shape: RequestShape) -> list[VideoLayout]:
         """What the shape's videos become, once they are thinned to fit the context."""
@@ -232,6 +234,7 @@ def solve(model: ProbedPrograms, settings: Settings, target: Target, name: str, 
         activation_bytes=fit.footprint.activation_bytes,
         reserve_bytes=target.reserve_bytes,
         kv_cache_tokens=fit.pages * PAGE,
+        window_kv_tokens=model.paging.bands * model.paging.window_pages(1) * PAGE,
         kernels=model.kernels(),
         programs=list(fit.footprint.programs),
         suggestions=[] if fit.fits else advice.suggestions(solver, fit),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxmm.common.units import GIB, PAGE, cdiv
+from jaxmm.common.units import GIB, cdiv
 from jaxmm.errors import PlanError
 from jaxmm.media.parts import VIDEO
 from jaxmm.media.processor import VISION
@@ -71,7 +71,7 @@ class ProbedPrograms(ModelPrograms):
             pages = cdiv(_VAST_ARRAY_BYTES, max(map(byte_size, one_page)))
         elif known_bytes := settings.kv_cache_memory_bytes or self._lone_request_bytes(first):
             pages = max(1, known_bytes // self.page_bytes)
-            first = first._replace(max_model_len=min(first.max_model_len, pages * PAGE))
+            first = first._replace(max_model_len=max(1, self.longest(pages, first)))
             snapshots = SNAPSHOTS_FOR_FEW_REQUESTS  # the real count is known only after the probe
         sizes = self.sizes(first, pages, snapshots if self.request_bytes else 0)
         programs = program_list(self.blueprint, self.selection, self.buckets(limits), sizes)
@@ -79,7 +79,7 @@ class ProbedPrograms(ModelPrograms):
 
     def _lone_request_bytes(self, limits: Limits) -> int:
         """On the CPU, the pool of a single request with a modest context is just that. Else 0."""
-        size = cdiv(limits.max_model_len, PAGE) * self.page_bytes
+        size = self.pages_for(limits.max_model_len, limits) * self.page_bytes
         is_lone = self._devices.chip is None and limits.max_num_seqs == 1
         return size if is_lone and size <= CPU_ROOM_BYTES // 2 else 0
 

@@ -36,6 +36,8 @@ def parts(plan: Plan) -> list[PlanPart]:
     tokens = f"{plan.kv_cache_tokens:,} tokens"
     if plan.kv_cache_dtype != "auto":
         tokens += f" in {plan.kv_cache_dtype}"
+    if plan.window_kv_tokens:
+        tokens += f"; a request's windows take up to {plan.window_kv_tokens:,}"
     states = f"{plan.max_num_seqs} requests"
     if plan.state_snapshots:
         states += f", and {plan.state_snapshots} snapshots for the prefix cache"

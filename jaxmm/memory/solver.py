@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxmm.common.units import MIB, PAGE, cdiv, format_bytes
+from jaxmm.common.units import MIB, PAGE, format_bytes
 from jaxmm.errors import PlanError, SettingsError
 from jaxmm.memory.plan import Footprint
 from jaxmm.memory.probing import CPU_ROOM_BYTES, SNAPSHOTS_FOR_FEW_REQUESTS, ProbedPrograms
@@ -49,7 +49,7 @@ class Solver:
         if self.settings.kv_cache_memory_bytes:
             return self.settings.kv_cache_memory_bytes
         context = self.settings.max_model_len or min(self.wanted.max_model_len, _GOOD_CONTEXT)
-        return cdiv(context, PAGE) * self.model.page_bytes
+        return self.model.pages_for(context, self.wanted) * self.model.page_bytes
 
     @property
     def affordable_requests(self) -> int:
@@ -62,7 +62,7 @@ class Solver:
 
     @property
     def least_kv_bytes(self) -> int:
-        return cdiv(self.least_context, PAGE) * self.model.page_bytes
+        return self.model.pages_for(self.least_context, self.wanted) * self.model.page_bytes
 
     @property
     def kv_setting_is_too_small(self) -> bool:
@@ -134,15 +134,34 @@ class Solver:
         settings = self.settings
         requests = _GPU_REQUESTS if self.target.chip else _CPU_REQUESTS
         usual_tokens = _GPU_STEP_TOKENS if self.target.chip else _CPU_STEP_TOKENS
+        image_tokens = self._wanted_image_tokens()
+        if self.model.has_spans:  # a step holds the largest, beside every other request's decode
+            usual_tokens = max(usual_tokens, image_tokens + (settings.max_num_seqs or requests) - 1)
         tokens = settings.max_num_batched_tokens or max(usual_tokens, settings.max_num_seqs or 0)
         if self.model.request_bytes:
             requests = min(requests, self.affordable_requests)
         return Limits(
             max_model_len=settings.max_model_len or self.model.context_limit,
-            max_image_tokens=self.model.image_tokens(settings.max_image_tokens),
+            max_image_tokens=image_tokens,
             max_num_seqs=settings.max_num_seqs or min(requests, tokens),
             max_num_batched_tokens=tokens,
         )
+
+    def _wanted_image_tokens(self) -> int:
+        """An image whose tokens attend to each other must fit in one step."""
+        model = self.model
+        cap = self.settings.max_image_tokens
+        step_tokens = self.settings.max_num_batched_tokens
+        tokens = model.image_tokens(cap)
+        if not (model.has_spans and step_tokens and step_tokens < tokens):
+            return tokens
+        lowered = model.image_tokens(max(step_tokens, model.least_image_tokens))
+        if cap or lowered > step_tokens:
+            raise SettingsError(
+                f"This model computes an image in one step, so --max-num-batched-tokens must be at "
+                f"least {tokens if cap else lowered}, and not {step_tokens}."
+            )
+        return lowered
 
     def _fit(self, limits: Limits, footprint: Footprint) -> Fit:
         """Gives the KV cache its pages, and shortens an unset context to what they hold."""
@@ -150,14 +169,15 @@ class Solver:
         if self.settings.kv_cache_memory_bytes:
             pages = self.settings.kv_cache_memory_bytes // self.model.page_bytes
         elif self.target.budget_bytes is None:  # take no more of the host than requests can fill
-            pages = min(room, limits.max_num_seqs * cdiv(limits.max_model_len, PAGE))
+            longest = self.model.pages_for(limits.max_model_len, limits)
+            pages = min(room, limits.max_num_seqs * longest)
         else:
             pages = room
-        least_pages = cdiv(self.least_context, PAGE)
+        least_pages = self.model.pages_for(self.least_context, limits)
         if not least_pages <= pages <= room:
             limits = limits._replace(max_model_len=self.least_context)
             return Fit(False, limits, max(pages, least_pages), footprint)
-        context = min(limits.max_model_len, pages * PAGE)
+        context = self.model.longest(pages, limits)
         snapshots = self._snapshots(limits, footprint)
         return Fit(True, limits._replace(max_model_len=context), pages, footprint, snapshots)
 

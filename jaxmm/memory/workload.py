@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from jaxmm.common.units import PAGE, cdiv
+from jaxmm.common.units import PAGE
 from jaxmm.errors import SettingsError
 from jaxmm.media.parts import AUDIO, IMAGE, VIDEO
 from jaxmm.memory.plan import Plan
+from jaxmm.ops.paging import Paging
 
 EXAMPLE = "image=1920x1080,in=200,out=300"
 _SIZE = r"0*([1-9]\d{0,8})"
@@ -91,13 +92,20 @@ class Occupancy(NamedTuple):
 
 
 def occupancy(
-    plan: Plan, shape: RequestShape, media_tokens: Mapping[str, int], max_parts: Mapping[str, int]
+    plan: Plan,
+    shape: RequestShape,
+    media_tokens: Mapping[str, int],
+    max_parts: Mapping[str, int],
+    paging: Paging,
+    chunk: int,
 ) -> Occupancy:
-    """Both mappings are by the kind of media."""
+    """Both mappings are by the kind of media. A prefill's window needs room for a `chunk`."""
     tokens = max(1, sum(media_tokens.values()) + shape.input_tokens + shape.output_tokens)
+    pages = paging.pages_for(tokens)
+    for_one_prefill = paging.pages_for(tokens, chunk) - pages
     bounds = {
         "--max-num-seqs": plan.max_num_seqs,
-        "the KV cache": plan.kv_cache_tokens // PAGE // cdiv(tokens, PAGE),
+        "the KV cache": (plan.kv_cache_tokens // PAGE - for_one_prefill) // pages,
     }
     if not plan.fits:
         bounds = {"the memory": 0}

@@ -106,7 +106,9 @@ class Settings:
         "The batch size, in requests. Default: 256 on a GPU, 8 on the CPU.", integer(1)
     )
     max_num_batched_tokens: int | None = option(
-        "The most tokens in one step. Default: 4096 on a GPU, 256 on the CPU.", COUNT
+        "The most tokens in one step. Default: 4096 on a GPU and 256 on the CPU, or more if the "
+        "model must compute an image in one step.",
+        COUNT,
     )
     tensor_parallel_size: int = option(
         "Divide the model among this many GPUs. Default: 1.", integer(1), default=1, short="-tp"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxmm.common.units import PAGE, cdiv
+from jaxmm.common.units import cdiv
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES, Planner
 from jaxmm.memory.workload import RequestShape
@@ -80,4 +80,5 @@ def _may_beat(best: Deployment | None, planner: Planner, shape: RequestShape, co
 
 
 def _request_bytes(planner: Planner, tokens: int) -> int:
-    return cdiv(tokens, PAGE) * planner.programs.page_bytes + planner.programs.request_bytes
+    programs = planner.programs
+    return programs.paging.pages_for(tokens) * programs.page_bytes + programs.request_bytes

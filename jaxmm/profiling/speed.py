@@ -43,9 +43,8 @@ class SpeedModel:
         programs = self._planner.programs
         plan = self._plan
         limits = programs.scheduler_limits(plan.limits, plan.kv_cache_tokens // PAGE)
-        decoder = programs.blueprint.model.decoder
         weights = [name for name in programs.blueprint.names if name.startswith("decoder")]
-        launch_seconds = (len(weights) + len(decoder.caches)) * _LAUNCH_SECONDS_PER_ARRAY
+        launch_seconds = (len(weights) + len(programs.blueprint.caches)) * _LAUNCH_SECONDS_PER_ARRAY
         buckets = programs.buckets(plan.limits)
         return Simulation(
             self._steps,

@@ -4,22 +4,28 @@ import shlex
 
 import pytest
 
-from jaxmm import PlanError
+from jaxmm import PlanError, SettingsError
 from jaxmm.common.units import GIB, MIB
 from jaxmm.memory.cards import CARDS
 from jaxmm.memory.plan import Footprint
 from jaxmm.memory.planner import solve
 from jaxmm.memory.target import Target
+from jaxmm.ops.paging import Paging
 from jaxmm.options.settings import Settings
+from jaxmm.runtime.model_programs import ModelPrograms
 from jaxmm.runtime.program_memory import ProgramMemory
 
 
-class Model:
+class Model(ModelPrograms):
     """A page costs 1 MiB. So do 16 image tokens, or 16 step tokens if those are more."""
 
     context_limit, lowest_image_cap = 131_072, 256
     weights_bytes, page_bytes, request_bytes = 8 * GIB, MIB, 0
     surprise = growth = 0
+    paging, has_spans, least_image_tokens = Paging(), False, 4
+
+    def __init__(self):
+        pass
 
     def image_tokens(self, cap):
         return min(cap or 16_384, 16_384)
@@ -129,3 +135,34 @@ def test_snapshots_of_state_come_out_of_the_kv_cache(spare_mib, given, snapshots
     assert result.kv_cache_bytes == (spare_mib - 1024 - snapshots * 100) * MIB
     is_explained = any("Prefix caching is off" in note for note in result.notes)
     assert is_explained == (not snapshots and not given)
+
+
+class Windowed(Model):
+    """Five bands with a window of 1,024 tokens, and images of up to 5,000 that are spans."""
+
+    paging, has_spans = Paging(window=1024, bands=5), True
+
+    def image_tokens(self, cap):
+        return min(cap or 5000, 5000)
+
+
+def test_a_request_needs_its_full_layers_and_only_its_windows():
+    """A band holds 16 pages of window, and 9 for a chunk of 512 tokens that starts anywhere."""
+    result = plan(4096, Windowed(), max_image_tokens=280, kv_cache_memory_bytes="1000MiB")
+    assert result.max_model_len == (1000 - 5 * (16 + 9)) * 64
+    assert result.window_kv_tokens == 5 * 17 * 64
+
+
+def test_a_step_grows_to_hold_a_span_beside_every_other_requests_token():
+    result = plan(4096, Windowed(), max_num_seqs=8)
+    assert (result.max_image_tokens, result.max_num_batched_tokens) == (5000, 5007)
+
+
+def test_a_short_step_lowers_the_image_cap_unless_that_is_set():
+    result = plan(4096, Windowed(), max_num_batched_tokens=512)
+    assert result.max_image_tokens == 512
+    assert "lowered from 5,000 to 512" in result.notes[0]
+    with pytest.raises(SettingsError, match="must be at least 600, and not 512"):
+        plan(4096, Windowed(), max_num_batched_tokens=512, max_image_tokens=600)
+    with pytest.raises(SettingsError, match="must be at least 4, and not 2"):
+        plan(4096, Windowed(), max_num_batched_tokens=2)
