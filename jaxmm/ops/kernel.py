@@ -89,7 +89,7 @@ class Tiles(NamedTuple):
     padded_head: int = 0  # the size to which a head is padded for this kernel alone; 0 if it is not
     depth: int = 0  # the inputs that a product takes in each step
     unroll: int = 1  # the steps in one turn of its loop
-    parts: int = 1  # in which it takes a tile's outputs, one after another
+    parts: int = 1  # in which it takes a tile's outputs: one after another, or a block each
 
     @property
     def sizes(self) -> dict[str, int]:

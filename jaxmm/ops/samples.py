@@ -268,6 +268,8 @@ def paged(
     live = int(starts[-1])
     q = _normal(site, 1, tokens, site.heads, site.group, site.width, live=live)
     options = _attention_options(site)
+    # Scores stay about 1 in size. At Gemma's scale of 1, a single key would take all the weight.
+    q *= np.array(site.width**-0.5 / options["scale"], q.dtype)
     if site.window:
         options["window"] = site.window
     if site.drafts:

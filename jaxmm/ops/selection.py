@@ -57,7 +57,8 @@ class Selection:
     def _backends(self, site: Site) -> list[str]:
         if not backends.has_kernels(site):
             return ["xla"]
-        attention = site.op.endswith("attention") and not site.drafts  # Pallas has none for drafts
+        # Pallas has none for drafts, and a wider head's results would not fit a thread's registers.
+        attention = site.op.endswith("attention") and not site.drafts and site.width <= 256
         if self.setting == "pallas":
             return ["pallas" if attention else "triton"]
         if self.setting != "auto":

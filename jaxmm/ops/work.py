@@ -70,14 +70,20 @@ def stored_bytes(site: Site, rows: float, load: Load) -> float:
     kv_bytes = _kv_bytes(site)
     state_bytes = 2 * site.heads * site.group * site.width * site.outputs * _FLOAT32_BYTES
     return {
-        "prefill_attention": kv_bytes * sum(length for _, length in load.chunks),
-        "decode_attention": kv_bytes * sum(load.decodes),
+        "prefill_attention": kv_bytes * sum(_keys_seen(site, *chunk) for chunk in load.chunks),
+        "decode_attention": kv_bytes * sum(_keys_seen(site, 1, length) for length in load.decodes),
         "scaled_product": _matrix_bytes(site),
         "router_norm": _matrix_bytes(site),
         "grouped_product": experts_in_use(site.heads, rows) * _matrix_bytes(site),
         "delta_prefill": state_bytes * len(load.chunks),
         "delta_decode": state_bytes * len(load.decodes),
     }.get(site.op, 0)
+
+
+def bytes_before_window(site: Site, load: Load, tile: int) -> int:
+    """What the decodes read in vain, if they start at a multiple of `tile` keys."""
+    hidden = (length - _keys_seen(site, 1, length) for length in load.decodes)
+    return _kv_bytes(site) * sum(keys % tile for keys in hidden)
 
 
 def experts_in_use(experts: int, pairs: float) -> float:
@@ -110,10 +116,21 @@ def _matrix_bytes(site: Site) -> int:
     return sum(part.size * part.dtype.itemsize for part in parts)
 
 
+def _keys_seen(site: Site, tokens: int, length: int) -> int:
+    """By any of the last `tokens` of a request."""
+    return min(length, site.window + tokens - 1) if site.window else length
+
+
+def _pairs(site: Site, length: int) -> int:
+    """Of a query and a key, among a request's first `length` tokens. Images count as causal."""
+    growing = min(length, site.window or length)  # the tokens that see all before them
+    return growing * (growing + 1) // 2 + (length - growing) * site.window
+
+
 def _paged_attention(site: Site, row_bytes: int, chunks: tuple[tuple[int, int], ...]) -> Work:
     tokens = sum(count for count, _ in chunks)
-    keys = sum(length for _, length in chunks)
-    pairs = sum(count * (length - (count - 1) / 2) for count, length in chunks)
+    keys = sum(_keys_seen(site, count, length) for count, length in chunks)
+    pairs = sum(_pairs(site, length) - _pairs(site, length - count) for count, length in chunks)
     moved = keys * _kv_bytes(site) + 2 * tokens * site.group * row_bytes
     return Work(moved, 4 * pairs * site.heads * site.group * site.width)
 

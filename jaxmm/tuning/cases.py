@@ -1,11 +1,12 @@
 """The inputs on which a site's candidates are checked and timed."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmm.common.units import MIB
+from jaxmm.common.units import MIB, PAGE
 from jaxmm.ops import samples
 from jaxmm.ops.experts import ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS
@@ -44,20 +45,24 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             return [Case(site, samples.packed, (lengths, rows))]
         case "prefill_attention":
             chunks = ((21, 90), (5, 5)) if tiny else ((1900, 5000), (1200, 1200), (900, 930))
-            follow_up = ((9, 530) if tiny else (32, 16_000),)  # whose keys are split across blocks
+            follow_up = _chunks(site, (9, 530) if tiny else (32, 16_000))  # its keys are split
             return [
-                Case(site, samples.paged, ((70, 1), chunks, 8, 32 if tiny else 4096)),
+                Case(
+                    site, samples.paged, ((70, 1), _chunks(site, *chunks), 8, 32 if tiny else 4096)
+                ),
                 Case(site, samples.paged, ((), follow_up, 8, 32 if tiny else 128), timed=False),
             ]
         case "decode_attention":
             longest = 150 if tiny else min(8192, _TIMED_BYTES // 32 // row_bytes)
             count = 3 if tiny else 64
-            batch = tuple(longest * (i + 1) // count for i in range(count - 1))
-            one_long = (300 if tiny else 16_000,)  # which is split across blocks
+            held = partial(_held, site, 1 + site.drafts)
+            batch = tuple(held(longest * (i + 1) // count) for i in range(count - 1))
+            one_long = (held(300 if tiny else 16_000),)  # which is split across blocks
+            mixed = (site.window + 37 if site.window else 300, 5)  # a window starts within a page
             return [
                 Case(site, samples.paged, (batch, (), count, count)),
                 Case(site, samples.paged, (one_long, (), 1, 1)),
-                Case(site, samples.paged, ((300, 5), ((9, 9),), 4, 16, True), timed=False),
+                Case(site, samples.paged, (mixed, ((9, 9),), 4, 16, True), timed=False),
             ]
         case "scaled_product":
             if tiny:
@@ -154,6 +159,16 @@ def case_like(call: SiteCall) -> Case:
             recipe = samples.rowwise, (rows, rows)
     make, sizes = recipe
     return Case(site, make, sizes, timed=False)
+
+
+def _held(site: Site, tokens: int, length: int) -> int:
+    """A request's length as a step gives it: less the whole pages before its tokens' windows."""
+    hidden = max(length - tokens + 1 - site.window, 0) if site.window else 0
+    return length - hidden // PAGE * PAGE
+
+
+def _chunks(site: Site, *chunks: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+    return tuple((tokens, _held(site, tokens, length)) for tokens, length in chunks)
 
 
 def _routed(site: Site, pairs_per_expert: int, timed: bool = True) -> Case:

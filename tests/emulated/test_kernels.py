@@ -186,9 +186,40 @@ def test_attention_over_fp8_pages(backend, card, op, dtype, width, group):
     check(backend, card, site, sample, sms=4)
 
 
+@attention_backends
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+@pytest.mark.parametrize(
+    ("width", "group", "window", "images", "fp8_kv"),
+    [
+        (96, 1, 639, False, False),
+        (128, 2, 0, True, False),
+        (256, 2, 512, True, False),
+        (256, 8, 40, True, True),  # an image is longer than the window
+    ],
+)
+def test_attention_with_windows_and_images(backend, card, op, width, group, window, images, fp8_kv):
+    site = Site(op, "bfloat16", width, 1, group, window=window, fp8_kv=fp8_kv)
+    site = site._replace(looks_ahead=images and op == "prefill_attention")
+    decodes, chunks = [1, window + 1, window + 63], [(90, window + 140), (9, 9)]
+    check(backend, card, site, samples.paged(site, decodes, chunks, 6, tokens=104), sms=8)
+
+
 @every_card
-def test_decode_attention_with_drafts(card):
-    site = Site("decode_attention", "bfloat16", 128, 2, 4 * 6, drafts=5)
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+@pytest.mark.parametrize(("group", "fp8_kv"), [(4, False), (16, True)])
+def test_attention_with_heads_of_512(card, op, group, fp8_kv):
+    """The long request's keys are cut into parts, and the short one's are not."""
+    site = Site(op, "bfloat16", 512, 1, group, fp8_kv=fp8_kv)
+    sample = samples.paged(site, [1, 300], [(3, 530), (5, 5)], 5, tokens=16)
+    check("triton", card, site, sample, sms=8)
+
+
+@every_card
+@pytest.mark.parametrize(
+    ("width", "heads", "group", "window"), [(128, 2, 4, 0), (256, 1, 2, 300), (512, 1, 8, 0)]
+)
+def test_decode_attention_with_drafts(card, width, heads, group, window):
+    site = Site("decode_attention", "bfloat16", width, heads, group * 6, drafts=5, window=window)
     check("triton", card, site, samples.paged(site, [1, 64, 129, 700], [], 5, tokens=5))
 
 

@@ -10,6 +10,7 @@ from jaxmm.ops.handover import Fp8Rows, Normed, Terms
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages
 from jaxmm.ops.scaled import ScaledWeight
+from jaxmm.ops.selection import Selection
 from tests.ops import float64
 
 CHIP = CARDS["h100"].chip
@@ -26,6 +27,16 @@ rowwise_backends = pytest.mark.parametrize(("backend", "dtype"), ROWWISE)
 attention_backends = pytest.mark.parametrize(
     ("backend", "dtype"), [*ROWWISE, pytest.param("pallas", "bfloat16", marks=pytest.mark.slow)]
 )
+PALLAS_IN_THE_MATRIX = pytest.param("pallas", "bfloat16", marks=pytest.mark.matrix)
+window_backends = pytest.mark.parametrize(
+    ("backend", "dtype"), [("xla", "float32"), ("triton", "float16"), PALLAS_IN_THE_MATRIX]
+)
+kernel_backends = pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [pytest.param("triton", "float16", marks=pytest.mark.slow), PALLAS_IN_THE_MATRIX],
+)
+# Head size, group and window: Phi-3, Gemma 3 27B, and Gemma 4's 31B and E2B.
+WINDOWED_SHAPES = [(96, 1, 2047), (128, 2, 1024), (256, 2, 1024), (256, 8, 512)]
 # Every decoder head size, and every count of query heads per KV head.
 decoder_shapes = pytest.mark.parametrize(
     ("width", "group"),
@@ -206,18 +217,80 @@ def test_each_draft_sees_the_keys_up_to_its_own(backend, dtype, width, group, dr
     check(backend, site, samples.paged(site, [1, 64, 129, 700], [], requests=5, tokens=5))
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32")])
+@window_backends
 @pytest.mark.parametrize(("window", "looks_ahead"), [(1, False), (70, True), (0, True)])
 def test_a_prefill_sees_its_window_and_the_rest_of_each_image(backend, dtype, window, looks_ahead):
     site = Site("prefill_attention", dtype, 64, 1, 2, window=window, looks_ahead=looks_ahead)
     check(backend, site, samples.paged(site, [70], [(150, 400), (9, 9)], 4, tokens=168))
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32")])
-@pytest.mark.parametrize(("window", "drafts"), [(1, 0), (70, 0), (70, 2)])
-def test_a_decode_sees_only_its_window(backend, dtype, window, drafts):
-    site = Site("decode_attention", dtype, 64, 1, 2 * (1 + drafts), window=window, drafts=drafts)
-    check(backend, site, samples.paged(site, [1, 70, 71, 133], [], requests=5, tokens=5))
+@kernel_backends
+@pytest.mark.parametrize(
+    ("window", "looks_ahead", "chunks"),
+    [
+        pytest.param(600, False, [(40, 700), (3, 660)], id="a short turn"),
+        pytest.param(0, True, [(600, 1000)], id="text sees none of an image's part"),
+        pytest.param(200, True, [(700, 930)], id="an image longer than the window"),
+    ],
+)
+def test_windows_and_images_whose_keys_are_cut(backend, dtype, window, looks_ahead, chunks):
+    site = Site("prefill_attention", dtype, 64, window=window, looks_ahead=looks_ahead)
+    tokens = sum(count for count, _ in chunks)
+    check(backend, site, samples.paged(site, [], chunks, requests=2, tokens=tokens))
+
+
+@window_backends
+@pytest.mark.parametrize("window", [1, 70])
+def test_a_decode_sees_only_its_window(backend, dtype, window):
+    site = Site("decode_attention", dtype, 64, 1, 2, window=window)
+    check(backend, site, samples.paged(site, [1, 70, 71, 133, 600], [], requests=6, tokens=6))
+
+
+@pytest.mark.parametrize(("backend", "dtype"), [("xla", "float32"), ("triton", "float16")])
+@pytest.mark.parametrize("window", [2, 300])
+def test_each_draft_has_its_own_window(backend, dtype, window):
+    site = Site("decode_attention", dtype, 64, 1, 2 * 3, window=window, drafts=2)
+    check(backend, site, samples.paged(site, [1, 300, 301, 333], [], requests=5, tokens=5))
+
+
+@kernel_backends
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
+def test_a_prefill_kernel_reads_no_page_before_a_tiles_window(backend, dtype):
+    """The chunk's first tokens see the NaN in its first two pages, and its last tile must not."""
+    site = Site("prefill_attention", dtype, 64, window=70)
+    sample = samples.paged(site, [], [(320, 320)], requests=1, tokens=320)
+    _, pages, batch = sample.args
+    pages[batch.page_table[0, :2]] = np.nan
+    check(backend, site, sample._replace(rows=slice(256, 320)))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("fp8_kv", [False, True])
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+@pytest.mark.parametrize(
+    ("backend", "width", "group", "window"),
+    [("triton", 512, 4, 0), ("triton", 512, 16, 0)]
+    + [(backend, *shape) for backend in ("triton", "pallas") for shape in WINDOWED_SHAPES],
+)
+def test_wide_heads_and_real_windows(backend, width, group, window, op, fp8_kv):
+    site = Site(op, "float16", width, 1, group, window=window, fp8_kv=fp8_kv)
+    site = site._replace(looks_ahead=op == "prefill_attention" and width < 512)
+    decodes, chunks = [1, window + 41], [(37, window + 90), (5, 5)]
+    check(backend, site, samples.paged(site, decodes, chunks, requests=5, tokens=48))
+
+
+@pytest.mark.slow
+def test_drafts_of_wide_heads_take_several_tiles_of_rows():
+    site = Site("decode_attention", "float16", 512, 2, 8 * 5, drafts=4)
+    assert backends.choices("triton", site, CHIP)[0].tiles.rows < site.group
+    check("triton", site, samples.paged(site, [1, 270], [], requests=2, tokens=2))
+
+
+@pytest.mark.parametrize(("width", "backend"), [(256, "pallas"), (512, "triton")])
+def test_asking_for_pallas_leaves_the_widest_heads_to_triton(width, backend):
+    pytest.importorskip("triton")
+    site = Site("prefill_attention", "bfloat16", width, 2, 4)
+    assert Selection("pallas", CHIP, gpu=True).choice(site).backend == backend
 
 
 @attention_backends

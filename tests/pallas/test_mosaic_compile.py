@@ -51,6 +51,16 @@ SITES = {
     for kind, models in (("vit", TOWERS), ("prefill", DECODERS), ("decode", DECODERS))
     for model, sizes in models.items()
 }
+MASKED = {  # head size, KV heads, group; window; whether images attend both ways
+    "phi-3-window": ((96, 32, 1), 2047, False),
+    "gemma-3-27b": ((128, 16, 2), 1024, True),
+    "gemma-4-e2b": ((256, 1, 8), 512, False),
+    "gemma-4-31b": ((256, 16, 2), 1024, True),
+}
+for model, (sizes, window, images) in MASKED.items():
+    decode = Site("decode_attention", "bfloat16", *sizes, window=window)
+    SITES[f"decode-{model}"] = decode
+    SITES[f"prefill-{model}"] = decode._replace(op="prefill_attention", looks_ahead=images)
 SITES |= {
     f"{name}-fp8": site._replace(fp8_kv=True)
     for name, site in SITES.items()
@@ -103,17 +113,19 @@ def arguments(site, rows, mesh, pool_bytes=6 * GIB):
         return qkv, Segments(ints(rows), ints(rows))
     requests, pages = min(rows, 256), pool_bytes // (4 * site.heads * PAGE * site.width)
     pool = partial(array, pages, 2, site.heads, PAGE, site.width, heads_axis=2)
+    ahead = ints(rows) if site.looks_ahead else None
     return (
         array(rows, site.heads, site.group, site.width, heads_axis=1),
         Fp8Pages(pool(dtype=jnp.uint8), array(2, dtype=jnp.float32)) if site.fp8_kv else pool(),
-        PagedBatch(ints(requests + 1), ints(requests), ints(requests, 512), ints(1)),
+        PagedBatch(ints(requests + 1), ints(requests), ints(requests, 512), ints(1), ahead),
     )
 
 
 def bound(site, choice=0, scale=0.1):
     kernel = KERNELS[site.op]
     launch = Launch(H100.chip, kernel.tilings(site, H100.chip)[choice])
-    return partial(kernel.run, scale=scale, launch=launch)
+    window = {"window": site.window} if site.window else {}
+    return partial(kernel.run, scale=scale, launch=launch, **window)
 
 
 def compile_on(mesh, function, args):

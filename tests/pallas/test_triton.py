@@ -9,7 +9,7 @@ import pytest
 from jaxmm.common.units import PAGE
 from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
-from jaxmm.ops.kernel import Site, WeightFormat
+from jaxmm.ops.kernel import Site, Tiles, WeightFormat
 from jaxmm.ops.layout import PagedBatch
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE
@@ -139,7 +139,7 @@ def test_attention_declines_a_head_that_it_cannot_split(width):
 
 @partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def prefill_work(batch, tokens, group, rows, capacity):
-    return prefill.work_lists(batch, tokens, group, rows, capacity)[0]
+    return prefill.work_lists(batch, tokens, group, Tiles(rows), capacity)[0]
 
 
 def test_prefill_skips_decodes_and_starts_with_its_longest_tiles():
@@ -160,9 +160,24 @@ def test_a_short_turn_after_a_long_history_fills_the_card(kv_heads, group):
         assert 100 <= blocks <= H100.sms
 
 
-def decode_items(lengths, capacity):
-    work_lists = jax.jit(decode.work_lists, static_argnums=(1, 2))
-    work, merges = map(np.asarray, work_lists(batch_of(lengths), 1, capacity))
+def test_a_prefills_tiles_walk_only_their_windows():
+    work, _ = jax.jit(prefill.work_lists, static_argnums=(1, 2, 3, 4, 5))(
+        batch_of([], [(4096, 5120)]), 4096, 2, Tiles(128, 32), 8, 1024
+    )
+    _, lows, highs, _, first_rows, *_ = np.asarray(work)[:64].T
+    # A tile has 64 tokens. The first of them is at 1,024 + its number, and sees 1,023 keys back.
+    assert sorted(first_rows) == list(range(0, 8192, 128))
+    assert (lows == first_rows // 2).all() and (highs == lows + 1024 + 64).all()
+
+
+def test_a_decode_starts_at_the_tile_that_its_window_does():
+    items, _ = decode_items([100, 1024 + 31, 1024 + 63], capacity=1, reach=1024, columns=32)
+    assert sorted(items[:, :3].tolist()) == [[0, 0, 100], [1, 0, 1055], [2, 32, 1087]]
+
+
+def decode_items(lengths, capacity, reach=0, columns=PAGE):
+    work_lists = jax.jit(decode.work_lists, static_argnums=(1, 2, 3, 4))
+    work, merges = map(np.asarray, work_lists(batch_of(lengths), 1, capacity, reach, columns))
     return work[work[:, 1] < work[:, 2]], merges[merges[:, 2] < merges[:, 3]]
 
 

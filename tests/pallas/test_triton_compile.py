@@ -19,8 +19,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxmm import compat
 from jaxmm.common.compilers import find_ptxas
 from jaxmm.common.units import GIB, MIB, PAGE, cdiv
+from jaxmm.cost.hlo import launches_of
 from jaxmm.memory.cards import CARDS, compile_only_mesh
 from jaxmm.ops import backends
+from jaxmm.ops.calls import Ops
 from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import MOST_RUNS, Normed, Terms
 from jaxmm.ops.kernel import Load, Site
@@ -28,6 +30,7 @@ from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.ops.scaled import ScaledWeight, part_types
+from jaxmm.ops.selection import Selection
 from jaxmm.options.speculation import MOST_DRAFTS
 from jaxmm.params import MAX_BIASES
 from tests.support import needs_gpu_compiler
@@ -40,6 +43,7 @@ TARGETS = ["a100-80gb", "a6000", "l4", "h100", "b200", "rtx-pro-6000"]  # b300 i
 TOKENS, PATCHES, REQUESTS, MAX_PAGES = 8192, 65_536, 256, 512
 FUSIONS = "gated", "fp8_result", "terms", "has_shares", "shared_expert"
 FUSIONS += "gelu_gate", "is_normed", "has_gain", "kv_members", "norm_values"
+MASKS = "window", "looks_ahead"
 
 
 class Build(NamedTuple):
@@ -74,6 +78,7 @@ def arguments(
     kv_scales = array(2, dtype="float32") if site.fp8_kv else None
     kv = Fp8Pages(pages, kv_scales) if site.fp8_kv else pages
     batch = PagedBatch(ints(REQUESTS + 1), ints(REQUESTS), ints(REQUESTS, MAX_PAGES), ints(1))
+    batch = batch._replace(ahead=ints(TOKENS) if site.looks_ahead else None)
     x = array(TOKENS, width) if heads == 1 else array(TOKENS, heads, width)
     added, vector = x if residual else None, array(width)
     angles = array(TOKENS, half or width // 2, dtype="float32")
@@ -83,6 +88,7 @@ def arguments(
     rotating = {"kv_members": site.kv_members, "norm_values": site.norm_values}
     segments = Segments(ints(PATCHES), ints(PATCHES))
     scale, eps = {"scale": width**-0.5}, {"eps": 1e-6}
+    scale |= {"window": site.window} if site.window else {}
     drafts = {"drafts": site.drafts} if site.drafts else {}
     routed = rows or (16 if site.few_rows else TOKENS)
     routes = Routes(ints(routed * group), ints(heads))
@@ -194,14 +200,15 @@ def case(op, width, heads=1, group=1, span=0, outputs=0, few_rows=False, fp8_kv=
     words = [op, width, f"{heads}x{group}", *["windows"] * bool(span), *["few"] * few_rows]
     words += ["fp8"] * fp8_kv
     words += [f"{key}={value}" for key, value in variant.items()]
-    fields = {name: variant.pop(name) for name in FUSIONS if name in variant}
+    fields = {name: variant.pop(name) for name in FUSIONS + MASKS if name in variant}
     site = site._replace(few_rows=few_rows, fp8_kv=fp8_kv, **fields)
     return pytest.param(site, variant, id="-".join(map(str, words)))
 
 
-def with_drafts(drafts, width, heads, group, fp8_kv=False):
-    site = Site("decode_attention", "bfloat16", width, heads, group * (1 + drafts))
+def with_drafts(drafts, width, heads, group, fp8_kv=False, window=0):
+    site = Site("decode_attention", "bfloat16", width, heads, group * (1 + drafts), window=window)
     name = f"decode_attention-{width}-{heads}x{group}-drafts={drafts}" + "-fp8" * fp8_kv
+    name += f"-window={window}" * bool(window)
     return pytest.param(site._replace(drafts=drafts, fp8_kv=fp8_kv), {}, id=name)
 
 
@@ -219,6 +226,32 @@ ATTENTIONS = [
     with_drafts(5, 128, 8, 4),
     with_drafts(5, 128, 4, 7, fp8_kv=True),
     with_drafts(2, 256, 4, 6),
+    # Gemma 4 31B.
+    case("prefill_attention", 256, 16, 2, window=1024, looks_ahead=True),
+    case("decode_attention", 256, 16, 2, window=1024),
+    *(case(op, 512, 4, 8) for op in PAGED),
+]
+# The other shapes of Gemma 4, then Gemma 3 and Phi-3: head size, KV heads, group, window, images.
+OTHER_MASKS = [
+    case(op, *sizes, fp8_kv=fp8_kv, window=window, looks_ahead=images and op == PAGED[0])
+    for *sizes, window, images in [
+        (256, 8, 2, 1024, True),
+        (256, 2, 4, 512, False),
+        (256, 1, 8, 512, False),
+        (512, 2, 4, 0, False),
+        (512, 2, 8, 0, False),
+        (512, 1, 16, 0, False),
+        (256, 4, 2, 0, True),
+        (128, 16, 2, 1024, True),
+        (128, 16, 2, 0, True),
+        (96, 32, 1, 2047, False),
+    ]
+    for op in PAGED
+    for fp8_kv in (False, True)
+] + [
+    with_drafts(drafts, *sizes, fp8_kv=fp8_kv, window=window)
+    for drafts, *sizes, window in [(3, 256, 16, 2, 1024), (3, 256, 1, 8, 512), (7, 512, 1, 16, 0)]
+    for fp8_kv in (False, True)
 ]
 ROWWISE = [
     case("gelu", 4304, form="tanh"),
@@ -304,7 +337,8 @@ def check_default(site, card, **variant):
     elif site.op.endswith(("attention", "product")):
         assert "cp.async.cg" in ptx  # 16-byte copies, which only a pipelined loop issues
         products = {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync")
-        is_short = site.few_rows or (site.op == "decode_attention" and site.group <= 32)
+        rows = choices(site, card)[0].tiles.rows
+        is_short = site.few_rows or (site.op.endswith("attention") and rows <= 32)
         assert ("mma.sync" if is_short else products) in ptx
         assert "serialized" not in builds[0].log
     else:
@@ -390,6 +424,27 @@ def test_layers_that_write_then_attend_never_copy_the_pool():
     assert len(re.findall(r" sort\(", program.as_text())) == 4
 
 
+@pytest.mark.parametrize("backend", ["triton", pytest.param("pallas", marks=pytest.mark.matrix)])
+def test_windowed_layers_with_tables_of_their_own_share_their_work_lists(backend):
+    site = Site("prefill_attention", "bfloat16", 256, 16, 2, window=1024, looks_ahead=True)
+    (q, pages, batch), options = arguments(site, "h100")
+    selection = Selection(backend, CARDS["h100"].chip, gpu=True)
+
+    def step(q, pages, batch, tables):
+        for table in tables:
+            own = batch._replace(page_table=table)
+            q = Ops(selection, live=None).paged_attention(q, pages, own, **options)
+        return q
+
+    def launches(layers):
+        with jax.set_mesh(pages.sharding.mesh):
+            program = compiled(step, (q, pages, batch, [batch.page_table] * layers))
+        return len(launches_of(program.as_text()))
+
+    # A layer adds its prefill and its decode, and a merge for each.
+    assert launches(3) - launches(1) == 2 * 4
+
+
 @pytest.mark.parametrize("op", PAGED)
 def test_attention_temporaries_are_small_whatever_the_pool(op):
     site = Site(op, "bfloat16", 128, 4, 7)
@@ -423,6 +478,7 @@ def test_a_norm_with_no_residual_does_not_copy_its_input():
     ATTENTIONS
     + ROWWISE
     + LARGE_MODELS
+    + OTHER_MASKS
     + [case(op, *sizes) for op in PAGED for sizes in OTHER_GROUPS],
 )
 def test_default_tiles_on_every_card(card, site, variant):

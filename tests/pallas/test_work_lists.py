@@ -1,5 +1,7 @@
 """The Hopper kernels' work lists: each key is visited once, and blocks get even shares."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -104,10 +106,17 @@ def test_decode_lanes_cover_each_key_once_and_evenly(lengths):
     ],
     ids=["mixed", "short turns", "single tokens", "no chunks"],
 )
-def test_each_prefill_row_meets_each_of_its_keys_once(rows, columns, group, decodes, chunks):
+@pytest.mark.parametrize("window", [0, pytest.param(100, marks=pytest.mark.slow)])
+def test_each_prefill_row_meets_its_keys_once(rows, columns, group, decodes, chunks, window):
+    """With a window, the second half of each chunk is an image."""
     batch = batch_of(decodes, chunks, requests=32)
-    found = tiles.of_chunks(batch, 144 // 8 * group, group, launch(rows, columns))
-    cut = parts.cut(found, group, 16, launch(rows, columns))
+    ahead = np.zeros(144, np.int32)
+    if window:
+        for first, end in pairwise(batch.query_starts):
+            ahead[(first + end) // 2 : end] = np.arange(end - (first + end) // 2)[::-1]
+        batch = batch._replace(ahead=ahead)
+    found = tiles.of_chunks(batch, 144 // 8 * group, group, launch(rows, columns), window)
+    cut = parts.cut(found, group, 16, launch(rows, columns), windowed=window > 0)
     tasks = as_tasks(cut.tasks[: cut.used[0]])
     assert [task.tile for task in tasks] == list(range(len(tasks)))
     starts, ends = (np.reshape(x, (-1, rows)) for x in (found.tiles.starts, found.tiles.ends))
@@ -125,8 +134,9 @@ def test_each_prefill_row_meets_each_of_its_keys_once(rows, columns, group, deco
     wanted = {}
     for request, (count, length) in enumerate(chunks, len(decodes)):
         for i, head in np.ndindex(count, group):
-            block, within = divmod(batch.query_starts[request] + i, 8)
-            wanted[(block * group + head) * 8 + within, request] = [*range(length - count + i + 1)]
+            token, own = batch.query_starts[request] + i, length - count + i
+            keys = range(max(own - window + 1, 0) if window else 0, own + ahead[token] + 1)
+            wanted[(token // 8 * group + head) * 8 + token % 8, request] = list(keys)
     assert met == wanted
 
     for tile, (first, last) in enumerate(cut.merged.tolist()):

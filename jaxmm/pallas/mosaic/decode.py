@@ -3,7 +3,8 @@
 Grid: lanes x KV heads persistent blocks, at most one per SM. The decodes' keys, end to end, are cut
 into equal shares, one per lane, so every block reads the same number of bytes whatever the lengths.
 A task is the part of one request that lies in one lane, `columns` keys at a time. All the query
-heads of a KV head are rows of one 64-row tile, so each page is read once.
+heads of a KV head are rows of one 64-row tile, so each page is read once. A window only masks the
+start of a request's first page, since the caller has dropped the pages before it.
 
 There is one consumer, with the helpers and the barriers of pipeline.py. Each task writes a partial
 result, and merge.py combines each request's.
@@ -21,6 +22,7 @@ from jax import Array, lax
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.ops.kernel import Chip, Launch, Load, Site, Tiles
 from jaxmm.ops.layout import Fp8Pages, PagedBatch
+from jaxmm.ops.work import bytes_before_window
 from jaxmm.pallas.mosaic import tiling
 from jaxmm.pallas.mosaic.lists.lanes import most_parts, split
 from jaxmm.pallas.mosaic.merge import Partials, merge
@@ -84,7 +86,7 @@ def decode_attention(
     _, kv_heads, _, width = q.shape
     requests = len(batch.kv_lengths)
     lanes = max(tiling.sms_of(launch) // kv_heads, 1)
-    work = split(batch, lanes, kv_heads, launch)
+    work = split(batch, lanes, kv_heads, launch, window)
 
     queries = _GroupQueries(q)
     shape = most_parts(lanes, requests), kv_heads
@@ -115,11 +117,12 @@ def tilings(site: Site, chip: Chip) -> list[Tiles]:
 
 
 def extra_bytes(site: Site, tiles: Tiles, chip: Chip, rows: float, load: Load) -> float:
-    """The rest of each request's last page, and the parts, which are written and read."""
+    """The rest of each request's first and last pages, and the parts, written and read."""
     if not load.decodes:
         return 0
     unused_keys = sum(-length % PAGE for length in load.decodes)
     parts = chip.sms // site.heads + len(load.decodes)
     part_rows = cdiv(site.group, ROW_ALIGNMENT) * ROW_ALIGNMENT
     key_bytes = 1 if site.fp8_kv else 2
-    return 2 * (unused_keys * key_bytes + parts * part_rows * 2) * site.heads * site.width
+    extra = 2 * (unused_keys * key_bytes + parts * part_rows * 2) * site.heads * site.width
+    return extra + bytes_before_window(site, load, PAGE)

@@ -1,8 +1,9 @@
-"""Causal attention for prefill chunks, over their pages.
+"""Attention for prefill chunks, over their pages.
 
 Grid: one persistent block per SM. A task is `rows` (token, query head) pairs of one KV head,
 against a run of one request's keys, `columns` at a time and the longest tasks first. Tiles of
-decodes and padding get no task. The warpgroups and their barriers are those of pipeline.py.
+decodes and padding get no task. The warpgroups and their barriers are those of pipeline.py. A
+window and images change only the work lists: the range of keys of each row, and of each task.
 
 A tile has several tasks if it holds tokens of several requests, or if tiles are too few to fill the
 card and so share out their keys. Each such task writes a part, and merge.py combines those. It
@@ -101,8 +102,8 @@ def prefill_attention(
     rows = launch.tiles.rows
     flat = pad_rows(q.reshape(tokens, kv_heads * group, width))
     blocks = tiling.sms_of(launch)
-    chunks = of_chunks(batch, len(flat) // ROW_ALIGNMENT * group, group, launch)
-    parts = cut(chunks, group, max(blocks // kv_heads, 1), launch)
+    chunks = of_chunks(batch, len(flat) // ROW_ALIGNMENT * group, group, launch, window)
+    parts = cut(chunks, group, max(blocks // kv_heads, 1), launch, windowed=window > 0)
     queries = _PartQueries(TiledQueries.of(flat, chunks.tiles, group), parts.tiles, parts.merged)
 
     shape = len(parts.tasks), kv_heads, rows

@@ -96,8 +96,6 @@ def fit(site: Site, chip: Chip, shapes: list[tuple[int, int]]) -> list[Tiles]:
         return []
     if site.drafts:  # a decode's queries all see the same keys
         return []
-    if site.window or site.looks_ahead:
-        return []
     if site.width % 16 or not 32 <= site.width <= 256:
         return []
     tilings = []

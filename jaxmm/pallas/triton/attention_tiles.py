@@ -1,4 +1,4 @@
-"""The tilings of the three attentions: queries, keys, warps and pipeline stages.
+"""The tilings of the three attentions: queries, keys, warps, pipeline stages and slices.
 
 Each default is a large tile that compiles without spilling registers.
 """
@@ -12,7 +12,9 @@ import triton
 from jaxmm.ops.kernel import Chip, Site, Tiles
 
 _MIN_DOT = 16  # the shortest side of a tensor-core product
-_MAX_HEAD = 256
+_MAX_HEAD = 256  # but for the next
+_WIDE_HEAD = 512  # of Gemma 4's full layers; only the paged kernels take it
+_MOST_WIDE_QUERY_BYTES = 32 * 1024  # in a decode's tile, so that the smallest card holds keys too
 _MAX_CANDIDATES = 4
 _MOST_SUMS_FOR_4_WARPS = 8192  # from there on, a decode's results would spill their registers
 _ASYNC_PRODUCTS = (90, 100, 103)  # wgmma and tcgen05, which read their operands from shared memory
@@ -24,10 +26,11 @@ def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
     # An asynchronous product keeps its keys and values in place while the next ones arrive.
     in_use = chip.capability in _ASYNC_PRODUCTS and item_bytes == 2 and tiles.rows >= 64
     buffers = tiles.stages if in_use else tiles.stages - 1
-    head_rows = tiles.rows + 2 * buffers * tiles.columns
-    scores = tiles.rows * tiles.columns
+    keys_and_values = buffers * tiles.columns * (head_dim + head_dim // tiles.parts)
+    # A sliced wgmma tile has a warp for each 16 rows, whose scores never leave their registers.
+    scores = 0 if in_use and tiles.parts > 1 else tiles.rows * tiles.columns
     reduction_bytes = 2048
-    return (head_rows * head_dim + scores) * item_bytes + reduction_bytes
+    return (tiles.rows * head_dim + keys_and_values + scores) * item_bytes + reduction_bytes
 
 
 def blocks_per_sm(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
@@ -35,18 +38,22 @@ def blocks_per_sm(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
     return chip.shared_memory_bytes // shared_bytes(head_dim, dtype, tiles, chip)
 
 
-def _fitting(site: Site, chip: Chip, *candidates: tuple[int, int, int, int]) -> list[Tiles]:
+def _fitting(
+    site: Site, chip: Chip, *candidates: tuple[int, int, int, int], slices: int = 1
+) -> list[Tiles]:
     """The candidates that the chip can hold, if the head splits into two powers of two."""
-    if site.width % _MIN_DOT or site.width.bit_count() > 2 or site.width > _MAX_HEAD:
+    if site.width % _MIN_DOT or site.width.bit_count() > 2:
         return []
-    if site.window or site.looks_ahead:
+    if site.width > _MAX_HEAD and (site.width != _WIDE_HEAD or site.op == "vit_attention"):
         return []
-    tilings = dict.fromkeys(Tiles(*candidate) for candidate in candidates)
+    tilings = dict.fromkeys(Tiles(*candidate, parts=slices) for candidate in candidates)
     fitting = [tiles for tiles in tilings if blocks_per_sm(site.width, site.dtype, tiles, chip) > 0]
     return fitting[:_MAX_CANDIDATES]
 
 
 def prefill(site: Site, chip: Chip) -> list[Tiles]:
+    if site.width == _WIDE_HEAD:
+        return _wide_prefill(site, chip)
     fitting = partial(_fitting, site, chip)
     if site.dtype == "float32":  # multiplied without tensor cores, out of registers
         return fitting((32, 32, 4, 2), (16, 16, 4, 2))
@@ -59,6 +66,17 @@ def prefill(site: Site, chip: Chip) -> list[Tiles]:
     if site.width > 80:
         return fitting((128, 32, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2), (128, 32, 4, 3))
     return fitting((128, 64, 8, 3), (128, 32, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3))
+
+
+def _wide_prefill(site: Site, chip: Chip) -> list[Tiles]:
+    fitting = partial(_fitting, site, chip)
+    if site.dtype == "float32":
+        return fitting((16, 16, 4, 2))
+    if chip.capability in _ASYNC_PRODUCTS:
+        sliced = fitting((128, 32, 8, 2), (128, 16, 8, 3), (64, 32, 4, 3), slices=2)
+        return sliced + fitting((64, 32, 8, 2))
+    sliced = fitting((32, 32, 4, 3), (32, 32, 4, 2), (64, 32, 4, 2), slices=2)
+    return sliced + fitting((16, 32, 4, 2))
 
 
 def vit(site: Site, chip: Chip) -> list[Tiles]:
@@ -74,6 +92,8 @@ def vit(site: Site, chip: Chip) -> list[Tiles]:
 
 def decode(site: Site, chip: Chip) -> list[Tiles]:
     rows = max(_MIN_DOT, triton.next_power_of_2(site.group))
+    if site.width == _WIDE_HEAD:
+        rows = min(rows, _MOST_WIDE_QUERY_BYTES // (site.width * jnp.dtype(site.dtype).itemsize))
     depths = (64, 3), (32, 3), (32, 2), (64, 2)
     warps = 8 if rows * site.width >= _MOST_SUMS_FOR_4_WARPS else 4
     candidates = [(rows, keys, warps, stages) for keys, stages in depths]

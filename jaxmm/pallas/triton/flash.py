@@ -72,6 +72,13 @@ def fold(
 
 
 @triton.jit
+def allow_empty_rows(softmax: tl.tuple) -> tl.tuple:
+    """A row that saw no key then finishes as zeros, not NaN, and has no weight in a merge."""
+    row_max, total, body, tail = softmax
+    return row_max, tl.where(total == 0, 1.0, total), body, tail
+
+
+@triton.jit
 def store_heads(
     starts: tl.tensor, softmax: tl.tuple, real: tl.tensor, BODY: tl.constexpr, TAIL: tl.constexpr
 ) -> None:

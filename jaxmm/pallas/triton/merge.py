@@ -28,16 +28,27 @@ class KeyParts(NamedTuple):
     """The first four have an entry for each item of work. One that is not in use has no keys."""
 
     run: Array
-    low: Array  # its first key, which begins a page
+    low: Array  # its first key, a whole number of pages after its run's
     high: Array
     part: Array  # where its results go, or -1 if it is the whole run
     merges: Array  # a work list of (first row, stop row, first part, stop part)
 
 
 def split_keys(
-    keys: Array, first_rows: Array, stop_rows: Array, capacity: int, least_pages: int
+    keys: Array,
+    first_rows: Array,
+    stop_rows: Array,
+    capacity: int,
+    least_pages: int,
+    skipped: Array | None = None,
 ) -> KeyParts:
-    """Cuts runs of so many `keys` into at most `capacity` parts in all."""
+    """Cuts runs of so many `keys` into at most `capacity` parts in all.
+
+    No part has any of the first `skipped` keys of its run, which lie before its window.
+    """
+    if skipped is not None:
+        rest = split_keys(keys - skipped, first_rows, stop_rows, capacity, least_pages)
+        return rest._replace(low=rest.low + skipped[rest.run], high=rest.high + skipped[rest.run])
     pages = (keys + PAGE - 1) // PAGE
     counts = _part_counts(pages, capacity, least_pages)
     parts = jnp.where(counts > 1, counts, 0)
@@ -84,9 +95,14 @@ def store_part(
     real: tl.tensor,
     BODY: tl.constexpr,
     TAIL: tl.constexpr,
+    column: tl.tensor = 0,  # where the softmax's slice of a head starts
 ) -> None:
-    """Every real row must have seen a key."""
-    flash.store_heads(parts_ptr + places * (BODY + TAIL), softmax, real, BODY, TAIL)
+    """Every real row must have seen a key, or been through `flash.allow_empty_rows`."""
+    SLICE: tl.constexpr = softmax[2].shape[1]
+    starts = parts_ptr + places * (BODY + TAIL)
+    flash.store_heads(starts + column, softmax, real, SLICE, TAIL)
+    if SLICE < BODY:
+        real &= column == 0  # every slice has the same totals
     tl.store(log_totals_ptr + places, (softmax[0] + tl.log2(softmax[1]))[:, None], real)
 
 

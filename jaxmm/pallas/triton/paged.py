@@ -31,6 +31,9 @@ def fold_pages(
     BODY: tl.constexpr,
     TAIL: tl.constexpr,
     KEYS: tl.constexpr,
+    firsts: tl.tensor = None,  # with `limits` and a window, the first key that each row sees
+    gap: tl.tuple = None,  # the start and the end of whole tiles to leave out
+    column: tl.tensor = 0,  # where the softmax's slice of each value starts
 ) -> tl.tuple:
     """Add the keys from `low`, a multiple of `KEYS`, up to `high`. See also `scale_values`."""
     PAGE: tl.constexpr = units.PAGE
@@ -38,21 +41,27 @@ def fold_pages(
     HEAD: tl.constexpr = BODY + TAIL
     VALUES: tl.constexpr = KV_HEADS * PAGE * HEAD  # from a key to its value
     DTYPE: tl.constexpr = q[0].dtype
+    SLICE: tl.constexpr = softmax[2].shape[1]  # of a value: all of its body, or less
     scale = SCALE if kv_scales_ptr is None else SCALE * tl.load(kv_scales_ptr)
     keys = tl.arange(0, KEYS)
-    for at in range(low, high, KEYS):
+    stop = high if gap is None else high - (gap[1] - gap[0])
+    for step in range(low, stop, KEYS):
+        at = step if gap is None else tl.where(step < gap[0], step, step + gap[1] - gap[0])
         page = tl.load(table_ptr + at // PAGE).to(tl.int64)
         tile = pages_ptr + page * (2 * VALUES) + (kv_head * PAGE + at % PAGE) * HEAD
         tile += keys[:, None] * HEAD
         if limits is None:
             k = _load_stored(tile, None, DTYPE, BODY, TAIL)
-            v = _load_stored(tile + VALUES, None, DTYPE, BODY, TAIL)
+            v = _load_stored(tile + (VALUES + column), None, DTYPE, SLICE, TAIL)
             softmax = flash.fold(softmax, q, k, v, None, scale, TAIL)
         else:
             real = keys[:, None] < high - at  # the rest of the page may hold NaN
             k = _load_stored(tile, real, DTYPE, BODY, TAIL)
-            v = _load_stored(tile + VALUES, real, DTYPE, BODY, TAIL)
-            softmax = flash.fold(softmax, q, k, v, keys[None, :] < limits - at, scale, TAIL)
+            v = _load_stored(tile + (VALUES + column), real, DTYPE, SLICE, TAIL)
+            visible = keys[None, :] < limits - at
+            if firsts is not None:
+                visible &= keys[None, :] >= firsts - at
+            softmax = flash.fold(softmax, q, k, v, visible, scale, TAIL)
     return softmax
 
 
@@ -77,6 +86,11 @@ def scale_values(softmax: tl.tuple, kv_scales_ptr: tl.tensor) -> tl.tuple:
         body *= scale
         tail *= scale
     return row_max, total, body, tail
+
+
+def window_start(keys: Array, window: int, columns: int) -> Array:
+    """The start of the first tile of `columns` keys that holds any of the last `window` `keys`."""
+    return jnp.maximum(keys - window, 0) // columns * columns
 
 
 def page_arrays(pages: Array | Fp8Pages) -> list[Array | None]:

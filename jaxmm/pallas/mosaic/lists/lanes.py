@@ -34,7 +34,7 @@ def most_parts(lanes: int, requests: int) -> int:
     return lanes + requests - 1
 
 
-def split(batch: PagedBatch, lanes: int, heads: int, launch: Launch) -> Lanes:
+def split(batch: PagedBatch, lanes: int, heads: int, launch: Launch, window: int = 0) -> Lanes:
     requests = len(batch.kv_lengths)
     table = heads * most_parts(lanes, requests), tables.FIELDS
     tasks, runs, key_starts, key_ends, parts = tables.build(
@@ -45,6 +45,7 @@ def split(batch: PagedBatch, lanes: int, heads: int, launch: Launch) -> Lanes:
         [table, (heads * lanes, 2), (requests,), (requests,), (requests, 2)],
         LANES=lanes,
         COLUMNS=launch.tiles.columns,
+        WINDOW=window,
     )
     return Lanes(Schedule(tasks, runs), key_starts, key_ends, parts)
 
@@ -60,6 +61,7 @@ def _split_decodes(
     parts_ptr: tl.tensor,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     lane = tl.program_id(0)
     head = tl.program_id(1)
@@ -86,7 +88,8 @@ def _split_decodes(
 
         low = tl.maximum(start, lane * share)
         high = tl.minimum(end, (lane + 1) * share)
-        task = Task(lane + request, head, request, low, tl.cdiv(high - low, COLUMNS), low, high)
+        seen = tl.maximum(low, end - WINDOW) if WINDOW > 0 else low
+        task = Task(lane + request, head, request, low, tl.cdiv(high - low, COLUMNS), seen, high)
         tables.store_tasks(tasks_ptr, first_task + request, task, low < high)
         earlier += tl.sum((real & (end <= lane * share)).to(tl.int32))
         own += tl.sum((low < high).to(tl.int32))

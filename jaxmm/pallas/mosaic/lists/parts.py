@@ -30,7 +30,9 @@ class Parts(NamedTuple):
     merged: Array  # int32[tiles, 2]: each one's first part, and its last, or -1 if it has only one
 
 
-def cut(chunks: ChunkTiles, group: int, lanes: int, launch: Launch) -> Parts:
+def cut(
+    chunks: ChunkTiles, group: int, lanes: int, launch: Launch, windowed: bool = False
+) -> Parts:
     tiles = len(chunks.requests)
     # Where one request follows another, each tile that holds both tokens gets one more run. A
     # token's heads lie in `group` consecutive slabs, which can straddle tiles.
@@ -48,6 +50,7 @@ def cut(chunks: ChunkTiles, group: int, lanes: int, launch: Launch) -> Parts:
         LANES=lanes,
         COLUMNS=launch.tiles.columns,
         LEAST_STEPS=cdiv(_MIN_PART_KEYS, launch.tiles.columns),
+        WINDOWED=windowed,
     )
     return Parts(*built)
 
@@ -66,6 +69,7 @@ def _cut_parts(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
     LEAST_STEPS: tl.constexpr,
+    WINDOWED: tl.constexpr,
 ) -> None:
     tiles = tl.load(tile_count_ptr)
     total_steps = 0
@@ -80,7 +84,7 @@ def _cut_parts(
         runs = tl.load(in_tile_ptr + tile, tile < tiles, other=0)
         counts = tl.zeros([_TILES], tl.int32)
         for run in range(tl.max(runs)):
-            _, steps = _run(whole, run, run < runs, key_starts_ptr, key_ends_ptr, COLUMNS)
+            _, steps = _run(whole, run, run < runs, key_starts_ptr, key_ends_ptr, COLUMNS, WINDOWED)
             counts += _part_counts(steps, total_steps, LANES, LEAST_STEPS)
         part = numbered + tl.cumsum(counts, 0) - counts
         numbered += tl.sum(counts)
@@ -90,7 +94,9 @@ def _cut_parts(
         )
 
         for run in range(tl.max(runs)):
-            run_start, steps = _run(whole, run, run < runs, key_starts_ptr, key_ends_ptr, COLUMNS)
+            run_start, steps = _run(
+                whole, run, run < runs, key_starts_ptr, key_ends_ptr, COLUMNS, WINDOWED
+            )
             pieces = _part_counts(steps, total_steps, LANES, LEAST_STEPS)
             for piece in range(tl.max(pieces)):
                 first_step = piece * steps // tl.maximum(pieces, 1)
@@ -118,10 +124,13 @@ def _run(
     key_starts_ptr: tl.tensor,
     key_ends_ptr: tl.tensor,
     COLUMNS: tl.constexpr,
+    WINDOWED: tl.constexpr,
 ) -> tl.tuple:
     """The first key and the steps of each tile's run with this number. No steps if it has none."""
     start = tl.load(key_starts_ptr + whole.request + run, real, other=0)
     end = tl.load(key_ends_ptr + whole.request + run, real, other=0)
+    if WINDOWED:  # a later run begins with its chunk, whose window starts in its first page
+        start = tl.maximum(start, whole.first_key)
     end = tl.minimum(end, whole.first_key + whole.steps * COLUMNS)
     return start, tl.cdiv(end - start, COLUMNS)
 

@@ -21,7 +21,7 @@ def build(
     kernel: Any,
     launch: Launch,
     grid: tuple[int, ...],
-    inputs: Sequence[Array],
+    inputs: Sequence[Array | None],
     shapes: Sequence[tuple[int, ...]],
     **constants: Any,
 ) -> list[Array]:

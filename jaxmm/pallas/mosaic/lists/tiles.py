@@ -45,7 +45,9 @@ def of_segments(segments: Segments, launch: Launch) -> QueryTiles:
     return QueryTiles(*built)
 
 
-def of_chunks(batch: PagedBatch, slabs: int, group: int, launch: Launch) -> ChunkTiles:
+def of_chunks(
+    batch: PagedBatch, slabs: int, group: int, launch: Launch, window: int = 0
+) -> ChunkTiles:
     """Each KV head has so many slabs of queries. Decodes and padding see no keys."""
     requests = len(batch.kv_lengths)
     count = cdiv(slabs * tiling.ROW_ALIGNMENT, launch.tiles.rows)
@@ -53,9 +55,16 @@ def of_chunks(batch: PagedBatch, slabs: int, group: int, launch: Launch) -> Chun
         _tile_chunks,
         launch,
         (count,),
-        [batch.query_starts, batch.kv_lengths, batch.num_decodes, tables.loaded(requests)],
+        [
+            batch.query_starts,
+            batch.kv_lengths,
+            batch.num_decodes,
+            batch.ahead,
+            tables.loaded(requests),
+        ],
         [*_shapes(count, launch), (count,), (requests,), (requests,)],
         GROUP=group,
+        WINDOW=window,
         **_constants(launch),
     )
     return ChunkTiles(QueryTiles(starts, ends, tasks), in_tile, key_starts, key_ends)
@@ -87,7 +96,7 @@ def _tile_segments(
     real = (tl.arange(0, PADDED) < ROWS) & (row < tl.load(rows_ptr))
     starts = tl.load(segment_starts_ptr + row, real, other=0)
     ends = tl.load(segment_ends_ptr + row, real, other=0)
-    _store_tile(starts_ptr, ends_ptr, tasks_ptr, starts, ends, 0, ROWS, COLUMNS)
+    _store_tile(starts_ptr, ends_ptr, tasks_ptr, starts, ends, 0, ROWS, COLUMNS, _SLAB)
 
 
 @triton.jit
@@ -95,6 +104,7 @@ def _tile_chunks(
     query_starts_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
     decodes_ptr: tl.tensor,
+    ahead_ptr: tl.tensor,  # None if no token sees later ones
     requests_ptr: tl.tensor,
     starts_ptr: tl.tensor,
     ends_ptr: tl.tensor,
@@ -103,6 +113,7 @@ def _tile_chunks(
     key_starts_ptr: tl.tensor,
     key_ends_ptr: tl.tensor,
     GROUP: tl.constexpr,
+    WINDOW: tl.constexpr,
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -133,9 +144,16 @@ def _tile_chunks(
         first_token = end_token
         request += 1
 
+    if WINDOW > 0:
+        starts = tl.maximum(starts, ends - WINDOW)
+    if ahead_ptr is not None:
+        ends += tl.load(ahead_ptr + token, owners >= 0, other=0)
+
     first_request = tl.min(tl.where(owners >= 0, owners, _NEVER))
     tl.store(in_tile_ptr + tile, tl.maximum(tl.max(owners) - first_request + 1, 0))
-    _store_tile(starts_ptr, ends_ptr, tasks_ptr, starts, ends, first_request, ROWS, COLUMNS)
+    # A tile of keys must not reach into the next request's, so a window's is rounded down.
+    ALIGN: tl.constexpr = COLUMNS if WINDOW > 0 else _SLAB
+    _store_tile(starts_ptr, ends_ptr, tasks_ptr, starts, ends, first_request, ROWS, COLUMNS, ALIGN)
 
 
 @triton.jit
@@ -148,6 +166,7 @@ def _store_tile(
     request: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr,  # the task's first key is a multiple of this
 ) -> None:
     tile = tl.program_id(0)
     row = tl.arange(0, starts.shape[0])
@@ -155,7 +174,7 @@ def _store_tile(
     tl.store(ends_ptr + tile * ROWS + row, ends, row < ROWS)
 
     live = starts < ends
-    first_key = tl.min(tl.where(live, starts, _NEVER)) // _SLAB * _SLAB
+    first_key = tl.min(tl.where(live, starts, _NEVER)) // ALIGN * ALIGN
     end_key = tl.max(tl.where(live, ends, 0))
     steps = tl.cdiv(tl.maximum(end_key - first_key, 0), COLUMNS)
     shared_start = tl.max(tl.where(live, starts, 0))
