@@ -1,5 +1,7 @@
 """A decoder layer's attention over paged keys and values."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,13 +29,11 @@ class Attention(nnx.Module):
         projections = [self.qkv, self.gate] if self.gate else [self.qkv]
         self.input_use = fp8_use(scope.dtype, *(each.weight for each in projections))
         self.qk_norm = _qk_norm_weight(scope, spec) if spec.qk_norm else None
-        self.eps = spec.norm.eps
-        self.query_growth = spec.query_growth
-        self.window = spec.window
-        self.images_both_ways = spec.images_both_ways
+        self.spec = spec
         self.out = Linear(stored_matrix(scope.split(Split(1)), "o_proj", width, query_width))
         # They do not depend on --kv-cache-dtype, so that a converted checkpoint serves either.
-        self.kv_scales = _kv_scales(scope) if scope.precision.scheme else None
+        has_scales = scope.precision.scheme and not spec.shares_kv
+        self.kv_scales = _kv_scales(scope) if has_scales else None
         self.fp8_kv = scope.precision.fp8_kv
         page_shape = (2, spec.kv_heads, PAGE, spec.head_dim)
         page_dtype = jnp.uint8 if self.fp8_kv else scope.dtype
@@ -44,14 +44,14 @@ class Attention(nnx.Module):
         self, ops: Ops, x: Input, tokens: Tokens, cos_sin: CosSin, pages: Array
     ) -> tuple[Output, Array]:
         """The output, then the updated pages."""
-        slots = tokens.kv_slots if self.caches else jnp.full_like(tokens.kv_slots, -1)
-        q, pages = self.write(ops, x, slots, cos_sin, pages)
-        if self.query_growth:
-            q = _grown(q, tokens.positions[0], self.query_growth)
+        spec = self.spec
+        q, pages = self.write(ops, x, tokens.kv_slots, cos_sin, pages)
+        if spec.query_growth:
+            q = _grown(q, tokens.positions[0], spec.query_growth)
         scales = self._scales()
         kv = pages if scales is None else Fp8Pages(pages, scales)
-        batch = tokens.batch._replace(ahead=tokens.ahead if self.images_both_ways else None)
-        out = ops.paged_attention(q, kv, batch, q.shape[-1] ** -0.5, self.window)
+        batch = tokens.batch._replace(ahead=tokens.ahead if spec.images_both_ways else None)
+        out = ops.paged_attention(q, kv, batch, spec.scale or spec.head_dim**-0.5, spec.window)
         out = out.reshape(len(x), -1)
         if self.gate is not None:
             gate = jax.nn.sigmoid(self.gate(ops, x).astype(jnp.float32))
@@ -61,10 +61,24 @@ class Attention(nnx.Module):
     def write(
         self, ops: Ops, x: Input, slots: Array, cos_sin: CosSin, pages: Array
     ) -> tuple[Array, Array]:
-        """The queries, and the pages with these tokens' keys and values."""
+        """The queries, and the pages with these tokens' keys and values, if it has its own."""
+        spec = self.spec
         qkv = self.qkv(ops, x)
-        qk_norm = None if self.qk_norm is None else self.qk_norm[...]
-        return ops.rotary_kv_write(qkv, cos_sin, pages, slots, qk_norm, self._scales(), self.eps)
+        qk_norm = None if self.qk_norm is None else self.qk_norm[...].reshape(-1, spec.head_dim)
+        rotate = partial(
+            ops.rotary_kv_write,
+            eps=spec.norm.eps,
+            kv_members=len(spec.products) - 1,
+            norm_values=spec.norm_values,
+        )
+        if spec.shares_kv:
+            q, _ = rotate(qkv, cos_sin, None, slots, qk_norm, None)
+            return q, pages
+        return rotate(qkv, cos_sin, pages, slots, qk_norm, self._scales())
+
+    def take_kv_scales(self, owner: "Attention") -> None:
+        """For a layer that reads the owner's pages."""
+        self.kv_scales = nnx.clone(owner.kv_scales)
 
     def _scales(self) -> Array | None:
         if not self.fp8_kv:
@@ -81,7 +95,7 @@ def _grown(q: Array, positions: Array, growth: QueryGrowth) -> Array:
 def _fused_qkv(scope: Scope, spec: AttentionSpec, width: int) -> Linear:
     """One product for q, k and v. Splitting its first axis splits the heads."""
     kv_rows = spec.kv_heads * spec.head_dim
-    rows = {"q": _q_proj_rows(spec), "k": kv_rows, "v": kv_rows}
+    rows = {name: _q_proj_rows(spec) if name == "q" else kv_rows for name in spec.products}
     if spec.fused:
         rows = {"qkv": sum(rows.values())}
     weights = [scope.tensor(f"{name}_proj.weight", count, width) for name, count in rows.items()]
@@ -90,15 +104,16 @@ def _fused_qkv(scope: Scope, spec: AttentionSpec, width: int) -> Linear:
     def by_kv_head(*stored: np.ndarray) -> np.ndarray:
         if spec.grouped:
             return stored[0]
-        q, k, v = np.split(stored[0], [-2 * kv_rows, -kv_rows]) if spec.fused else stored
+        q, *kv = np.split(stored[0], [-2 * kv_rows, -kv_rows]) if spec.fused else stored
         if spec.output_gate:
             q, _ = _queries_and_gates(q, spec)
         if spec.adjacent_pairs:
-            q, k = _pairs_parted(q, spec), _pairs_parted(k, spec)
-        return np.concatenate([part.reshape(spec.kv_heads, -1) for part in (q, k, v)], axis=1)
+            q, kv[0] = _pairs_parted(q, spec), _pairs_parted(kv[0], spec)
+        return np.concatenate([part.reshape(spec.kv_heads, -1) for part in (q, *kv)], axis=1)
 
-    by_head = scope.split(HeadSplit())
-    outputs = (spec.kv_heads, spec.group + 2, spec.head_dim)
+    kv_members = len(spec.products) - 1
+    by_head = scope.split(HeadSplit(kv_members=kv_members))
+    outputs = (spec.kv_heads, spec.group + kv_members, spec.head_dim)
     together = 1 if spec.adjacent_pairs else spec.head_dim
     return Linear(
         matrix(by_head, (*outputs, width), by_kv_head, *weights, together=together),
@@ -131,9 +146,8 @@ def _kv_scales(scope: Scope) -> Weight:
 
 
 def _qk_norm_weight(scope: Scope, spec: AttentionSpec) -> Weight:
-    q_norm = scope.tensor("q_norm.weight", spec.head_dim)
-    k_norm = scope.tensor("k_norm.weight", spec.head_dim)
-    return norm_weight(scope, q_norm, k_norm, zero_centered=spec.norm.zero_centered)
+    stored = [scope.tensor(f"{name}_norm.weight", spec.head_dim) for name in spec.products[:2]]
+    return norm_weight(scope, *stored, zero_centered=spec.norm.zero_centered)
 
 
 def _q_proj_rows(spec: AttentionSpec) -> int:

@@ -1,6 +1,7 @@
 """The language model that every family shares."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,7 @@ from jaxmm.ops.handover import Output, plain
 
 
 class Decoder(nnx.Module):
+    layer_class: ClassVar[Any] = DecoderLayer
     draft: DraftLayer | None = None  # a blueprint adds it, if the settings ask for it
 
     def __init__(self, scope: Scope, head_scope: Scope, spec: DecoderSpec, *, tied: bool) -> None:
@@ -29,8 +31,8 @@ class Decoder(nnx.Module):
         shape = (spec.vocab, spec.width)
         self.spec = spec
         self.embedding = scope.split(by_token).weight("embed_tokens.weight", *shape)
-        self.layers = nnx.List(
-            DecoderLayer(scope.quantisable() / "layers" / index, layer, spec.width)
+        self.layers: nnx.List[DecoderLayer] = nnx.List(
+            self.layer_class(scope.quantisable() / "layers" / index, layer, spec.width)
             for index, layer in enumerate(spec.layers)
         )
         self.norm = rms_norm(scope / "norm", spec.final_norm, spec.width)
@@ -65,9 +67,11 @@ class Decoder(nnx.Module):
         residual = None
         updated: list[Any] = list(caches)
         repeat = Repeater(ops)
+        places = self.kv_layout(ops.devices).places
+        by_layer = self.own_embeddings(ops, tokens, embeddings)
         # Unrolled, because a scan over layers would copy the whole KV cache.
-        for layer, place in zip(self.layers, self.kv_layout(ops.devices).places, strict=True):
-            own_tokens = place.addressed(tokens)
+        for layer, place, own in zip(self.layers, places, by_layer, strict=True):
+            own_tokens = place.addressed(tokens)._replace(own_embeddings=own)
             x, residual, views = repeat(
                 layer, x, residual, own_tokens, cos_sin[layer.spec.rotary], place.views(updated)
             )
@@ -83,6 +87,10 @@ class Decoder(nnx.Module):
 
     def embed(self, ops: Ops, ids: Array) -> Array:
         return ops.look_up(self.embedding[...], ids)
+
+    def own_embeddings(self, ops: Ops, tokens: Tokens, embeddings: Array) -> Sequence[Array | None]:
+        """For each layer, in a model that has such."""
+        return [None] * len(self.layers)
 
     def logits(self, ops: Ops, hidden: Array) -> Array:
         """`float32[rows, vocab]`, whole on every device."""

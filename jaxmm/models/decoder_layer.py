@@ -1,5 +1,7 @@
 """One layer of a decoder: a mixer and an MLP, each behind a norm and perhaps before another."""
 
+from collections.abc import Hashable
+
 from flax import nnx
 from jax import Array
 
@@ -13,7 +15,7 @@ from jaxmm.models.spec import DeltaSpec, ExpertSpec, LayerSpec, NormSpec
 from jaxmm.models.step import Tokens
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Cache, Ops
-from jaxmm.ops.handover import Output, plain
+from jaxmm.ops.handover import Addend, plain
 
 
 class DecoderLayer(nnx.Module):
@@ -32,33 +34,38 @@ class DecoderLayer(nnx.Module):
         if isinstance(spec.mlp, ExpertSpec):
             self.mlp = Experts(scope / "mlp", spec.mlp, width)
         else:
-            self.mlp = GatedMLP(scope / "mlp", width, spec.mlp.inner, fused=spec.mlp.fused)
+            inner, fused, gelu_gate = spec.mlp.inner, spec.mlp.fused, spec.mlp.gelu_gate
+            self.mlp = GatedMLP(scope / "mlp", width, inner, fused=fused, gelu_gate=gelu_gate)
 
         self.after_mixer, self.after_mlp = (
             rms_norm(scope / name, spec.norm, width) if name else None
             for name in (names.after_mixer, names.after_mlp)
         )
-        formats = tuple((path, found.type) for path, found in quantised_matrices(self))
-        self.kind = spec, formats  # for the `Repeater`
+        self.kind = layer_kind(self)
 
     def __call__(
         self,
         ops: Ops,
-        x: Output,
+        x: Addend,
         residual: Array | None,
         tokens: Tokens,
         cos_sin: CosSin,
         caches: list[Array],
-    ) -> tuple[Output, Array, list[Cache]]:
+    ) -> tuple[Addend, Array, list[Cache]]:
         """The stream is `x + residual`. The sum is left to the next norm, which fuses it."""
         normed, residual = self.mixer_norm.for_products(ops, x, residual, self.mixer.input_use)
-        x, *updated = self.mixer(ops, normed, tokens, cos_sin, *caches)
+        out, *updated = self.mixer(ops, normed, tokens, cos_sin, *caches)
         if self.after_mixer is not None:
-            x, _ = self.after_mixer(ops, plain(x), None)
-        x, residual = self.mlp.after_norm(ops, self.mlp_norm, x, residual)
+            out, _ = self.after_mixer(ops, plain(out), None)
+        out, residual = self.mlp.after_norm(ops, self.mlp_norm, out, residual)
         if self.after_mlp is not None:
-            x, _ = self.after_mlp(ops, plain(x), None)
-        return x, residual, list(updated)
+            out, _ = self.after_mlp(ops, plain(out), None)
+        return out, residual, list(updated)
+
+
+def layer_kind(layer: DecoderLayer) -> Hashable:
+    """For the `Repeater`: its spec, and the formats of its matrices."""
+    return layer.spec, tuple((path, found.type) for path, found in quantised_matrices(layer))
 
 
 def rms_norm(scope: Scope, spec: NormSpec, width: int) -> RMSNorm:

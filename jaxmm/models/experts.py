@@ -10,17 +10,18 @@ from jaxmm.models.spec import ExpertSpec
 from jaxmm.models.splits import Split, padded_to
 from jaxmm.models.weights import Scope
 from jaxmm.ops.calls import Ops
-from jaxmm.ops.handover import Output, Terms, plain
+from jaxmm.ops.handover import Input, Output, Terms, plain
+from jaxmm.ops.layout import Routes
 
 
 class Experts(nnx.Module):
     """Every device has a slice of each expert's inner width, so none waits on a popular one."""
 
-    def __init__(self, scope: Scope, spec: ExpertSpec, width: int) -> None:
+    def __init__(self, scope: Scope, spec: ExpertSpec, width: int, router: str = "gate") -> None:
         count = spec.total
         inner = spec.inner
         self.spec = spec
-        self.router = scope.weight("gate.weight", count, width)
+        self.router = scope.weight(f"{router}.weight", count, width)
         gate_up = scope.tensor("experts.gate_up_proj", count, 2 * inner, width)
         down = scope.tensor("experts.down_proj", count, width, inner)
         padded, unit = inner_split(scope, [gate_up], down, plain_multiple=1)
@@ -49,8 +50,15 @@ class Experts(nnx.Module):
             x, residual, norm.weight[...], norm.eps, self.input_use, *routers
         )
         shares, routes = ops.route(scores.logits, spec.chosen, spec.normalised)
-        inner = multiply_grouped(ops, normed, self.gate_up, routes, gated=True)
+        return self.routed(ops, normed, shares, routes, scores.shared_share), residual
+
+    def routed(
+        self, ops: Ops, x: Input, shares: Array, routes: Routes, shared_share: Array | None = None
+    ) -> Output:
+        """The result for rows whose experts have been chosen."""
+        spec = self.spec
+        inner = multiply_grouped(ops, x, self.gate_up, routes, gated=True, gelu_gate=spec.gelu_gate)
         by_choice = multiply_grouped(ops, inner, self.down, routes).reshape(*shares.shape, -1)
-        shared = self.shared.partial_sum(ops, normed) if spec.shared_inner else None
-        terms = Terms(normed.dtype, by_choice, shares, shared, scores.shared_share)
-        return terms if ops.devices == 1 else ops.all_reduce(plain(terms)), residual
+        shared = self.shared.partial_sum(ops, x) if spec.shared_inner else None
+        terms = Terms(x.dtype, by_choice, shares, shared, shared_share)
+        return terms if ops.devices == 1 else ops.all_reduce(plain(terms))

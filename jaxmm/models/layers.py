@@ -10,7 +10,7 @@ from jaxmm.models.matrix import Matrix, fp8_use, inner_split, matrix, multiply, 
 from jaxmm.models.splits import ALIGNED, Split, padded_to
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
-from jaxmm.ops.handover import Fp8Use, Input, Output, plain
+from jaxmm.ops.handover import Addend, Fp8Use, Input, Normed, Output, plain
 from jaxmm.ops.rowwise import GeluForm
 
 _GELU_FORMS: dict[str, GeluForm] = {
@@ -95,15 +95,24 @@ class RMSNorm(nnx.Module):
         self.weight = norm_weight(scope, stored, zero_centered=zero_centered)
         self.eps = eps
 
-    def __call__(self, ops: Ops, x: Output, residual: Array | None) -> tuple[Array, Array]:
+    def __call__(self, ops: Ops, x: Addend, residual: Array | None) -> tuple[Array, Array]:
         """The norm of `x + residual`, and that sum."""
         out, summed = self.for_products(ops, x, residual, "")
         return plain(out), summed
 
     def for_products(
-        self, ops: Ops, x: Output, residual: Array | None, use: Fp8Use
+        self, ops: Ops, x: Addend, residual: Array | None, use: Fp8Use
     ) -> tuple[Input, Array]:
         return ops.rms_norm(x, residual, self.weight[...], self.eps, use)
+
+    def deferred(self, x: Output, gain: Array | None = None) -> Normed:
+        """The norm of a branch's result, for the next norm to take as it adds the residual."""
+        return Normed(x, self.weight[...], gain)
+
+    def added(self, ops: Ops, x: Output, residual: Array) -> Array:
+        """The norm of `x`, plus `residual`. It is the sum that a next norm would give."""
+        _, summed = self(ops, self.deferred(x), residual)
+        return summed
 
 
 class LayerNorm(nnx.Module):
@@ -145,7 +154,14 @@ class GeluMLP(nnx.Module):
 
 class GatedMLP(nnx.Module):
     def __init__(
-        self, scope: Scope, width: int, inner: int, *, bias: bool = False, fused: bool = False
+        self,
+        scope: Scope,
+        width: int,
+        inner: int,
+        *,
+        bias: bool = False,
+        fused: bool = False,
+        gelu_gate: bool = False,
     ) -> None:
         """`fused` says that the checkpoint holds gate and up as one tensor."""
         parts = {"gate_up": 2 * inner} if fused else {"gate": inner, "up": inner}
@@ -168,12 +184,13 @@ class GatedMLP(nnx.Module):
             scope.weight("down_proj.bias", width) if bias else None,
         )
         self.input_use = fp8_use(scope.dtype, self.gate_up.weight)
+        self.gelu_gate = gelu_gate
 
     def __call__(self, ops: Ops, x: Input) -> Array:
         return self.down(ops, self._inner(ops, x))
 
     def after_norm(
-        self, ops: Ops, norm: RMSNorm, x: Output, residual: Array
+        self, ops: Ops, norm: RMSNorm, x: Addend, residual: Array
     ) -> tuple[Output, Array]:
         """The result for the norm of `x + residual`, and that sum."""
         normed, residual = norm.for_products(ops, x, residual, self.input_use)
@@ -184,4 +201,5 @@ class GatedMLP(nnx.Module):
         return multiply(ops, self._inner(ops, x), self.down.weight)
 
     def _inner(self, ops: Ops, x: Input) -> Input:
-        return ops.gated_silu(self.gate_up(ops, x), fp8_use(x.dtype, self.down.weight))
+        gated = ops.gated_gelu if self.gelu_gate else ops.gated_silu
+        return gated(self.gate_up(ops, x), fp8_use(x.dtype, self.down.weight))

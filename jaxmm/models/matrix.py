@@ -165,15 +165,21 @@ def multiply_as_terms(ops: Ops, x: Input, matrix: Matrix) -> Output:
 
 
 def multiply_grouped(
-    ops: Ops, x: Input, matrix: Matrix, routes: Routes, *, gated: bool = False
+    ops: Ops,
+    x: Input,
+    matrix: Matrix,
+    routes: Routes,
+    *,
+    gated: bool = False,
+    gelu_gate: bool = False,
 ) -> Array:
     if isinstance(matrix, Weight):
-        return ops.grouped_product(x, matrix[...], routes, gated=gated)
+        return ops.grouped_product(x, matrix[...], routes, gated=gated, gelu_gate=gelu_gate)
     if matrix.type.ordered:
         by_pair = jnp.repeat(_all_inputs(ops, x, matrix), len(routes.order) // len(x), axis=0)
         order = jnp.take(matrix.parts["order"][...], experts_of_pairs(routes), axis=0, mode="clip")
         x = jnp.take_along_axis(by_pair, order, axis=1, mode="clip")
-    return ops.grouped_product(x, matrix.weight(), routes, gated=gated)
+    return ops.grouped_product(x, matrix.weight(), routes, gated=gated, gelu_gate=gelu_gate)
 
 
 def _in_its_order(ops: Ops, x: Input, matrix: QuantisedMatrix) -> Input:

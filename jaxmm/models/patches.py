@@ -48,6 +48,12 @@ class PixelScale(NamedTuple):
         std = np.broadcast_to(std, 3)
         return cls(tuple(factor / std / steps), tuple(-mean / std))
 
+    def apply(self, pixels: Array) -> Array:
+        """Flat patches in float32."""
+        # Tiled on the device: JAX would keep a large NumPy constant there, outside the plan.
+        gain, offset = jnp.tile(np.array(self, np.float32), pixels.shape[1] // 3)
+        return pixels.astype(jnp.float32) * gain + offset
+
 
 class PatchEmbedding(nnx.Module):
     """A convolution whose stride is its size, which is one matrix product over flat patches."""
@@ -76,10 +82,7 @@ class PatchEmbedding(nnx.Module):
         self.scale = scale
 
     def __call__(self, ops: Ops, pixels: Array) -> Array:
-        # Tiled on the device: JAX would keep a large NumPy constant there, outside the plan.
-        gain, offset = jnp.tile(np.array(self.scale, np.float32), pixels.shape[1] // 3)
-        values = pixels.astype(jnp.float32) * gain + offset
-        return self.project(ops, values.astype(self.dtype))
+        return self.project(ops, self.scale.apply(pixels).astype(self.dtype))
 
 
 class MotionEmbedding(nnx.Module):

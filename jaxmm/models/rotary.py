@@ -30,13 +30,18 @@ class Rotary(NamedTuple):
     ) -> "Rotary":
         """From transformers' `rope_parameters`."""
         elements = int(head_dim * rope.get("partial_rotary_factor", 1))
-        frequencies = base_frequencies(rope["rope_theta"], elements)
+        kind = rope.get("rope_type", "default")
+        paired = head_dim if kind == "proportional" else elements
+        frequencies = base_frequencies(rope["rope_theta"], paired)
         axes = _axes(rope["mrope_section"], len(frequencies), interleaved)
-        match rope.get("rope_type", "default"):
+        match kind:
             case "default" | "dynamic":  # the second is the identity within the model's context
                 pass
             case "linear":
                 frequencies = frequencies / rope["factor"]
+            case "proportional":  # the pairs are a whole head's, and the slow ones stand still
+                frequencies = frequencies / rope.get("factor", 1)
+                frequencies[elements // 2 :] = 0
             case "yarn":
                 return cls(
                     (tuple(_yarn(rope, frequencies, context)),), axes, _yarn_gain(rope, context)

@@ -47,6 +47,16 @@ class AttentionSpec:
     window: int | None = None  # the most tokens that a query sees, with its own
     images_both_ways: bool = False  # an image's tokens also see its later ones
     shares_kv: bool = False  # it reads the pages of the last layer that has its window and a cache
+    keys_as_values: bool = False  # one product gives both, before their norms
+    norm_values: bool = False  # with no weight
+    scale: float | None = None  # of the scores, if not one over the root of the head's size
+
+    @property
+    def products(self) -> str:
+        """Which of the queries, keys and values have weights of their own."""
+        if self.shares_kv:
+            return "q"
+        return "qk" if self.keys_as_values else "qkv"
 
     def divides_among(self, devices: int) -> bool:
         """Devices take whole query heads, and either take whole KV heads or share one."""
@@ -74,6 +84,7 @@ class DeltaSpec:
 class MLPSpec:
     inner: int
     fused: bool  # the checkpoint holds gate and up as one tensor
+    gelu_gate: bool = False  # the tanh form of GELU, in place of SiLU
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,7 @@ class ExpertSpec:
     inner: int
     shared_inner: int  # of an expert that every token uses; 0 if there is none
     normalised: bool  # whether the chosen experts' weights are scaled to sum to 1
+    gelu_gate: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,6 +106,10 @@ class LayerSpec:
     norm: NormSpec  # of each that is named
     norm_names: NormNames
     rotary: Rotary  # a delta-rule mixer does not use it
+
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.mlp, ExpertSpec)
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ class DecoderSpec:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(layer.mlp, ExpertSpec) for layer in self.layers)
+        return any(layer.has_experts for layer in self.layers)
 
     @property
     def device_counts(self) -> list[int]:

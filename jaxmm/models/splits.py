@@ -36,28 +36,29 @@ class Split:
 
 @dataclass(frozen=True)
 class HeadSplit(Split):
-    """For `[kv_heads, group + 2, ...]` from `axis` on: each KV head's queries, key and value.
+    """For `[kv_heads, members, ...]` from `axis` on: each KV head's queries, key and value.
 
     With more devices than KV heads, those that share one each take its key and value, and some of
     its queries.
     """
 
     axis: int = 0
+    kv_members: int = 2  # fewer if it has no value of its own, or no key either
 
     def shape(self, whole: tuple[int, ...], devices: int) -> tuple[int, ...]:
         kv_heads, members, *rest = whole[self.axis :]
         devices_per_head = cdiv(devices, kv_heads)
-        queries = (members - 2) // devices_per_head
-        return (*whole[: self.axis], cdiv(kv_heads, devices), queries + 2, *rest)
+        queries = (members - self.kv_members) // devices_per_head
+        return (*whole[: self.axis], cdiv(kv_heads, devices), queries + self.kv_members, *rest)
 
     def part(self, whole: np.ndarray, device: int, devices: int) -> np.ndarray:
         kv_heads = whole.shape[self.axis]
         if devices <= kv_heads:
             return np.split(whole, devices, self.axis)[device]
         head, rank = divmod(device, devices // kv_heads)
-        queries = self.shape(whole.shape, devices)[self.axis + 1] - 2
+        queries = self.shape(whole.shape, devices)[self.axis + 1] - self.kv_members
         own_queries = list(range(rank * queries, (rank + 1) * queries))
-        key_and_value = [-2, -1]
+        key_and_value = list(range(-self.kv_members, 0))
         return whole.take([head], self.axis).take(own_queries + key_and_value, self.axis + 1)
 
 

@@ -40,3 +40,4 @@ class Tokens(NamedTuple):
     states: StateBatch
     windows: Windows | None = None
     ahead: Array | None = None  # int32[tokens]: how many later tokens are of the same image
+    own_embeddings: Array | None = None  # [tokens, any width]: those for this layer alone

@@ -71,8 +71,7 @@ class VitAttention(nnx.Module):
         heads = spec.heads
         head_dim = width // heads
         names = spec.names
-        # Tensor cores take multiples of 16. Zeros in the weights pad a head once and for all.
-        padded = cdiv(head_dim, 16) * 16
+        padded = padded_head(head_dim)  # by zeros in the weights, once and for all
 
         def pad_heads(x: np.ndarray, leading: int) -> np.ndarray:
             by_head = x.reshape(leading, heads, head_dim, -1)
@@ -122,13 +121,22 @@ class VitAttention(nnx.Module):
                 a, b, padding = jnp.split(qk, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
                 qk = jnp.concat([a * cos - b * sin, b * cos + a * sin, padding], axis=-1)
             qkv = jnp.concat([qk.astype(qkv.dtype), qkv[:, 2:]], axis=1)
-        if qkv.dtype == jnp.float16:
-            # One image's overflow must not reach the next, whose mask would not remove it. So it
-            # moves from the key and the value to the query, which fails its own image alone.
-            overflowed = ~jnp.isfinite(qkv).all(axis=(1, 3), keepdims=True)
-            qkv = jnp.where(overflowed, jnp.array([jnp.nan, 0, 0], qkv.dtype)[:, None, None], qkv)
-        attended = ops.vit_attention(qkv, segments, head_dim**-0.5, spec.span)
+        attended = attend(ops, qkv, segments, head_dim**-0.5, spec.span)
         return self.out(ops, attended.reshape(len(x), -1))
+
+
+def padded_head(head_dim: int) -> int:
+    """Tensor cores take multiples of 16."""
+    return cdiv(head_dim, 16) * 16
+
+
+def attend(ops: Ops, qkv: Array, segments: Segments, scale: float, span: int) -> Array:
+    if qkv.dtype == jnp.float16:
+        # One image's overflow must not reach the next, whose mask would not remove it. So it
+        # moves from the key and the value to the query, which fails its own image alone.
+        overflowed = ~jnp.isfinite(qkv).all(axis=(1, 3), keepdims=True)
+        qkv = jnp.where(overflowed, jnp.array([jnp.nan, 0, 0], qkv.dtype)[:, None, None], qkv)
+    return ops.vit_attention(qkv, segments, scale, span)
 
 
 def _head_norm_weight(scope: Scope, head_dim: int, padded: int) -> Weight:
