@@ -271,7 +271,8 @@ def test_every_checkpoint_is_tried_in_float32_and_in_16_bits():
     trials = answers.all_trials(SimpleNamespace(kernels="auto"))
     for setting in ("triton", "float32"), ("auto", "float16"):
         tried = {trial.checkpoint for trial in trials if trial[1:3] == setting}
-        assert tried > set(ROOT.glob("tests/data/tiny-*"))
+        refused = {ROOT / "tests/data/tiny-gemma3"} if "float16" in setting else set()
+        assert tried > set(ROOT.glob("tests/data/tiny-*")) - refused
     assert {trial.checkpoint for trial in trials} > set(QUANTISED.iterdir())
 
 

@@ -15,6 +15,7 @@ from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import MANIFEST, ModelFolder
 from jaxmm.models.base import Model
 from jaxmm.models.draft import DraftLayer, require_draft_layer
+from jaxmm.models.gemma.model import Gemma3, Gemma4, Gemma4Unified, GemmaText
 from jaxmm.models.glm.model import Glm
 from jaxmm.models.idefics3.model import Idefics3
 from jaxmm.models.internvl.model import InternVL
@@ -30,6 +31,12 @@ from jaxmm.models.weights import Scope, Weight
 from jaxmm.options.settings import Settings
 
 FAMILIES: dict[str, type[Model]] = {  # by config.json's model_type
+    "gemma3": Gemma3,
+    "gemma3_text": GemmaText,
+    "gemma4": Gemma4,
+    "gemma4_text": GemmaText,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": GemmaText,
     "glm4v": Glm,
     "glm46v": Glm,
     "glm_ocr": Glm,
@@ -60,9 +67,11 @@ FAMILIES: dict[str, type[Model]] = {  # by config.json's model_type
 _KNOWN_AS = (
     "Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-Omni, Qwen3.5 and its successors, InternVL 2 to 3.5, "
     "SmolVLM, SmolVLM2, Idefics3, Phi-3-vision, GLM-4.1V, GLM-4.6V-Flash, GLM-OCR, PaddleOCR-VL, "
-    "Mistral 3, Ministral 3 and LightOnOCR; and for text alone Llama, Qwen2, Qwen2.5, Qwen3, "
-    "Qwen3.5 and Phi-3"
+    "Mistral 3, Ministral 3, LightOnOCR, Gemma 3 and Gemma 4; and for text alone Llama, Qwen2, "
+    "Qwen2.5, Qwen3, Qwen3.5, Phi-3, Gemma 3 and Gemma 4"
 )
+_DRAFT_MODELS = ("gemma4_assistant", "gemma4_unified_assistant")
+_BEYOND_FLOAT16 = ("gemma3", "gemma3_text")  # whose activations overflow it
 _OPTIONAL_KINDS = [kind for kind in KINDS if kind != IMAGE]  # a limit of 0 leaves out their weights
 
 
@@ -71,9 +80,8 @@ class Blueprint:
 
     def __init__(self, folder: ModelFolder, settings: Settings) -> None:
         family = _family(folder)
-        dtype = settings.dtype
         self.folder = folder
-        self.dtype = jnp.dtype(_stored_dtype(folder) if dtype == "auto" else dtype)
+        self.dtype = jnp.dtype(_dtype(folder, settings.dtype))
         self.devices = settings.tensor_parallel_size
         self.precision = read_precision(folder, settings)
         self.settings = settings
@@ -182,6 +190,11 @@ def _in_use(processors: Processors, folder: ModelFolder, settings: Settings) -> 
 def _family(folder: ModelFolder) -> type[Model]:
     config = folder.read("config.json")
     kind = config.get("model_type")
+    if kind in _DRAFT_MODELS:
+        raise ModelError(
+            f"{folder.name} is Gemma 4's separate draft model ({kind}), which jaxmm does not "
+            "support. Run the model that it drafts for, with ngram drafts if you like."
+        )
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ModelError(
             f"{folder.name} has the architecture {config.get('architectures')} (model_type "
@@ -190,8 +203,13 @@ def _family(folder: ModelFolder) -> type[Model]:
     return FAMILIES[kind]
 
 
-def _stored_dtype(folder: ModelFolder) -> str:
-    """The 16-bit type that suits the checkpoint."""
+def _dtype(folder: ModelFolder, asked: str) -> str:
+    """For auto, the 16-bit type that suits the checkpoint."""
     config = folder.read("config.json")
+    overflows = config["model_type"] in _BEYOND_FLOAT16
+    if overflows and asked == "float16":
+        raise SettingsError("Gemma 3's activations overflow --dtype float16. Use bfloat16.")
+    if asked != "auto":
+        return asked
     stored = config.get("dtype") or config.get("torch_dtype")
-    return "float16" if stored == "float16" else "bfloat16"
+    return "float16" if stored == "float16" and not overflows else "bfloat16"

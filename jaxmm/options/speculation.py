@@ -41,6 +41,11 @@ class Speculation(NamedTuple):
                 f"--speculative-config's method is ngram or mtp, not {given.get('method')!r:.40}. "
                 "jaxmm runs no separate draft model."
             )
+        if "model" in given:
+            raise SettingsError(
+                f"--speculative-config names the model {given['model']!r:.80}, but jaxmm runs no "
+                "separate draft model, such as Gemma 4's assistant. The method ngram needs none."
+            )
         known = _KEYS if method == "ngram" else _KEYS[:2]
         if unknown := [key for key in given if key not in known + _NO_EFFECT]:
             raise SettingsError(

@@ -43,7 +43,8 @@ class Trial(NamedTuple):
 
     @property
     def has_experts(self):
-        return '"num_experts_per_tok"' in (self.checkpoint / "config.json").read_text()
+        config = (self.checkpoint / "config.json").read_text()
+        return '"num_experts_per_tok"' in config or '"enable_moe_block": true' in config
 
     @property
     def can_be_judged(self):
@@ -53,6 +54,8 @@ class Trial(NamedTuple):
         activations, which the expected values do not; the `kernels` part checks those.
         """
         if self.has_experts and self.dtype == "bfloat16":
+            return False
+        if self.checkpoint.name == "tiny-gemma3" and self.dtype == "float16":  # which it refuses
             return False
         has_fp8_weights = self.checkpoint.name.endswith(("fp8", "modelopt"))
         return self.dtype == "float32" or not has_fp8_weights

@@ -317,6 +317,13 @@ def test_the_shards_that_the_index_names_are_downloaded(tmp_path, monkeypatch):
         pytest.param("Qwen3-VL-30B-A3B-Instruct-FP8", ["fp8"], {"head"}, marks=pytest.mark.matrix),
         pytest.param("Qwen3.6-27B-W4A16", ["int4"], {"head"}, marks=pytest.mark.matrix),
         ("Qwen3.5-27B-GPTQ-Int4", ["int4"], {"head", "qkv", "gate", "z", "out"}),
+        pytest.param("Gemma-4-31B-IT-NVFP4", ["nvfp4"], {"qkv", "out"}, marks=pytest.mark.matrix),
+        pytest.param(
+            "Gemma-4-26B-A4B-NVFP4",
+            ["nvfp4"],
+            {"qkv", "out", "gate_up", "down"},  # the last two are the dense MLP's
+            marks=pytest.mark.matrix,
+        ),
     ],
 )
 def test_a_published_config_leaves_the_right_matrices_plain(model, kinds, plain):

@@ -201,7 +201,7 @@ def other_configs():
 
 def test_every_unsupported_config_is_refused_in_one_line():
     files = [file for file in CONFIGS.glob("*/config.json") if not is_supported(file)]
-    assert len(files) > 10
+    assert len(files) >= 4
     for file in files:
         with pytest.raises(ModelError, match=r"^[^\n]*(does not support|cannot load)[^\n]*$"):
             open_model(file.parent, Settings())

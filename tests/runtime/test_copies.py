@@ -28,7 +28,7 @@ CONFIGS = SHARED / "model-configs"
 MTP = {"speculative_config": {"method": "mtp"}}
 NGRAM = {"speculative_config": {"method": "ngram"}}
 # These are applied to each token, element by element, so every result holds them.
-VECTORS = re.compile(r"bias|norm|taps|rates|kv_scales")
+VECTORS = re.compile(r"bias|norm|taps|rates|kv_scales|scalar|bounds|beside-gains")
 
 QWEN3_5_9B = {
     "model_type": "qwen3_5_text",
@@ -59,6 +59,10 @@ PUBLISHED = [
     "GLM-OCR",
     "PaddleOCR-VL",
     "Mistral-Small-3.1-24B-Instruct-2503",
+    "gemma-3-27b-it",
+    "gemma-4-E4B-it",
+    "gemma-4-12B-it",
+    "gemma-4-26B-A4B-it",
 ]
 PRECISIONS = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -77,6 +81,8 @@ STORED_QUANTISED = [
     "Qwen3.6-27B-NVFP4",
     "Qwen3.6-35B-A3B-NVFP4",
     "Ministral-3-8B-Instruct-2512",
+    "Gemma-4-26B-A4B-NVFP4",
+    "Gemma-4-31B-IT-NVFP4",
 ]
 OTHER_SETTINGS = {
     "mtp": ("Qwen3.5-9B", MTP),
@@ -106,6 +112,11 @@ def shallow(name, folder):
             section[key] = [0]
         if kinds := section.get("layer_types"):
             section["layer_types"] = [kinds[0], kinds[-1]]
+        if section.get("model_type") == "gemma3_text":
+            section["sliding_window_pattern"] = 2
+        if section.get("num_kv_shared_layers"):
+            section["layer_types"] *= 2
+            section |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
         return section
 
     shutil.copytree(CONFIGS / name, folder / name, copy_function=shutil.copyfile)
@@ -243,6 +254,8 @@ class TestEveryFamily:
     @pytest.mark.parametrize("precision", PRECISIONS)
     @pytest.mark.parametrize("name", PUBLISHED)
     def test_in_each_precision(self, tmp_path, name, precision):
+        if name.startswith("gemma-3") and precision == "float16":
+            pytest.skip("Gemma 3 refuses float16")
         assert not copies_in(shallow(name, tmp_path), PRECISIONS[precision])
 
     @needs_shared

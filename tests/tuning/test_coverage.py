@@ -58,6 +58,7 @@ def served_calls(blueprint):
     crops = blueprint.crop_sizes(ImageSizing(4096, {}))
     drafts = blueprint.speculation.drafts if blueprint.speculation else 0
     buckets = choose_buckets(gpu=True, requests=256, step_tokens=8192, crops=crops, drafts=drafts)
+    buckets = buckets._replace(bands=blueprint.paging.bands, has_spans=blueprint.has_spans)
     sizes = PoolSizes(pages=1000, image_rows=8192, requests=256, pages_per_request=77)
     recorder = Recorder("xla", CHIP, gpu=True)
     resident = resident_shapes(blueprint, sizes)
@@ -147,6 +148,7 @@ def test_trials_launch_every_variant_that_a_tiny_checkpoint_serves(name):
         ("Qwen3.5-35B-A3B", {"tensor_parallel_size": 2}),
         ("Qwen3-VL-30B-A3B-Instruct-FP8", {"kv_cache_dtype": "fp8"}),
         ("Qwen3-VL-8B-Instruct", {"quantization": "int4"}),
+        ("gemma-4-26B-A4B-it", {"quantization": "fp8"}),
         ("Qwen3.5-35B-A3B", {"speculative_config": {"method": "mtp"}}),
         ("Qwen3.5-35B-A3B-FP8", {"speculative_config": {"method": "mtp"}}),
         ("Qwen3-VL-4B-Thinking-FP8", {"speculative_config": {"method": "ngram"}}),
