@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from jaxmm.memory.workload import RequestShape, occupancy
+from jaxmm.ops.paging import Paging
 from jaxmm.options.settings import Settings
 from jaxmm.profiling.deployment import deploy
 from tests.memory.test_report import PLAN
@@ -23,7 +24,10 @@ class FakePlanner:
         self.blueprint = SimpleNamespace(device_counts=[1, 2, 4, 8, 16], devices=cards)
         self.target = SimpleNamespace(budget_bytes=8 * size, reserve_bytes=0)
         self.programs = SimpleNamespace(
-            weights_bytes=8 * WEIGHTS // cards, page_bytes=8 // cards, request_bytes=0
+            weights_bytes=8 * WEIGHTS // cards,
+            page_bytes=8 // cards,
+            request_bytes=0,
+            paging=Paging(),
         )
         self.pages = size * cards - WEIGHTS
 
@@ -44,7 +48,7 @@ class FakePlanner:
         )
 
     def occupancy(self, plan, shape):
-        return occupancy(plan, shape, {}, {})
+        return occupancy(plan, shape, {}, {}, Paging(), 1)
 
 
 def found(size, workload, **settings):

@@ -12,6 +12,7 @@ from jaxmm.cli import app
 from jaxmm.common.units import GIB
 from jaxmm.memory.cards import CARDS, find_card
 from jaxmm.memory.workload import RequestShape, occupancy
+from jaxmm.ops.paging import Paging
 from jaxmm.profiling import terminal
 from jaxmm.profiling.page import render_page
 from jaxmm.profiling.ranking import rankings
@@ -41,7 +42,7 @@ return [...broken, ...boxes.filter(e => e.scrollWidth > e.clientWidth + 1).map(e
 def served(device, cards, rate, price=None, context=8192, **marks):
     speed = Speed(50, rate, 0.65, 9.0, 0.057, "encoding images", 0.4)
     curve = [speed._replace(at_once=2, requests_per_second=rate / 4), speed]
-    outcome = CardOutcome(SHAPE, occupancy(PLAN, SHAPE, {"image": 1000}, {}), **marks)
+    outcome = CardOutcome(SHAPE, occupancy(PLAN, SHAPE, {"image": 1000}, {}, Paging(), 1), **marks)
     outcome = outcome._replace(tensor_parallel_size=1, replicas=cards, command=COMMAND)
     cost = price and price * cards / rate / 3.6
     outcome = outcome._replace(speed=speed, cost_per_1000_requests=cost, curve=curve)
@@ -64,7 +65,7 @@ def on_a_pair():
 
 UNSERVED = Study(
     REFUSED,
-    [CardOutcome(SHAPE, occupancy(REFUSED, SHAPE, {"image": 1000}, {}))],
+    [CardOutcome(SHAPE, occupancy(REFUSED, SHAPE, {"image": 1000}, {}, Paging(), 1))],
     kv_by_image_cap={256: 0},
 )
 STUDIES = [
