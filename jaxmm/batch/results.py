@@ -24,10 +24,11 @@ FORMAT_VERSION = 1
 _OPENING = b'{"id": "batch_req_'  # of every line
 _SYNC_SECONDS = 5
 _NAMED_AT_MOST = 5
-_ANOTHER_REQUEST = "of another request"
-_WHAT_CHANGES_A_REQUEST = (
-    "Its line has changed, or one of --prompt, --system, --schema, --dpi, --temperature, "
-    "--extra-body, --markdown and (without --markdown) --max-tokens."
+_CHANGED_FILE = "The file has changed since then."
+_CHANGED_REQUEST = (
+    "The request has changed since then. Check its line in IN, if it has one, and --prompt, "
+    "--system, --schema, --dpi, --temperature, --extra-body, --markdown and (without --markdown) "
+    "--max-tokens."
 )
 
 # What can be wrong with a result.
@@ -151,9 +152,9 @@ class Results:
             failed = done.fault == FAILED or (done.fault and source in must_end)
             mismatch = None
             if done.file and digests.get(done.file[0], done.file[1]) != done.file[1]:
-                mismatch = "of another file of that name"
+                mismatch = _CHANGED_FILE
             elif ids.get(source, done.id) != done.id:
-                mismatch = _ANOTHER_REQUEST
+                mismatch = _CHANGED_REQUEST
             if mismatch and not failed:
                 stale[source] = mismatch
             is_due = mismatch or (source in ids and (retry_failed or not done.is_of_this_engine))
@@ -211,13 +212,14 @@ class Results:
     def _refuse(self, stale: Mapping[str, str]) -> None:
         if not stale:
             return
-        named = "; ".join(f"for {k}, but {v}" for k, v in list(stale.items())[:_NAMED_AT_MOST])
-        more = f"; and {len(stale) - _NAMED_AT_MOST:,} more" if len(stale) > _NAMED_AT_MOST else ""
-        cause = f" {_WHAT_CHANGES_A_REQUEST}" if _ANOTHER_REQUEST in stale.values() else ""
-        raise SettingsError(
-            f"{self._path} holds a result {named}{more}.{cause} Name a new file, or delete those "
-            "results."
-        )
+        found = []
+        for cause in dict.fromkeys(stale.values()):
+            sources = [source for source in stale if stale[source] == cause]
+            named = ", ".join(sources[:_NAMED_AT_MOST])
+            if len(sources) > _NAMED_AT_MOST:
+                named += f" and {len(sources) - _NAMED_AT_MOST:,} more"
+            found.append(f"{self._path} holds a result for {named}. {cause}")
+        raise SettingsError(f"{' '.join(found)} Name a new file, or delete those results.")
 
     def _check_engine(self, record: Record) -> None:
         """The same command can find other weights, and its planner can lower an unset cap."""

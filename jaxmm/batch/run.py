@@ -13,6 +13,7 @@ from jaxmm.batch.inputs import BatchInput, Item, Skipped
 from jaxmm.batch.results import OnResult, Record, Results
 from jaxmm.batch.weights import weights_of
 from jaxmm.common.progress import progress, warn
+from jaxmm.common.units import format_count
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings
 
@@ -106,7 +107,7 @@ def _recording(
 ) -> Iterator[OnResult]:
     """Yields a function that stores a result, advances the progress bar and shows any error."""
     by_source = {item.source: item for item in pending}
-    with progress(f"Answering {len(pending):,} requests", len(pending)) as advance:
+    with progress(f"Answering {format_count(len(pending), 'request')}", len(pending)) as advance:
 
         def on_result(record: Record) -> None:
             item = by_source[record["source"]]

@@ -8,6 +8,7 @@ import typer
 
 from jaxmm.cli.options import with_engine_flags
 from jaxmm.common.progress import console, warn
+from jaxmm.common.units import format_count
 from jaxmm.errors import SettingsError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
@@ -217,14 +218,14 @@ def _summarise(
         answered -= cut_off + looped
     loops = f"{looped:,} looped, " if markdown or looped else ""
     lines = [
-        f"{out} holds {len(results):,} results, {outcome.from_before:,} from before: "
+        f"{out} holds {format_count(len(results), 'result')}, {outcome.from_before:,} from before: "
         f"{answered:,} answered, {failed:,} failed, {cut_off:,} cut off, {loops}"
         f"{outcome.skipped:,} skipped."
     ]
     if markdown:
         left = f" {len(markdown.unwritten):,} could not be written." if markdown.unwritten else ""
-        files = "file" if markdown.written == 1 else "files"
-        lines.append(f"{markdown.root} holds {markdown.written:,} Markdown {files}.{left}")
+        files = format_count(markdown.written, "Markdown file")
+        lines.append(f"{markdown.root} holds {files}.{left}")
         if blank := markdown.blank_pages.total():
             lines.append(f"Pages that looked blank: {blank:,}. Each is marked {BLANK_MARK}.")
     if cut_off:

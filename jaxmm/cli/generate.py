@@ -1,6 +1,9 @@
 """`jaxmm generate`: one question, answered as it is written."""
 
+import os
+import re
 from contextlib import closing
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +16,7 @@ from jaxmm.params import SamplingParams
 # Steps this long already keep the device busy, and need about half of the usual programs.
 _GPU_STEP_TOKENS = 640
 _CPU_STEP_TOKENS = 80
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.]+-[\w.-]+")  # the hyphen tells it from a prompt like yes/no
 
 
 @with_engine_flags
@@ -38,6 +42,11 @@ def generate(
     """Ask about media. The plan goes to standard error, and the answer to standard output."""
     if len(words) > 2:
         raise typer.BadParameter("give an optional MODEL and one PROMPT, in quotes.")
+    if len(words) == 1 and _looks_like_a_model(words[0]):
+        raise typer.BadParameter(
+            f"{words[0]} looks like a model, so give a PROMPT after it. If it is your prompt, "
+            "give a MODEL before it."
+        )
     model = words[0] if len(words) == 2 else DEFAULT_MODEL
     prompt = words[-1]
     params = SamplingParams(
@@ -60,6 +69,12 @@ def generate(
             begun = begun or bool(text)
             print(text, end="", flush=True)
         print()
+
+
+def _looks_like_a_model(word: str) -> bool:
+    # Path.is_dir raises for a prompt that is too long to be a file name.
+    is_checkpoint = os.path.isdir(word) and any(Path(word).glob("*config.json"))  # noqa: PTH112
+    return is_checkpoint or bool(_HUB_NAME.fullmatch(word))
 
 
 def _for_one_question(

@@ -77,7 +77,7 @@ def serve(
     settings["max_queued_bytes"] = max(1, total_bytes // 2)
     body_bytes = max(1, total_bytes * 3 // 8)
     reply_bytes = max(1, total_bytes // 8)
-    room = capacity(raise_soft_limit(), max_queued_requests * data_parallel_size)
+    room = capacity(raise_soft_limit(), max_queued_requests, data_parallel_size)
     limits = QueueLimits(request_bytes, room.requests, body_bytes * data_parallel_size, reply_bytes)
 
     if data_parallel_size > 1:

@@ -1,4 +1,4 @@
-"""Sizes that every layer agrees on, and byte counts as people write them."""
+"""Sizes that every layer agrees on, and counts as people write them."""
 
 import re
 
@@ -25,6 +25,11 @@ def parse_bytes(flag: str, value: int | str) -> int:
     power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
     base = 1024 if binary else 1000
     return int(float(number) * base**power)
+
+
+def format_count(count: int, noun: str) -> str:
+    """Like "1 request" or "4,096 requests"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def format_bytes(count: int) -> str:

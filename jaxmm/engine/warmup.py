@@ -126,7 +126,7 @@ def _log_peak(plan: Plan) -> None:
     planned = format_bytes(plan.peak_bytes)
     measured = plan.peak_measured_bytes
     if measured is None:
-        console.print(f"Peak memory: {planned} planned. The allocator has no figure for it.")
+        console.print(f"Peak memory: {planned} planned. It could not be measured here.")
         return
     console.print(f"Peak memory: {planned} planned, {format_bytes(measured)} measured in warm-up.")
     if measured > plan.peak_bytes + ALLOCATOR_BYTES:

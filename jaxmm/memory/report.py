@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from jaxmm.common.units import format_bytes
+from jaxmm.common.units import format_bytes, format_count
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.workload import Occupancy
 
@@ -38,7 +38,7 @@ def parts(plan: Plan) -> list[PlanPart]:
         tokens += f" in {plan.kv_cache_dtype}"
     if plan.window_kv_tokens:
         tokens += f"; a request's windows take up to {plan.window_kv_tokens:,}"
-    states = f"{plan.max_num_seqs} requests"
+    states = format_count(plan.max_num_seqs, "request")
     if plan.state_snapshots:
         states += f", and {plan.state_snapshots} snapshots for the prefix cache"
     return [
@@ -142,7 +142,9 @@ def devices(plan: Plan) -> str:
 
 
 def verdict(plan: Plan) -> str:
-    limits = f"{plan.max_model_len:,} tokens of context, and {plan.max_image_tokens:,} an image"
+    limits = f"{plan.max_model_len:,} tokens of context"
+    if plan.max_image_tokens:
+        limits += f" and up to {plan.max_image_tokens:,} for each image"
     return f"It fits, with {limits}." if plan.fits else refusal(plan)
 
 

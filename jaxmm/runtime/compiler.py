@@ -11,6 +11,7 @@ import jax
 from jax.stages import Compiled, Lowered
 
 from jaxmm.common.progress import progress
+from jaxmm.common.units import format_count
 from jaxmm.errors import PlanError
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
@@ -120,7 +121,9 @@ class Compiler:
         """Lowering holds the GIL and compiling does not, so the two overlap."""
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            with progress(f"{title} {len(by_key)} programs", 2 * len(by_key)) as advance:
+            with progress(
+                f"{title} {format_count(len(by_key), 'program')}", 2 * len(by_key)
+            ) as advance:
                 futures = []
                 # The decoder's take longest, so nothing should be left to wait for them alone.
                 for key, program in sorted(by_key.items(), key=lambda item: _turn(item[1])):

@@ -29,16 +29,18 @@ def raise_soft_limit() -> int:
     return soft
 
 
-def capacity(files: int, max_queued_requests: int) -> ServerRoom:
+def capacity(files: int, max_queued_requests: int, replicas: int = 1) -> ServerRoom:
     """Half of the files are left for fetching, decoding and grammars.
 
     A quarter of the connections never hold a queued request, so that health checks and 429s get in.
     """
     connections = max(4, (files - _OWN_FILES) // 2)
-    requests = min(max_queued_requests, connections * 3 // 4)
-    if requests < max_queued_requests:
+    wanted = max_queued_requests * replicas
+    requests = min(wanted, connections * 3 // 4)
+    if requests < wanted:
+        shared = f" for the {replicas} replicas together, from {wanted:,}" if replicas > 1 else ""
         logging.getLogger("jaxmm").warning(
             f"The limit of {files:,} open files (ulimit -Hn) lowers --max-queued-requests to "
-            f"{requests:,}."
+            f"{requests:,}{shared}."
         )
     return ServerRoom(min(connections, requests + _SPARE_CONNECTIONS), requests)

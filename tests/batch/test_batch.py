@@ -115,7 +115,7 @@ def test_a_folder_of_images(tmp_path, tiny_llm):
             == tiny_llm.chat(user(data, "What?"), SamplingParams(max_tokens=5, temperature=0)).text
         )
     other = jaxmm_in_process(*command, "--prompt=Why?")
-    assert other.returncode == 2 and "of another request" in other.stderr
+    assert other.returncode == 2 and other.stderr.count("The request has changed") == 1
     assert "--prompt" in other.stderr
 
 

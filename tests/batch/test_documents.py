@@ -217,7 +217,7 @@ def test_a_replaced_file_is_refused_unless_it_had_failed(tmp_path):
     assert echo(inputs, out).from_before == 3
     assert [record["error"] for record in records(out)] == [None] * 4
     fill(folder, {"b.pdf": pdf_of("1")})
-    with pytest.raises(SettingsError, match=r"b.pdf#page=3, but of another file of that name"):
+    with pytest.raises(SettingsError, match=r"page=2, b.pdf#page=3\. The file has changed"):
         echo(inputs, out)
 
 

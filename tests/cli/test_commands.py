@@ -73,6 +73,10 @@ def test_profile_exits_with_1_and_a_suggestion_that_fits():
         (["profile", TINY, "--html", "nowhere/plan.html"], "no folder nowhere"),
         (["generate", TINY, "--image", "nothing.png", "Hi"], "nothing.png"),
         (["generate", "what", "is", "this"], "in quotes"),
+        (["generate", TINY], "looks like a model"),
+        (["generate", "Qwen/Qwen3-VL-8B-Instruct", "--image", "a.png"], "looks like a model"),
+        (["generate", "yes/no", "--image", "nothing.png"], "nothing.png"),
+        (["generate", "Why? " * 100, "--image", "nothing.png"], "nothing.png"),
     ],
 )
 def test_a_wrong_call_exits_with_2(arguments, message):

@@ -11,6 +11,7 @@ from jaxmm.common.units import GIB
 from jaxmm.memory.plan import ProgramMemory
 from jaxmm.memory.report import render, render_side_by_side
 from jaxmm.memory.workload import RequestShape, occupancy
+from jaxmm.ops.paging import Paging
 
 PLAN = Plan(
     fits=True,
@@ -53,6 +54,12 @@ def test_the_bar_is_to_scale_and_estimates_are_labelled():
     assert any("large sets the peak" in line for line in lines)
 
 
+def test_one_request_is_singular_and_a_model_without_images_has_no_limit_for_them():
+    assert "8,192 tokens of context and up to 1,000 for each image." in text(render(PLAN))
+    report = text(render(replace(PLAN, max_num_seqs=1, max_image_tokens=0)))
+    assert re.search(r" 1 request\b", report) and "with 8,192 tokens of context." in report
+
+
 def test_a_refusal_marks_the_budget_and_gives_the_shortfall():
     report = text(render_side_by_side({"card": PLAN, "tight": REFUSED}, details=True))
     assert re.search(r"Fits +yes +no", report) and re.search(r"KV tokens +64,000 +-", report)
@@ -70,7 +77,8 @@ def test_a_refusal_marks_the_budget_and_gives_the_shortfall():
     ],
 )
 def test_requests_at_once(workload, image_tokens, requests, limit):
-    found = occupancy(PLAN, RequestShape.parse(workload), {"image": image_tokens}, {"image": 10})
+    shape = RequestShape.parse(workload)
+    found = occupancy(PLAN, shape, {"image": image_tokens}, {"image": 10}, Paging(), 1)
     assert (found.requests, found.limited_by) == (requests, limit)
 
 

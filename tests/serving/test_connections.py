@@ -86,6 +86,11 @@ def test_the_soft_limit_is_raised_and_a_low_hard_one_is_reported(server):
     assert capacity(2**20, 4096) == (12_288, 4096)
 
 
+def test_a_queue_that_is_lowered_for_replicas_says_that_they_share_it(caplog):
+    assert capacity(20_000, 4096, replicas=2).requests == 7452
+    assert "to 7,452 for the 2 replicas together, from 8,192." in caplog.text
+
+
 def test_silent_connections_past_the_hard_limit_lock_nobody_out(server):
     with connected(server, *[b"", b"POST /tokenize HT"] * 525) as clients:
         assert httpx.get(f"{server.url}/health", timeout=120).status_code == 200
