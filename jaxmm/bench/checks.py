@@ -62,6 +62,11 @@ SITES = [
     Site("rotary_kv_write", "bfloat16", 512, 2, 8, qk_norm=True, norm_values=True, kv_members=1),
     Site("rms_norm", "bfloat16", 5376, is_normed=True, has_gain=True),
     Site("gated_gelu", "bfloat16", 2112),
+    # Gemma 4's attention: its windowed layers, where images attend both ways, and its full ones.
+    Site("prefill_attention", "bfloat16", 256, heads=2, group=2, window=1024, looks_ahead=True),
+    Site("decode_attention", "bfloat16", 256, heads=2, group=2, window=1024),
+    Site("prefill_attention", "bfloat16", 512, heads=1, group=4),
+    Site("decode_attention", "bfloat16", 512, heads=1, group=4),
     # Decodes with three drafts.
     Site("decode_attention", "bfloat16", 128, heads=2, group=16, drafts=3),
     Site("delta_verify", "bfloat16", 128, heads=1, group=2, outputs=128),
@@ -106,6 +111,10 @@ def variant(site: Site) -> str:
         return next(name for name, weights in USUAL_FORMATS.items() if weights == site.weights)
     if site.drafts:
         return "drafts"
+    if site.window:
+        return "window"
+    if site.op.endswith("attention") and site.width == 512:
+        return "head 512"
     if site.fp8_result:
         return "fp8 result"
     if site.terms:

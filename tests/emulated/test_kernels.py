@@ -159,6 +159,7 @@ def test_a_mixed_step_on_all_of_a_cards_sms(backend, card):
         Site("prefill_attention", "bfloat16", 64, 1, 4, fp8_kv=True),
         Site("prefill_attention", "bfloat16", 128, 1, 4, fp8_kv=True),
         Site("decode_attention", "bfloat16", 128, 1, 4, fp8_kv=True),
+        Site("prefill_attention", "bfloat16", 256, 1, 2, window=300, looks_ahead=True),
     ],
     ids=lambda site: f"{site.op}-{site.width}" + "-fp8" * site.fp8_kv,
 )
@@ -212,6 +213,16 @@ def test_attention_with_heads_of_512(card, op, group, fp8_kv):
     site = Site(op, "bfloat16", 512, 1, group, fp8_kv=fp8_kv)
     sample = samples.paged(site, [1, 300], [(3, 530), (5, 5)], 5, tokens=16)
     check("triton", card, site, sample, sms=8)
+
+
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+def test_other_tilings_of_heads_of_512(op):
+    site = Site(op, "bfloat16", 512, 1, 8)
+    sample = samples.paged(site, [300], [(3, 200)], 2, tokens=8)
+    others = range(1, len(backends.choices("triton", site, CARDS["h100"].chip)))
+    assert others
+    for tiling in others:
+        check("triton", "h100", site, sample, sms=8, tiling=tiling)
 
 
 @every_card

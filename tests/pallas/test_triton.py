@@ -11,6 +11,7 @@ from jaxmm.memory.cards import CARDS
 from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Site, Tiles, WeightFormat
 from jaxmm.ops.layout import PagedBatch
+from jaxmm.options.speculation import MOST_DRAFTS
 from tests.ops import float64
 from tests.ops.test_backends import TOLERANCE
 
@@ -110,6 +111,27 @@ def test_the_narrow_tiling_for_many_drafts_is_correct():
     [choice] = backends.choices("triton", site, CARDS["l4"].chip)
     assert choice.tiles.columns == 16
     check(site, sample_for(site), choice)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("op", ["prefill_attention", "decode_attention"])
+@pytest.mark.parametrize(("width", "window"), [(256, 70), (512, 0), (512, 70)])
+def test_every_tiling_of_wide_heads_and_windows_is_correct(op, width, window):
+    site = Site(op, "float16", width, 1, 4, window=window, looks_ahead=op == "prefill_attention")
+    chips = [CARDS[card].chip for card in ("h100", "a100-80gb", "l4")]
+    choices = {choice for chip in chips for choice in backends.choices("triton", site, chip)}
+    assert len(choices) > 1
+    for choice in choices:
+        check(site, sample_for(site), choice)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_heads_of_512_have_a_tiling_on_every_card_with_the_most_drafts(card, dtype):
+    prefill = Site("prefill_attention", dtype, 512, 1, 16)
+    decode = Site("decode_attention", dtype, 512, 1, 16 * (1 + MOST_DRAFTS), drafts=MOST_DRAFTS)
+    for site in prefill, decode:
+        assert 1 <= len(backends.choices("triton", site, CARDS[card].chip)) <= 4
 
 
 @pytest.mark.parametrize("op", [op for op in OPERATIONS if op != "decode_attention"])

@@ -34,6 +34,27 @@ def test_a_products_weight_has_left_the_cache_before_it_is_read_again(monkeypatc
     assert calls % copies == 0 and 2 * 128 <= copies * weight_mib <= 2048  # the largest L2
 
 
+@pytest.mark.parametrize(
+    ("op", "ignored"),
+    [("decode", "window"), ("prefill", "window"), ("prefill", "images")],
+)
+@pytest.mark.slow
+def test_attention_that_ignores_part_of_its_mask_fails_at_a_real_window(op, ignored):
+    site = Site(f"{op}_attention", "bfloat16", 16, scale=1.0, window=1024)
+    site = site._replace(looks_ahead=op == "prefill")
+
+    def faulty(q, pages, batch, *into, scale, window):
+        if ignored == "images":
+            batch = batch._replace(ahead=None)
+        window = 0 if ignored == "window" else window
+        return backends.REFERENCES[site.op](q, pages, batch, *into, scale=scale, window=window)
+
+    case = cases_for(site, tiny=False)[-1]
+    check_and_time(case, backends.REFERENCES[site.op])
+    with pytest.raises(WrongResult):
+        check_and_time(case, faulty)
+
+
 def test_each_copy_of_a_weight_has_memory_of_its_own(monkeypatch):
     monkeypatch.setattr(trial, "_calls_and_copies", lambda *_: (4, 2))
     site = Site("scaled_product", "float32", 128, outputs=32, weights=USUAL_FORMATS["int4"])
