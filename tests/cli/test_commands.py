@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from jaxmm.bench.checks import SITES
 from tests.support import ROOT, TINY, jaxmm, jaxmm_in_process, needs_gpu_compiler
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "32", "--max-image-tokens", "16"]
@@ -106,7 +107,8 @@ def test_doctor_checks_every_kernel_in_the_interpreters():
     assert {"jax", "triton", "python"} <= report["versions"].keys()
     counts = Counter(row["backend"] for row in report["checks"] if 0 < row["error"] < 0.016)
     # XLA's sampler works in float32 and is its own reference, so it has no error to count.
-    assert counts == Counter(xla=26, triton=27, pallas=0 if report["unavailable"] else 3)
+    pallas = 0 if report["unavailable"] else 7
+    assert counts == Counter(xla=len(SITES) - 1, triton=len(SITES), pallas=pallas)
 
 
 @needs_gpu_compiler

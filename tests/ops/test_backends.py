@@ -280,6 +280,13 @@ def test_wide_heads_and_real_windows(backend, width, group, window, op, fp8_kv):
 
 
 @pytest.mark.slow
+def test_a_prefill_of_wide_heads_merges_the_slices_of_its_parts():
+    site = Site("prefill_attention", "float16", 512, 1, 4)
+    assert backends.choices("triton", site, CHIP)[0].tiles.parts == 2
+    check("triton", site, samples.paged(site, [], [(3, 530), (2, 2)], requests=2, tokens=8))
+
+
+@pytest.mark.slow
 def test_drafts_of_wide_heads_take_several_tiles_of_rows():
     site = Site("decode_attention", "float16", 512, 2, 8 * 5, drafts=4)
     assert backends.choices("triton", site, CHIP)[0].tiles.rows < site.group
