@@ -335,10 +335,12 @@ def check_default(site, card, **variant):
         assert "ld.global.v4.b32" in ptx
         assert "ld.global.nc" not in ptx  # it reads what it has written
     elif site.op.endswith(("attention", "product")):
-        assert "cp.async.cg" in ptx  # 16-byte copies, which only a pipelined loop issues
+        tiles = choices(site, card)[0].tiles
+        # Only a pipelined loop issues these copies. They are of 16 bytes if a thread has as many.
+        is_thin = site.fp8_kv and tiles.columns * site.width < 16 * 32 * tiles.warps
+        assert re.search(r"cp\.async\.ca.*\], 0x8" if is_thin else r"cp\.async\.cg", ptx)
         products = {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(capability, "mma.sync")
-        rows = choices(site, card)[0].tiles.rows
-        is_short = site.few_rows or (site.op.endswith("attention") and rows <= 32)
+        is_short = site.few_rows or (site.op.endswith("attention") and tiles.rows <= 32)
         assert ("mma.sync" if is_short else products) in ptx
         assert "serialized" not in builds[0].log
     else:

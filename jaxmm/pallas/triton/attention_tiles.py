@@ -29,7 +29,7 @@ def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
     keys_and_values = buffers * tiles.columns * (head_dim + head_dim // tiles.parts)
     # A sliced wgmma tile has a warp for each 16 rows, whose scores never leave their registers.
     scores = 0 if in_use and tiles.parts > 1 else tiles.rows * tiles.columns
-    reduction_bytes = 2048
+    reduction_bytes = 1024 if head_dim == _WIDE_HEAD else 2048  # wide tiles only just fit
     return (tiles.rows * head_dim + keys_and_values + scores) * item_bytes + reduction_bytes
 
 
@@ -75,8 +75,7 @@ def _wide_prefill(site: Site, chip: Chip) -> list[Tiles]:
     if chip.capability in _ASYNC_PRODUCTS:
         sliced = fitting((128, 32, 8, 2), (128, 16, 8, 3), (64, 32, 4, 3), slices=2)
         return sliced + fitting((64, 32, 8, 2))
-    sliced = fitting((32, 32, 4, 3), (32, 32, 4, 2), (64, 32, 4, 2), slices=2)
-    return sliced + fitting((16, 32, 4, 2))
+    return fitting((32, 32, 8, 3), (32, 32, 8, 2), (16, 32, 4, 2))
 
 
 def vit(site: Site, chip: Chip) -> list[Tiles]:

@@ -6,7 +6,7 @@ key is loaded once for the whole group and no row is wasted whatever the group's
 `tiles.columns` keys at a time: first the tiles that all its rows see whole, then the others, which
 alone are masked. With a window, it starts at the tile where its first token's window does.
 
-The results of a head of 512 would not fit the registers of a tall tile. So `tiles.parts`
+The results of a head of 512 would not fit the registers of a wgmma tile. There, `tiles.parts`
 neighbouring blocks each take all the scores, and one slice of the values' columns.
 
 When such tiles are too few to fill the card, as for a short turn after a long history, each is cut
