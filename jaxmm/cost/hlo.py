@@ -109,7 +109,7 @@ def _launches(body: _Computation, computations: dict[str, _Computation]) -> Iter
         elif opcode.startswith(_COLLECTIVES):
             yield HloLaunch("collective", scopes, rows, max(x.bytes for x in instruction.results))
         elif opcode == "fusion" and _multiplies(called):
-            yield _one_row_product(called, operands, scopes)
+            yield _one_row_product(called, scopes)
         elif opcode == "fusion":
             yield HloLaunch("fusion", scopes, rows, _fusion_bytes(called))
         else:
@@ -133,17 +133,19 @@ def _multiplies(body: _Computation) -> bool:
     return any(each.attribute(r'op_name="([^"]*)"').endswith("dot_general") for each in sums)
 
 
-def _one_row_product(
-    body: _Computation, operands: list[_Instruction], scopes: Sequence[str]
-) -> HloLaunch:
-    """XLA may multiply one row in a fusion of its own, rather than through cuBLAS."""
-    matrix = max(operands, key=lambda operand: operand.bytes).results[0]
+def _one_row_product(body: _Computation, scopes: Sequence[str]) -> HloLaunch:
+    """XLA may multiply one row in a fusion of its own, rather than through cuBLAS.
+
+    Its matrix is what it reads most of. A larger operand may be a table that gives it one row.
+    """
+    reads = _bytes_read(body)
+    matrix = body[max(reads, key=lambda name: reads[name])].results[0]
     flops = 2 * math.prod(matrix.shape)
     return HloLaunch("product", scopes, 1, _fusion_bytes(body), flops, matrix.bytes)
 
 
-def _fusion_bytes(body: _Computation) -> float:
-    """What a fusion reads of its parameters, and writes. It may touch only a part of an array."""
+def _bytes_read(body: _Computation) -> dict[str, float]:
+    """Of each of a fusion's parameters. It may touch only a part of an array."""
     users: dict[str, list[_Instruction]] = {name: [] for name in body}
     for instruction in body.values():
         for name in set(instruction.operands):
@@ -161,6 +163,12 @@ def _fusion_bytes(body: _Computation) -> float:
                 total += array.bytes
         return min(total, array.bytes) if users[array.name] else array.bytes
 
+    return {name: read(x) for name, x in body.items() if x.opcode == "parameter"}
+
+
+def _fusion_bytes(body: _Computation) -> float:
+    """What a fusion reads and writes."""
+
     def written(result: _Instruction) -> float:
         if result.opcode in ("tuple", "bitcast"):
             return sum(written(body[name]) for name in result.operands)
@@ -169,4 +177,4 @@ def _fusion_bytes(body: _Computation) -> float:
         return result.bytes
 
     *_, root = body.values()
-    return sum(read(x) for x in body.values() if x.opcode == "parameter") + written(root)
+    return sum(_bytes_read(body).values()) + written(root)

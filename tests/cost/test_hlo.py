@@ -34,6 +34,14 @@ def test_a_product_moves_its_operands_and_result_once(rows):
     assert launch.bytes == 2 * (rows * 512 + 1024 * 512 + rows * 1024)
 
 
+def test_a_table_of_which_a_product_reads_one_row_is_not_taken_for_its_matrix():
+    def multiply(pool, x, weight, table):
+        return pool, (x * table[64:65]) @ weight.T
+
+    [launch] = launches(multiply, (8,), (1, 512), (1024, 512), (8192, 512))
+    assert (launch.flops, launch.weight_bytes) == (2 * 512 * 1024, 2 * 1024 * 512)
+
+
 def test_a_fusion_pays_only_for_the_rows_that_it_reads():
     def read_rows(pool, x):
         return pool, pool[64:68] * x
