@@ -78,7 +78,8 @@ class Attention(nnx.Module):
 
     def take_kv_scales(self, owner: "Attention") -> None:
         """For a layer that reads the owner's pages."""
-        self.kv_scales = nnx.clone(owner.kv_scales)
+        if owner.kv_scales is not None:
+            self.kv_scales = nnx.data(nnx.clone(owner.kv_scales))
 
     def _scales(self) -> Array | None:
         if not self.fp8_kv:

@@ -6,7 +6,7 @@ import pytest
 
 from jaxmm.cost.rates import FITTED, rates_of
 from jaxmm.memory.cards import CARDS
-from tests.support import TINY, jaxmm, jaxmm_in_process, needs_gpu_compiler
+from tests.support import SHARED, TINY, jaxmm, jaxmm_in_process, needs_gpu_compiler, needs_shared
 
 CONTEXT = 1000
 VOCAB = 151_936
@@ -109,6 +109,19 @@ def test_a_lone_decode_of_a_hybrid_model_with_experts_takes_few_launches(tmp_pat
     assert lone["launches"] <= 620
     assert lone["bytes"] <= 1.05 * lone["needed_bytes"]
     assert batch["bytes"] <= 1.05 * batch["needed_bytes"]
+
+
+@needs_gpu_compiler
+@needs_shared
+@pytest.mark.matrix
+@pytest.mark.parametrize(("size", "launches"), [("E4B", 640), ("26B-A4B", 570), ("31B", 660)])
+def test_a_lone_decode_of_gemma_4_takes_few_launches(size, launches):
+    model = SHARED / f"model-configs/gemma-4-{size}-it"
+    done = jaxmm_in_process("bench", "step", model, "--decode=1", "--json")
+    (lone,) = json.loads(done.stdout)["steps"]
+    print(size, lone["launches"], lone["bytes"], lone["needed_bytes"])
+    assert lone["launches"] <= launches
+    assert lone["needed_bytes"] <= lone["bytes"] <= 1.05 * lone["needed_bytes"]
 
 
 @needs_gpu_compiler

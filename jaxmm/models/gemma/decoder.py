@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jaxmm.models.attention import Attention
 from jaxmm.models.decoder import Decoder
@@ -74,7 +74,9 @@ class OwnEmbeddings(nnx.Module):
         rows = _scaled(ops.look_up(self.table[...], ids), self.width).reshape(by_layer)
         projected = self.project(ops, embeddings).reshape(by_layer).astype(jnp.float32)
         normed = unit_rms(projected * embeddings.shape[1] ** -0.5, self.eps) * self.norm[...]
-        return list(((normed + rows) * 2**-0.5).astype(rows.dtype).swapaxes(0, 1))
+        # Without the barrier, XLA would repeat all this within each layer's product.
+        own = lax.optimization_barrier(((normed + rows) * 2**-0.5).astype(rows.dtype))
+        return list(own.swapaxes(0, 1))
 
 
 def _scaled(rows: Array, width: int) -> Array:
