@@ -27,7 +27,7 @@ def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
     in_use = chip.capability in _ASYNC_PRODUCTS and item_bytes == 2 and tiles.rows >= 64
     buffers = tiles.stages if in_use else tiles.stages - 1
     keys_and_values = buffers * tiles.columns * (head_dim + head_dim // tiles.parts)
-    # A sliced wgmma tile has a warp for each 16 rows, whose scores never leave their registers.
+    # A sliced tile's scores take none. With them, the default would not seem to fit.
     scores = 0 if in_use and tiles.parts > 1 else tiles.rows * tiles.columns
     reduction_bytes = 1024 if head_dim == _WIDE_HEAD else 2048  # wide tiles only just fit
     return (tiles.rows * head_dim + keys_and_values + scores) * item_bytes + reduction_bytes
@@ -73,6 +73,8 @@ def _wide_prefill(site: Site, chip: Chip) -> list[Tiles]:
     if site.dtype == "float32":
         return fitting((16, 16, 4, 2))
     if chip.capability in _ASYNC_PRODUCTS:
+        if site.fp8_kv and chip.capability != 90:  # there, 128 rows spill while codes are widened
+            return fitting((64, 32, 8, 3), (128, 32, 8, 2), slices=2)
         sliced = fitting((128, 32, 8, 2), (128, 16, 8, 3), (64, 32, 4, 3), slices=2)
         return sliced + fitting((64, 32, 8, 2))
     return fitting((32, 32, 8, 3), (32, 32, 8, 2), (16, 32, 4, 2))

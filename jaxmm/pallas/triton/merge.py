@@ -101,8 +101,9 @@ def store_part(
     SLICE: tl.constexpr = softmax[2].shape[1]
     starts = parts_ptr + places * (BODY + TAIL)
     flash.store_heads(starts + column, softmax, real, SLICE, TAIL)
-    if SLICE == BODY or column == 0:  # every slice has the same totals
-        tl.store(log_totals_ptr + places, (softmax[0] + tl.log2(softmax[1]))[:, None], real)
+    if SLICE < BODY:  # every slice has the same totals; a branch here would spill registers
+        real = tl.where(column == 0, real, False)
+    tl.store(log_totals_ptr + places, (softmax[0] + tl.log2(softmax[1]))[:, None], real)
 
 
 @triton.jit
