@@ -121,8 +121,13 @@ def _find_tensors(blueprint: Blueprint, files: list[Path]) -> dict[str, Stored]:
     """By their canonical names, with any adapter merged."""
     folder = blueprint.folder
     model = blueprint.model
-    found = {model.canonical_name(stored.name): stored for stored in stored_tensors(files)}
     head, embedding = model.decoder.end_tensors
+    tensors = list(stored_tensors(files))
+    found = {model.canonical_name(stored.name): stored for stored in tensors}
+    if blueprint.pooling and embedding not in found:
+        # sentence-transformers saves the model that lies inside the one with the output layer.
+        inner = {model.canonical_name(f"model.{stored.name}"): stored for stored in tensors}
+        found = inner if embedding in inner else found
     is_tied = model.decoder.is_tied or folder.was_tied
     either = found.get(embedding) or found.get(head)  # a tied pair may be stored under either name
     if is_tied and either:
@@ -147,6 +152,8 @@ def _adapted_name(blueprint: Blueprint, found: Collection[str], name: str) -> st
 def _has_own_head(blueprint: Blueprint, found: dict[str, Stored]) -> bool:
     decoder = blueprint.model.decoder
     head, embedding = (found.get(name) for name in decoder.end_tensors)
+    if blueprint.pooling:  # which reads the output layer by its own name, if at all
+        return False
     if not decoder.is_tied or head is None or embedding is None or head is embedding:
         return False
     return not np.array_equal(head.read_array(), embedding.read_array())
@@ -173,7 +180,7 @@ def unmatched(blueprint: Blueprint, names: Collection[str]) -> tuple[set[str], s
     """The tensors that the model needs and does not find, and those that it has no use for."""
     decoder = blueprint.model.decoder
     unused = [*blueprint.model.unused_tensors, *_OLD_BUFFERS]
-    if decoder.is_tied:
+    if decoder.is_tied or blueprint.pooling:
         unused += decoder.end_tensors
     if blueprint.precision.scheme:
         unused += quantised.UNUSED

@@ -57,6 +57,7 @@ def write_converted(blueprint: Blueprint, arrays: Iterable[np.ndarray], out: Pat
         (unfinished / MANIFEST).write_text(json.dumps(manifest))
         # config.json comes last, so that an unfinished folder cannot be loaded.
         for name, content in blueprint.folder.small_files().items():
+            (unfinished / name).parent.mkdir(exist_ok=True)
             (unfinished / name).write_bytes(content)
         for path in (*unfinished.rglob("*"), unfinished):
             _flush_to_disk(path)
@@ -92,6 +93,7 @@ def read_converted(blueprint: Blueprint) -> Iterator[np.ndarray]:
         wanted_shapes[name] = list(weight.shape)
     for name in wanted_shapes | stored_shapes:
         is_left_out = blueprint.settings.language_model_only and not name.startswith("decoder-")
+        is_left_out |= blueprint.pooling is not None and name.startswith("decoder-head")
         if name not in wanted_shapes and (is_left_out or name.startswith(_OPTIONAL)):
             continue
         if wanted_shapes.get(name) != stored_shapes.get(name):

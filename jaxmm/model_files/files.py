@@ -43,17 +43,25 @@ class Files:
         """Among those that have been fetched."""
         return any(file.is_file() for pattern in patterns for file in self.path.glob(pattern))
 
+    def names(self, patterns: list[str]) -> list[str]:
+        """Likewise, as paths within the folder."""
+        files = (file for pattern in patterns for file in self.path.glob(pattern))
+        return [file.relative_to(self.path).as_posix() for file in files if file.is_file()]
+
     def read(self, file: str) -> dict[str, Any]:
         """A JSON file's object, which is empty if there is no such file."""
+        content = self.read_value(file)
+        if not isinstance(content, dict):
+            raise ModelError(f"{file} of {self.name} does not hold a JSON object.")
+        return content
+
+    def read_value(self, file: str) -> Any:
         try:
-            content = json.loads((self.path / file).read_bytes())
+            return json.loads((self.path / file).read_bytes())
         except FileNotFoundError:
             return {}
         except (OSError, ValueError) as error:
             raise ModelError(f"Cannot read {file} of {self.name}: {error}") from error
-        if not isinstance(content, dict):
-            raise ModelError(f"{file} of {self.name} does not hold a JSON object.")
-        return content
 
     def fetch(self, patterns: list[str], large: bool = False) -> None:
         if self.on_hub:

@@ -12,6 +12,7 @@ from typing import Any
 from jaxmm.errors import ModelError, SettingsError
 from jaxmm.model_files.files import Files
 from jaxmm.model_files.overrides import overridden, sections
+from jaxmm.options.settings import Settings
 
 # Without PyTorch, transformers greets every import with a warning about models that we never use.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
@@ -19,6 +20,7 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 MANIFEST = "jaxmm.json"  # which marks a converted checkpoint
 MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODULES = "modules.json"  # sentence-transformers'
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _CONFIGS = [
     "config.json",
@@ -26,8 +28,14 @@ _CONFIGS = [
     MODELOPT_CONFIG,
     "generation_config.json",
     "*processor_config.json",
+    MODULES,
+    "config_sentence_transformers.json",
+    "sentence_bert_config.json",
+    "[0-9]_*/config.json",
 ]
+_NAMED_TEMPLATES = "additional_chat_templates"
 _TOKENIZER = ["tokenizer*", "vocab.json", "merges.txt", "*_tokens*.json", "chat_template.*"]
+_TOKENIZER.append(f"{_NAMED_TEMPLATES}/*.jinja")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _OF_THE_WEIGHTS = (MANIFEST, MODELOPT_CONFIG)  # an adapter cannot stand in for these
 _CONVERTED = ["weights/*"]
@@ -87,6 +95,11 @@ class ModelFolder:
             self._config = overridden(self._config, overrides)
         self.was_tied = False  # true if only jaxmm's `untied` has given the head its own weights
 
+    @classmethod
+    def for_settings(cls, model: str | os.PathLike[str], settings: Settings) -> "ModelFolder":
+        revision, adapter = settings.revision, settings.adapter
+        return cls(model, revision=revision, adapter=adapter, overrides=settings.hf_overrides)
+
     @property
     def path(self) -> Path:
         return self._base.path
@@ -114,6 +127,10 @@ class ModelFolder:
         if file == "config.json":
             return copy.deepcopy(self._config)
         return self._holder(file).read(file)
+
+    def modules(self) -> Any:
+        """The list of sentence-transformers' modules. It is empty if there is no such file."""
+        return self._holder(MODULES).read_value(MODULES)
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -180,6 +197,10 @@ class ModelFolder:
                     return found
         return None
 
+    def named_template(self, name: str) -> str:
+        file = f"{_NAMED_TEMPLATES}/{Path(name).name}.jinja"
+        return read_template(self._holder(file).path / file)
+
     def weights_at_hand(self) -> list[Path]:
         return self._base.weight_files()
 
@@ -226,15 +247,12 @@ class ModelFolder:
         """The configs and the tokenizer, as they are in use. config.json comes last."""
         holders: dict[str, Files] = {}
         for files in reversed(self._layers):
-            holders |= {file.name: files for each in _CONFIGS for file in files.path.glob(each)}
-        tokenizer = self.tokenizer_files
-        holders |= {
-            file.name: tokenizer for each in _TOKENIZER for file in tokenizer.path.glob(each)
-        }
+            holders |= dict.fromkeys(files.names(_CONFIGS), files)
+        holders |= dict.fromkeys(self.tokenizer_files.names(_TOKENIZER), self.tokenizer_files)
         contents = {
             name: (files.path / name).read_bytes()
             for name, files in holders.items()
-            if files.has(name) and name not in (MANIFEST, "config.json")
+            if name not in (MANIFEST, "config.json")
         }
         if self.adapter and (template := self.chat_template()):
             contents["chat_template.json"] = json.dumps({"chat_template": template}).encode()

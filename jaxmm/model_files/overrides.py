@@ -13,6 +13,8 @@ _DECODER_SECTIONS = ("thinker_config", "text_config", "llm_config")  # from the 
 _ROPE = ("rope_parameters", "rope_scaling")  # the newer name, and the older
 _ROPE_TYPE = ("rope_type", "type")
 _TIED = "tie_word_embeddings"
+SCORED_TOKENS = "classifier_from_token"
+_VLLMS_OWN = (SCORED_TOKENS, "is_original_qwen3_reranker")  # which make a model a reranker
 _SPELLINGS = {"max_model_len": "max_position_embeddings"}  # vLLM's
 
 
@@ -46,6 +48,8 @@ def _apply(levels: list[dict[str, Any]], overrides: Mapping[str, Any]) -> None:
         elif key == _TIED:
             for level in levels:
                 level[key] = value
+        elif key in _VLLMS_OWN:
+            levels[0][key] = value
         elif not holders:
             logger.warning(f"--hf-overrides sets {key!r:.40}, which config.json does not have.")
             decoder[key] = value

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from jaxmm.errors import ModelError
 from jaxmm.models.decoder_layer import DecoderLayer, rms_norm
 from jaxmm.models.draft import DraftLayer
 from jaxmm.models.kv_layout import KvLayout, kv_layout
@@ -16,7 +17,7 @@ from jaxmm.models.repeat import Repeater
 from jaxmm.models.spec import DecoderSpec
 from jaxmm.models.splits import ALIGNED, Split
 from jaxmm.models.step import Tokens
-from jaxmm.models.weights import Scope
+from jaxmm.models.weights import Scope, Weight
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.handover import Output, plain
 
@@ -44,6 +45,23 @@ class Decoder(nnx.Module):
             head_scope.tensor("weight").name,
             scope.tensor("embed_tokens.weight").name,
         )
+
+    def keep_only_rows(self, scope: Scope, tokens: tuple[int, ...]) -> None:
+        """Of the output layer, a reranker needs these tokens' rows, and an embedder none."""
+        spec = self.spec
+        if max(tokens, default=0) >= spec.vocab:
+            raise ModelError(
+                f"The token {max(tokens)} is scored, but the last is {spec.vocab - 1}."
+            )
+        stored = scope.tensor(self.end_tensors[0], spec.vocab, spec.width)
+        shape = (len(tokens), spec.width)
+        rows = scope.float32().arranged(shape, lambda whole: whole[list(tokens)], stored)
+        self.head = nnx.data(rows if tokens else None)
+
+    def scored_logits(self, hidden: Array) -> Array:
+        """Of the tokens whose rows were kept."""
+        assert isinstance(self.head, Weight)
+        return self.capped((hidden[:, None] * self.head[...]).sum(axis=-1))
 
     def kv_layout(self, devices: int) -> KvLayout:
         """The caches of any draft layer come last."""
@@ -96,7 +114,11 @@ class Decoder(nnx.Module):
         """`float32[rows, vocab]`, whole on every device."""
         head = self.embedding if self.head is None else self.head
         padded = ops.all_gather(multiply(ops, hidden, head, jnp.float32))
-        return padded[:, : self.spec.vocab]
+        return self.capped(padded[:, : self.spec.vocab])
+
+    def capped(self, logits: Array) -> Array:
+        """A family may bound them."""
+        return logits
 
 
 def _head(scope: Scope, spec: DecoderSpec) -> Matrix:

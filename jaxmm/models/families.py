@@ -13,6 +13,7 @@ from jaxmm.media.parts import IMAGE
 from jaxmm.media.processor import VISION, CropSizes, ImageSizing
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import MANIFEST, ModelFolder
+from jaxmm.model_files.pooling import read_pooling
 from jaxmm.models.base import Model
 from jaxmm.models.draft import DraftLayer, require_draft_layer
 from jaxmm.models.gemma.model import Gemma3, Gemma4, Gemma4Unified, GemmaText
@@ -89,6 +90,7 @@ class Blueprint:
         self.processors = _in_use(self.family_processors, folder, settings)
         self.encoders = self.processors.by_encoder
         self.speculation = settings.speculation
+        self.pooling = read_pooling(folder, settings)
         self.model = nnx.eval_shape(lambda: self._build(family))
         self._matrices = [matrix for _, matrix in quantised_matrices(self.model)]
         self._graph, state = nnx.split(self.model)
@@ -140,6 +142,8 @@ class Blueprint:
     def _build(self, family: type[Model]) -> Model:
         scope = Scope(self.dtype, precision=self.precision)
         model = family(scope, self.folder, self.processors)
+        if self.pooling:
+            model.decoder.keep_only_rows(scope, self.pooling.scored_tokens)
         if self.speculation and self.speculation.method == "mtp":
             require_draft_layer(self.folder)
             model.decoder.draft = DraftLayer(scope / "mtp", model.decoder.spec)
@@ -167,7 +171,7 @@ def _variant_key(settings: Settings) -> tuple[object, ...]:
     precision = settings.dtype, settings.quantization, settings.kv_cache_dtype
     media = [settings.max_parts.get(kind) == 0 for kind in _OPTIONAL_KINDS]
     others = settings.language_model_only, settings.tensor_parallel_size, settings.speculation
-    return (*precision, *media, *others)
+    return (*precision, *media, *others, settings.runner)
 
 
 def _in_use(processors: Processors, folder: ModelFolder, settings: Settings) -> Processors:

@@ -79,6 +79,12 @@ def _read_quantization(name: str, value: Any) -> str:
 class Settings:
     """Sizes and counts may be given as text, such as "24GiB". None leaves a limit to the plan."""
 
+    runner: str = option(
+        "pooling makes any model an embedder. The default, auto, follows the checkpoint's files.",
+        one_of("auto", "generate", "pooling"),
+        default="auto",
+        shapes_answers=True,
+    )
     max_model_len: int | None = option(
         "The most tokens in a request's prompt and output. Default: the longest that fits.", CONTEXT
     )

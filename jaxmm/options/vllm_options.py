@@ -51,7 +51,11 @@ _LACKING = (
         "one adapter is merged at the start. Use --adapter",
     ),
     Lacking("spec-* speculative-model num-speculative-tokens", "use --speculative-config"),
-    Lacking("runner task convert pooler-config", "jaxmm only generates", ("auto", "generate")),
+    Lacking(
+        "task convert pooler-config",
+        "the checkpoint's files say how to pool. Without them, use --runner pooling",
+        ("auto", "generate"),
+    ),
     Lacking(
         "tokenizer tokenizer-revision hf-config-path skip-tokenizer-init",
         "the tokenizer and the config are MODEL's. Put others in its folder",

@@ -47,8 +47,7 @@ class GemmaDecoder(Decoder):
             return super().own_embeddings(ops, tokens, embeddings)
         return self.own(ops, tokens, embeddings)
 
-    def logits(self, ops: Ops, hidden: Array) -> Array:
-        logits = super().logits(ops, hidden)
+    def capped(self, logits: Array) -> Array:
         return self.logit_cap * jnp.tanh(logits / self.logit_cap) if self.logit_cap else logits
 
 
