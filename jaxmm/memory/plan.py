@@ -29,6 +29,7 @@ class Plan:
     fits: bool
     model: str
     device: str
+    task: str = "generate"  # or embed, or score
     adapter: str | None = None  # the name of the one that is merged into it
     tensor_parallel_size: int = 1
     dtype: str

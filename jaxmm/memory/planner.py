@@ -73,6 +73,7 @@ class Planner:
         plan = replace(
             plan,
             max_video_tokens=video_tokens if blueprint.processors.video else 0,
+            task=blueprint.pooling.task if blueprint.pooling else "generate",
             adapter=blueprint.folder.adapter_name,
             takes_audio=blueprint.processors.audio is not None,
             tensor_parallel_size=blueprint.devices,
@@ -159,6 +160,9 @@ class Planner:
         settings = self.settings
         if adapter := self.blueprint.folder.adapter_name:
             yield f"The adapter {adapter} is merged into the weights."
+        if pooling := self.blueprint.pooling:
+            tokens = "the mean over all tokens" if pooling.takes_mean else "the last token"
+            yield f"It {'reranks' if pooling.scored_tokens else 'embeds'}, by {tokens}."
         if drafting := self.programs.drafting(plan.limits):
             yield (
                 f"While at most {drafting.most_requests} requests run, {plan.speculative_method} "

@@ -28,7 +28,8 @@ class ProbedPrograms(ModelPrograms):
         buckets = self.buckets(limits)
         programs, resident = self._probes(limits)
         last_of_stage = {each.stage: each.name for each in programs if each.stage != "vision"}
-        names = {*last_of_stage.values(), buckets.decodes[-1].name, *_costly_encodes(buckets)}
+        names = {*last_of_stage.values(), *_costly_encodes(buckets)}
+        names.update(bucket.name for bucket in buckets.decodes[-1:])
         largest = [program for program in programs if program.name in names]
         memories = self.compiler.measure(largest, resident, "Probing")
         costs = list(zip(largest, memories, strict=True))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxmm.ops.sampling_rows import SAMPLED
 from jaxmm.runtime.heads.head import Pending, Reading
 from jaxmm.runtime.vision import PendingCall
 
@@ -28,4 +27,4 @@ class Launched(NamedTuple):
 
     def read(self) -> list[Reading]:
         """Call `wait` first."""
-        return [read(np.array(result).view(SAMPLED)[:, 0]) for result, read in self.pending]
+        return [read(np.array(result)) for result, read in self.pending]

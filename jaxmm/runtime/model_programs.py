@@ -53,6 +53,8 @@ class ModelPrograms:
         self.paging = blueprint.paging
         self.has_spans = blueprint.has_spans
         self.context_limit = blueprint.model.decoder.spec.context
+        if blueprint.pooling and blueprint.pooling.context:
+            self.context_limit = min(self.context_limit, blueprint.pooling.context)
         self.lowest_image_cap = self._processor.low_detail_embeddings if self._processor else 0
         self.least_image_tokens = self._processor.min_embeddings if self._processor else 0
         self.weights_bytes = self._resident_bytes("weights")
@@ -168,6 +170,8 @@ class ModelPrograms:
             experts=self.blueprint.model.decoder.spec.has_experts,
             drafts=speculation.drafts if speculation else 0,
         )
+        if self.blueprint.pooling:
+            buckets = buckets.for_pooling()
         return buckets._replace(bands=self.paging.bands, has_spans=self.has_spans)
 
     def _step_patches(self, limits: Limits, buckets: Buckets) -> int:

@@ -128,11 +128,13 @@ def describe_model(blueprint: Blueprint) -> str:
     folder = blueprint.folder
     precision = blueprint.precision
     encoders = list(blueprint.encoders)
+    pooling = blueprint.pooling
     parts = (
         (_SOFTWARE, versions(("flax", "transformers")), sys.version_info[:2]),
         (folder.read("config.json"), folder.image_settings),
         (folder.read(MODELOPT_CONFIG), precision.on_load, precision.fp8_kv),
         (blueprint.dtype, blueprint.devices, encoders, blueprint.speculation),
+        pooling and (pooling.takes_mean, len(pooling.scored_tokens)),
     )
     return repr(parts)
 

@@ -7,15 +7,16 @@ from jax import ShapeDtypeStruct as Shape
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime import stages
-from jaxmm.runtime.heads import sampling, scoring, verifying
+from jaxmm.runtime.heads import pooling, sampling, scoring, verifying
 from jaxmm.runtime.heads.head import Head
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ints, ring_size
 from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, TextBucket
 
-# In the order in which they are launched and read. A prompt's scores come before its first token.
-HEADS_AFTER_DECODER: tuple[Head, ...] = scoring, sampling
-_HEADS: tuple[Head, ...] = (*HEADS_AFTER_DECODER, verifying)
+
+def heads_after_decoder(buckets: Buckets) -> tuple[Head, ...]:
+    """In the order of launching and reading. A prompt's scores come before its first token."""
+    return (pooling,) if buckets.pooled else (scoring, sampling)
 
 
 def program_list(
@@ -78,6 +79,7 @@ def program_list(
         inputs=(ints(2),),
         calls_a_step=sizes.requests,
     )
+    heads: tuple[Head, ...] = (*heads_after_decoder(buckets), verifying)
     return [
         allocate,
         *(
@@ -86,7 +88,7 @@ def program_list(
             for count in buckets.encoders[encoder].patches
         ),
         *map(text, buckets.decodes + buckets.mixed),
-        *(each for head in _HEADS for each in head.programs(blueprint, selection, buckets, sizes)),
+        *(each for head in heads for each in head.programs(blueprint, selection, buckets, sizes)),
         map_pages,
         *([map_window] if blueprint.paging.bands else []),
         *([copy_state] if sizes.snapshots else []),

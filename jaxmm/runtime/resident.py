@@ -48,20 +48,24 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         Shape((entries[c.per], *part_shape(c.split, c.shape, blueprint.devices)), c.dtype)
         for c in blueprint.caches
     ]
-    return {
+    shapes = {
         "weights": weights,
         "caches": caches,
         "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
         "page_table": _page_tables(blueprint.paging, sizes),
         "last_tokens": ints(sizes.requests),
         "rejected": ints(sizes.requests),  # how many of each slot's latest drafts were wrong
+        # What the decoder leaves for the heads: a row for each token, and the sampler's table.
+        "hidden": Shape((sizes.step_tokens, spec.width), blueprint.dtype),
+        "options": ints(sizes.requests, SAMPLING.itemsize // 4),
+    }
+    if blueprint.pooling:
+        return shapes
+    return shapes | {
         "history": History(
             counts=Shape((sizes.requests, spec.vocab), jnp.uint16),
             biases=ints(sizes.requests, 2, MAX_BIASES),
         ),
-        # What the decoder leaves for the heads: a row for each token, and the sampler's table.
-        "hidden": Shape((sizes.step_tokens, spec.width), blueprint.dtype),
-        "options": ints(sizes.requests, SAMPLING.itemsize // 4),
         # Always zero. They spare an upload in steps where no token is banned.
         "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in sizes.ban_rows},
     }

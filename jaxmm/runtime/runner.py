@@ -15,7 +15,7 @@ from jaxmm.runtime.heads.head import FindBans
 from jaxmm.runtime.heads.sampling import send_histories
 from jaxmm.runtime.launched import Launched
 from jaxmm.runtime.program import Program
-from jaxmm.runtime.programs import HEADS_AFTER_DECODER
+from jaxmm.runtime.programs import heads_after_decoder
 from jaxmm.runtime.vision import VisionRunner
 from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.limits import SchedulerLimits
@@ -63,7 +63,7 @@ class Runner:
                 self.padded_tokens += bucket.tokens
                 receipt = self._state.call(bucket.name, buffer)
             pending = []
-            for head in HEADS_AFTER_DECODER:
+            for head in heads_after_decoder(self.buckets):
                 pending += head.launch(self._state, self.buckets, step, find_bans)
         for each in pending:
             each.result.copy_to_host_async()

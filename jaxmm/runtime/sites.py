@@ -86,6 +86,8 @@ def _trace(blueprint: Blueprint) -> list[Site]:
         bands=blueprint.paging.bands,
         has_spans=blueprint.has_spans,
     )
+    if blueprint.pooling:
+        buckets = buckets.for_pooling()
     calls = _calls(blueprint, buckets, lambda program: "weights" in program.reads)
     return list(dict.fromkeys(call.site for call in calls))
 

@@ -23,6 +23,7 @@ _CPU_VERIFIES = (1, 4)
 _SAMPLES = (1, 8, 64, 128, 256)
 _MIN_MIXED = 16
 _MOST_SCORED = 256  # from here on, a GPU's output layer is bound by its products
+_MOST_POOLED = 64  # so that their result fits half of a hole
 _TOKENS_A_SCORED_ROW = 8  # a row of logits takes about the memory of so many tokens' activations
 # Each call reads the weights again, which costs a GPU as much as about 300 tokens of padding.
 _CUT_FROM_TOKENS = 1024
@@ -90,6 +91,11 @@ class Buckets(NamedTuple):
     scored: int = 1  # of a prompt's tokens, in one call
     bands: int = 0  # of windowed layers
     has_spans: bool = False
+    pooled: int = 0  # requests in one call, for a model that embeds or reranks
+
+    def for_pooling(self) -> "Buckets":
+        """Such a model never decodes."""
+        return self._replace(decodes=(), pooled=min(_MOST_POOLED, self.samples[-1]))
 
     def calls_for(self, tokens: int, decodes: int) -> list[TextBucket]:
         """The programs that compute a step, in order. All but the last are full.

@@ -52,6 +52,7 @@ class Request:
         sampling: Sampling,
         *,
         score_tops: int | None = None,
+        is_averaged: bool = False,
         salt: bytes = b"",
         call: object = None,
     ) -> None:
@@ -62,6 +63,7 @@ class Request:
         self.sampling_row: Final = sampling.row(-self.prompt_length)
         # Unless it is None, the prompt's tokens are scored, each with so many alternatives.
         self.score_tops: Final = score_tops
+        self.is_averaged: Final = is_averaged  # its result is the mean over all its tokens
         self.salt: Final = salt  # its pages match only those of requests with the same
         # Shared by the requests of one call, which take turns with others.
         self.call: Final = object() if call is None else call
@@ -95,5 +97,10 @@ class Request:
 
     @property
     def is_being_scored(self) -> bool:
-        """Then every token of its prompt must be computed. All scores come before any output."""
+        """All scores come before any output."""
         return self.score_tops is not None and not self.has_output
+
+    @property
+    def needs_every_token(self) -> bool:
+        """Then it can take no prefix hit."""
+        return self.is_being_scored or self.is_averaged

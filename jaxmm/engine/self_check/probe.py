@@ -12,7 +12,7 @@ import numpy as np
 from jaxmm.common.units import PAGE, cdiv
 from jaxmm.media.processor import VISION, Crop, text_positions
 from jaxmm.outputs.token_rules import token_bits
-from jaxmm.runtime.heads.head import NewTokens
+from jaxmm.runtime.heads.head import NewTokens, Pooled, PromptScores
 from jaxmm.runtime.runner import Runner
 from jaxmm.scheduler.buckets import Buckets, TextBucket
 from jaxmm.scheduler.cache.full_attention import slots_in
@@ -30,6 +30,7 @@ _REPLY_TOKENS = 3
 _FIRST_EMBEDDING = 8  # its place in the prompt
 _MOST_EMBEDDINGS = 24
 _LIKELIEST = 5
+_POOLED_VALUES = 64
 
 
 class Route(NamedTuple):
@@ -61,7 +62,7 @@ class Probe:
     def groups(self) -> list[list[Route]]:
         """Every bucket is on a route. The routes of a group should agree with its first."""
         buckets = self._buckets
-        plain = Route(None, 0, buckets.mixed[0], buckets.decodes[0], copies=1)
+        plain = Route(None, 0, buckets.mixed[0], (buckets.decodes or buckets.mixed)[0], copies=1)
         by_encoder = {
             name: [
                 plain._replace(encoder=name, patches=patches)
@@ -78,6 +79,8 @@ class Probe:
     def programs(self, route: Route) -> list[str]:
         names = [f"{route.encoder}_{route.patches}"] if route.encoder else []
         names += [route.prefill.name, route.decode.name]
+        if self._buckets.pooled:
+            return [*dict.fromkeys(names), f"pool_{self._buckets.pooled}"]
         sampled = [len(batch) for batch in self._prefill_batches(route)]
         if not route.decode.drafts:
             sampled.append(route.copies)
@@ -112,6 +115,8 @@ class Probe:
                 first += self._values(runner, step, self._reply_ids[0])
                 encodes = []
 
+        if self._buckets.pooled:
+            return np.stack(first)[:, None]
         by_token = [first]
         slots = range(route.copies)
         for start, token in enumerate(self._reply_ids[1:], self._length):
@@ -131,7 +136,8 @@ class Probe:
     def _text_routes(self, first: Route) -> Iterator[Route]:
         buckets = self._buckets
         most = self._runner.limits.pages // self._pages_each
-        yield first._replace(scores=True)
+        if not buckets.pooled:
+            yield first._replace(scores=True)
         for bucket in buckets.mixed:
             copies = min(self._prefilled_at_once(bucket), most)
             yield first._replace(prefill=bucket, decode=bucket, copies=copies)
@@ -195,11 +201,23 @@ class Probe:
         runner.prepare(step)
         launched = runner.compute(step, lambda: bans)
         launched.wait()
+        readings = launched.read()
+        if runner.buckets.pooled:
+            return [row for each in readings if isinstance(each, Pooled) for row in _pooled(each)]
         rows: dict[Request, np.void] = {}
-        for reading in launched.read():
+        for reading in readings:
             if isinstance(reading, NewTokens):
                 for request, row in zip(reading.requests, reading.sampled, strict=True):
                     rows.setdefault(request, row)
-            else:  # the last score of the one copy is that of `token`
+            elif isinstance(
+                reading, PromptScores
+            ):  # the last score of the one copy is that of `token`
                 rows[step.sampling[0]] = reading.sampled[-1]
         return [row["logprobs"][: 1 + _LIKELIEST] for row in rows.values()]
+
+
+def _pooled(reading: Pooled) -> Iterator[np.ndarray]:
+    """The first values of each whole prompt, at a scale like that of log-probabilities."""
+    for chunk, row in zip(reading.chunks, reading.values, strict=False):
+        if chunk.samples:
+            yield row[:_POOLED_VALUES] / max(1, np.sqrt(np.mean(row**2)))

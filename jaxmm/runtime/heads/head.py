@@ -1,6 +1,6 @@
 """What the runner asks of each head, and what the engine reads of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -14,7 +14,7 @@ from jaxmm.runtime.resident import PoolSizes
 from jaxmm.scheduler.buckets import Buckets
 from jaxmm.scheduler.drafter import Verdict
 from jaxmm.scheduler.request import Request
-from jaxmm.scheduler.step import Step
+from jaxmm.scheduler.step import Chunk, Step
 
 # By sampler row, a bit for each token that it must not take. Finding them may wait for the step
 # before, so a head asks once the device has all else to get on with.
@@ -32,14 +32,19 @@ class PromptScores(NamedTuple):
     sampled: np.ndarray  # a row of `SAMPLED` for each, as if it had been sampled
 
 
-type Reading = NewTokens | PromptScores
+class Pooled(NamedTuple):
+    chunks: Sequence[Chunk]
+    values: np.ndarray  # float32, with a row for each chunk, and then padding
+
+
+type Reading = NewTokens | PromptScores | Pooled
 
 
 class Pending(NamedTuple):
     """A call's result, which the device may still be computing."""
 
     result: jax.Array
-    read: Callable[[np.ndarray], Reading]  # takes it as rows of `SAMPLED`
+    read: Callable[[np.ndarray], Reading]
 
 
 class Head(Protocol):

@@ -62,7 +62,9 @@ def launch(state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans
         return []
     rows = buckets.sample_for(len(requests))
     result = state.call(f"sample_{rows}", packed_bans(state, rows, find_bans()))
-    return [Pending(result, lambda sampled: NewTokens(requests, sampled[: len(requests)], []))]
+    return [
+        Pending(result, lambda found: NewTokens(requests, read_sampled(found)[: len(requests)], []))
+    ]
 
 
 def send_histories(state: DeviceState, admitted: Sequence[Admission]) -> None:
@@ -86,6 +88,10 @@ def packed_bans(state: DeviceState, rows: int, bans: Mapping[int, np.ndarray]) -
 def as_sampled(ids: Array, logprobs: Array) -> Array:
     """The sampler's two results, as int32 rows of `SAMPLED`."""
     return jnp.concat([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+
+
+def read_sampled(result: np.ndarray) -> np.ndarray:
+    return result.view(SAMPLED)[:, 0]
 
 
 def _sample(

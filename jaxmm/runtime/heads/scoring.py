@@ -19,7 +19,7 @@ from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import reserve_result
 from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.heads.head import FindBans, Pending, PromptScores
-from jaxmm.runtime.heads.sampling import as_sampled
+from jaxmm.runtime.heads.sampling import as_sampled, read_sampled
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ban_bits, ints
 from jaxmm.scheduler.buckets import Buckets
@@ -77,8 +77,8 @@ def _packed(step: Step, size: int) -> tuple[list[tuple[Request, int]], np.ndarra
     return tokens, np.column_stack([table.view(np.int32).reshape(len(table), -1), targets])
 
 
-def _read(tokens: list[tuple[Request, int]], sampled: np.ndarray) -> PromptScores:
-    return PromptScores(tokens, sampled[: len(tokens)])
+def _read(tokens: list[tuple[Request, int]], result: np.ndarray) -> PromptScores:
+    return PromptScores(tokens, read_sampled(result)[: len(tokens)])
 
 
 def _score(

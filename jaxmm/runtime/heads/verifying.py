@@ -21,7 +21,7 @@ from jaxmm.ops.selection import Selection
 from jaxmm.runtime.addresses import reserve_result
 from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.heads.head import FindBans, NewTokens, Pending
-from jaxmm.runtime.heads.sampling import as_sampled, packed_bans
+from jaxmm.runtime.heads.sampling import as_sampled, packed_bans, read_sampled
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PageTables, PoolSizes, ban_bits, ints
 from jaxmm.runtime.unpacking import unpack
@@ -55,8 +55,8 @@ def launch(state: DeviceState, buckets: Buckets, step: Step, find_bans: FindBans
     return [Pending(state.call(bucket.name, buffer, banned), partial(_read, step))]
 
 
-def _read(step: Step, sampled: np.ndarray) -> NewTokens:
-    sampled = sampled[: step.tokens]
+def _read(step: Step, result: np.ndarray) -> NewTokens:
+    sampled = read_sampled(result)[: step.tokens]
     is_kept = sampled["ids"][:, 0] != REJECTED
     requests = []
     verdicts = []

@@ -46,7 +46,7 @@ class CacheManager:
             self._hashes[request] = PageHashes(request)
         hashes = self._hashes[request]
         # The last token is always computed, since its logits are needed.
-        most = 0 if request.is_being_scored else (request.known - 1) // PAGE
+        most = 0 if request.needs_every_token else (request.known - 1) // PAGE
         found = self._groups[0].longest_hit(hashes, most)
         hit = Hit(hashes, self._usable(request, hashes, found), found)
         needs = [group.need(request, hit) for group in self._groups]
