@@ -13,8 +13,8 @@ from jaxmm.errors import (
     RequestError,
     SettingsError,
 )
-from jaxmm.params import RawPrompt, SamplingParams
-from jaxmm.reply import Reply, TokenLogprob, ToolCall
+from jaxmm.params import PoolingParams, RawPrompt, SamplingParams
+from jaxmm.reply import Embedding, Reply, Score, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
     from jaxmm.llm import LLM, AsyncLLM, Plan, plan
@@ -24,6 +24,7 @@ __version__ = "0.1.0"  # pyproject.toml reads it from here
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "Embedding",
     "EngineError",
     "JaxmmError",
     "KernelError",
@@ -31,10 +32,12 @@ __all__ = [
     "OverloadedError",
     "Plan",
     "PlanError",
+    "PoolingParams",
     "RawPrompt",
     "Reply",
     "RequestError",
     "SamplingParams",
+    "Score",
     "SettingsError",
     "TokenLogprob",
     "ToolCall",

@@ -19,15 +19,23 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.call import Call, Event, Signal
 from jaxmm.intake.collector import Collector
 from jaxmm.intake.intake import CallOptions
-from jaxmm.intake.keywords import ChatKeywords, PromptKeywords, spelled_out
+from jaxmm.intake.keywords import (
+    ChatKeywords,
+    PoolingKeywords,
+    PromptKeywords,
+    pooling_options,
+    spelled_out,
+)
 from jaxmm.intake.mailbox import Inbox, mailbox
+from jaxmm.intake.pooling_call import PoolingCall, embedding_call, scoring_call
 from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts, without_vllm_keywords
 from jaxmm.media.kinds.image import ImageSizer
 from jaxmm.memory.plan import Plan
+from jaxmm.model_files.pooling import Pooling
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.options.spelling import naming_keywords
-from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
-from jaxmm.reply import Reply
+from jaxmm.params import PoolingParams, PromptOptions, RawPrompt, SamplingParams
+from jaxmm.reply import Embedding, Reply, Score
 
 type Model = str | os.PathLike[str]
 type PromptInput = Messages | RawPrompt
@@ -101,6 +109,10 @@ class _Client:
         )
         return self._engine.new_call(prompts, params, call_options)
 
+    def _new_pooling_call(self, call: PoolingCall[Any]) -> Call:
+        options = CallOptions(PromptOptions.parse(call.options), is_list=True, prompt_noun="input")
+        return self._engine.new_call(call.prompts, [call.params] * len(call.prompts), options)
+
 
 class LLM(_Client):
     """A model that is planned, compiled and loaded. Any number of threads may call it."""
@@ -135,11 +147,43 @@ class LLM(_Client):
             return_exceptions=return_exceptions,
             joins_pieces=True,
         )
-        collector = Collector(call)
-        with collector.collecting(shows_bar=use_tqdm) as add, closing(self._pieces(call)) as pieces:
-            for piece in pieces:
-                add(piece)
-        return collector.result()
+        return self._collect(call, use_tqdm)
+
+    @spelled_out
+    def embed(
+        self,
+        inputs: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingKeywords],
+    ) -> list[Embedding]:
+        """An embedding for each input, which is text, media or a conversation. It gives a list."""
+        with naming_keywords():
+            call = embedding_call(
+                self._engine.pooling, inputs, *pooling_options(pooling_params, options)
+            )
+        return call.results(self._collect(self._new_pooling_call(call), use_tqdm))
+
+    @spelled_out
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingKeywords],
+    ) -> list[Score]:
+        """A score for each document, against one query or against a query each.
+
+        An embedder gives the cosine of their embeddings.
+        """
+        with naming_keywords():
+            call = scoring_call(
+                self._engine.pooling, queries, documents, *pooling_options(pooling_params, options)
+            )
+        return call.results(self._collect(self._new_pooling_call(call), use_tqdm))
 
     @spelled_out
     def generate(
@@ -176,6 +220,13 @@ class LLM(_Client):
     def close(self) -> None:
         """Fails the requests in progress, and frees the device's memory."""
         self._close()
+
+    def _collect(self, call: Call, use_tqdm: bool) -> Any:
+        collector = Collector(call)
+        with collector.collecting(shows_bar=use_tqdm) as add, closing(self._pieces(call)) as pieces:
+            for piece in pieces:
+                add(piece)
+        return collector.result()
 
     def _pieces(self, call: Call) -> Generator[Reply]:
         """It raises a refusal at once, and starts the call when the first piece is asked for."""
@@ -222,13 +273,38 @@ class AsyncLLM(_Client):
             return_exceptions=return_exceptions,
             joins_pieces=True,
         )
-        collector = Collector(call)
-        with collector.collecting(shows_bar=use_tqdm) as add:
-            async with aclosing(_bursts(call)) as bursts:
-                async for pieces in bursts:
-                    for piece in pieces:
-                        add(piece)
-        return collector.result()
+        return await self._collect(call, use_tqdm)
+
+    @spelled_out
+    async def embed(
+        self,
+        inputs: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[PoolingKeywords],
+    ) -> list[Embedding]:
+        with naming_keywords():
+            call = embedding_call(
+                self._engine.pooling, inputs, *pooling_options(pooling_params, options)
+            )
+        return call.results(await self._collect(self._new_pooling_call(call), use_tqdm))
+
+    @spelled_out
+    async def score(
+        self,
+        queries: Any,
+        documents: Any,
+        pooling_params: PoolingParams | None = None,
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[PoolingKeywords],
+    ) -> list[Score]:
+        with naming_keywords():
+            call = scoring_call(
+                self._engine.pooling, queries, documents, *pooling_options(pooling_params, options)
+            )
+        return call.results(await self._collect(self._new_pooling_call(call), use_tqdm))
 
     @spelled_out
     async def generate(
@@ -272,6 +348,15 @@ class AsyncLLM(_Client):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self._close)
 
+    async def _collect(self, call: Call, use_tqdm: bool) -> Any:
+        collector = Collector(call)
+        with collector.collecting(shows_bar=use_tqdm) as add:
+            async with aclosing(_bursts(call)) as bursts:
+                async for pieces in bursts:
+                    for piece in pieces:
+                        add(piece)
+        return collector.result()
+
 
 def tokenizer_info(llm: AsyncLLM) -> dict[str, Any]:
     """For the server's /tokenizer_info."""
@@ -281,6 +366,15 @@ def tokenizer_info(llm: AsyncLLM) -> dict[str, Any]:
 def image_sizer(llm: AsyncLLM) -> ImageSizer | None:
     """For a batch, which draws pages at the size that the model will use."""
     return llm._engine.image_sizer
+
+
+def pooling_of(llm: AsyncLLM) -> Pooling | None:
+    """For the server, which makes its own `PoolingCall`s."""
+    return llm._engine.pooling
+
+
+def pooling_bursts(llm: AsyncLLM, call: PoolingCall[Any]) -> AsyncGenerator[list[Reply]]:
+    return _bursts(llm._new_pooling_call(call))
 
 
 def stream_bursts(

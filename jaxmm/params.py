@@ -186,6 +186,44 @@ class SamplingParams:
 update_wrapper(SamplingParams.__new__, SamplingParams.__init__)
 
 
+def _read_text(name: str, text: Any) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be a string.")
+    return text
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams:
+    """How to embed or score. An option left as None follows the checkpoint's files."""
+
+    instruction: str | None = option("Says what to search for.", Parser(str, _read_text))
+    prompt_name: str | None = option(
+        "Chooses one of the checkpoint's own instructions, such as query.", Parser(str, _read_text)
+    )
+    dimensions: int | None = option("Keep only so many of an embedding's values.", integer(1))
+    use_activation: bool | None = option(
+        "Normalise an embedding, or give a score from 0 to 1.", SWITCH
+    )
+    truncate_prompt_tokens: int | None = option(
+        "Cut the end of the text, to leave so many tokens. -1 is the context.", integer(-1)
+    )
+    add_special_tokens: bool | None = option("Add the tokenizer's start and end tokens.", SWITCH)
+
+    def __new__(cls, **given: Any) -> Self:
+        _refuse_unknown(given, PoolingParams)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        parse_fields(self)
+        if self.truncate_prompt_tokens == 0:
+            raise RequestError("truncate_prompt_tokens is -1 or at least 1, not 0.")
+        if None not in (self.instruction, self.prompt_name):
+            raise RequestError("Give instruction or prompt_name, and not both.")
+
+
+update_wrapper(PoolingParams.__new__, PoolingParams.__init__)
+
+
 @dataclass(frozen=True)
 class RawPrompt:
     """Text that has been through a chat template already, or token ids. It stands for messages."""
@@ -222,8 +260,14 @@ class PromptOptions:
 
     def __post_init__(self) -> None:
         parse_fields(self)
+        if not isinstance(self.cache_salt, str | None):
+            raise RequestError("cache_salt must be a string.")
         if self.cache_salt == "":  # as an unset variable gives, and it would keep nothing apart
             raise RequestError("cache_salt is empty. Give a secret string, or leave it out.")
+
+    @property
+    def salt(self) -> bytes:
+        return (self.cache_salt or "").encode(errors="surrogatepass")
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:

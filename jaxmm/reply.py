@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, Self
+
+if TYPE_CHECKING:
+    import numpy as np
 
 type FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
 
@@ -63,6 +66,8 @@ class Reply:
     prompt_token_ids: Sequence[int] = field(default=(), compare=False, repr=False)
     prompt: str | None = field(default=None, compare=False, repr=False)  # as `generate` got it
     request_id: str = field(default="", compare=False, repr=False)  # unique, in a whole answer
+    # Of a model that does not generate: what becomes an `Embedding` or a `Score`.
+    pooled: "np.ndarray | None" = field(default=None, compare=False, repr=False)
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -77,6 +82,34 @@ class Reply:
     def outputs(self) -> list["Reply"]:
         """vLLM's name for `choices`."""
         return self.choices
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    embedding: list[float]
+    prompt_tokens: int
+    cached_tokens: int
+    prompt_token_ids: Sequence[int] = field(compare=False, repr=False)
+
+    @property
+    def outputs(self) -> Self:
+        """Where vLLM has the embedding."""
+        return self
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Of one document. An embedder's counts leave out the query."""
+
+    score: float
+    prompt_tokens: int
+    cached_tokens: int
+    prompt_token_ids: Sequence[int] = field(compare=False, repr=False)
+
+    @property
+    def outputs(self) -> Self:
+        """Where vLLM has the score."""
+        return self
 
 
 # Called on the engine's thread with each piece, or with the error that ends a request.

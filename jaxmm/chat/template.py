@@ -37,6 +37,7 @@ _TRIAL_ROLES = {
     "assistant": ["user", "assistant", "user"],
     "tool": ["user", "assistant", "tool"],
 }
+_PAIR = ["query", "document"]  # the roles of a reranker's messages
 
 
 class ChatTemplate:
@@ -100,6 +101,14 @@ class ChatTemplate:
     def _turn_marks(self) -> set[str]:
         """Those that stay text in any message. Prompts for thoughts and calls spell the others."""
         return self.written_marks - (self.marks - table.TURN_MARKS) - _RESULT_MARKS
+
+    @cached_property
+    def takes_chats(self) -> bool:
+        return self._shows(["user"], {})
+
+    @cached_property
+    def takes_pairs(self) -> bool:
+        return self._shows(_PAIR, {})
 
     def render(self, turns: list[Turn], tools: ToolUse | None, options: PromptOptions) -> str:
         variables = self._variables(options)
@@ -320,9 +329,11 @@ class ChatTemplate:
     @cached_property
     def _string_roles(self) -> set[str]:
         """Those whose content must be one string. Some templates take parts only from the user."""
-        if self._takes_strings:
-            return {"user", *_TRIAL_ROLES}
         texts = ["Trial\nmessage.", "Other\nmessage."]  # a printed list would escape the newlines
+        if self._takes_strings:
+            is_rerankers = _TRIAL not in self._trial("user", _TRIAL)
+            wants_parts = is_rerankers and self._shows_parts("query", texts)
+            return set() if wants_parts else {"user", *_TRIAL_ROLES, *_PAIR}
         return {
             role
             for role in _TRIAL_ROLES
@@ -342,7 +353,7 @@ class ChatTemplate:
         """A prompt that has this content in a turn of this role. It is empty if that is refused."""
         turns = [
             {**turn, "content": content} if turn["role"] == role else turn
-            for turn in _trial_turns(_TRIAL_ROLES.get(role, [role]))
+            for turn in _trial_turns(_PAIR if role in _PAIR else _TRIAL_ROLES.get(role, [role]))
         ]
         try:
             return self._pretrained.apply_chat_template(

@@ -14,11 +14,13 @@ from tokenizers import decoders, models, pre_tokenizers
 from jaxmm.chat.internlm2 import load_internlm2
 from jaxmm.chat.placeholders import Markup, Placeholders
 from jaxmm.chat.plain_marks import PlainMarks
+from jaxmm.chat.reranking import check_reranker
 from jaxmm.chat.template import ChatTemplate
 from jaxmm.errors import ModelError, RequestError, first_line
 from jaxmm.media.parts import IMAGE
 from jaxmm.media.processors import Processors
 from jaxmm.model_files.folder import ModelFolder, quiet_transformers, read_template
+from jaxmm.model_files.pooling import Pooling
 from jaxmm.options.parsers import check_number
 
 _COUNTED_AT_ONCE = 2**16  # characters
@@ -74,7 +76,11 @@ class Tokenizer:
         } | self.template.mark_tokens.keys()
         self.writes_markup = any(str(added[each]) in _MARKUP_TOKENS for each in self.special_ids)
         self._added_tokens = set(map(str, added.values()))
-        self._start_ids: list[int] = self.backend.encode("").ids  # such as a BOS token
+        # What the tokenizer puts around any text. Only an embedder's prompts get the end.
+        sample = self.backend.encode("a")
+        own = [at for at, is_added in enumerate(sample.special_tokens_mask) if not is_added] or [0]
+        self.start_ids: list[int] = sample.ids[: own[0]]
+        self.end_ids: list[int] = sample.ids[own[-1] + 1 :]
         is_byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
         self._byte_of = _byte_level_alphabet() if is_byte_level else None
 
@@ -84,6 +90,7 @@ class Tokenizer:
         folder: ModelFolder,
         processors: Processors,
         chat_template: str | os.PathLike[str] | None = None,
+        pooling: Pooling | None = None,
     ) -> "Tokenizer":
         """`chat_template` is a file or a template's text, in place of the model's own."""
         from transformers import AutoTokenizer
@@ -102,13 +109,21 @@ class Tokenizer:
         except Exception as error:
             cause = first_line(error)
             raise ModelError(f"Cannot load the tokenizer of {folder.name}: {cause}") from error
-        template = _given_template(chat_template) if chat_template else folder.chat_template()
-        if not template and not processors.image:  # a base model, which still takes raw prompts
+        template = folder.chat_template()
+        if chat_template:
+            template = _given_template(chat_template)
+        elif pooling and pooling.template_name:
+            template = folder.named_template(pooling.template_name)
+        is_reranker = pooling is not None and pooling.task == "score"
+        if not (template or processors.image or is_reranker):  # it still takes raw prompts
             return cls(pretrained, _NO_TEMPLATE, processors)
         if not template:
             raise ModelError(f"{folder.name} has no chat template. Give one with --chat-template.")
         tokenizer = cls(pretrained, template, processors)
-        tokenizer.template.check(folder.name)
+        if pooling and is_reranker:
+            check_reranker(tokenizer.template, pooling, folder)
+        else:
+            tokenizer.template.check(folder.name)
         return tokenizer
 
     @classmethod
@@ -136,11 +151,11 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise RequestError("The prompt holds half of a surrogate pair.") from None
         first, *after_images = self.placeholders.split(text, markups)
-        ids = list(self._start_ids) if add_special_tokens else []
+        ids = list(self.start_ids) if add_special_tokens else []
         if self.tokenize_apart:
             ids += self._encode(first)
             for markup, stretch in zip(markups, after_images, strict=True):
-                ids += self._encode(markup.text) + self._start_ids + self._encode(stretch)
+                ids += self._encode(markup.text) + self.start_ids + self._encode(stretch)
             return ids
         pieces = [first]
         for markup, stretch in zip(markups, after_images, strict=True):

@@ -81,15 +81,15 @@ def _for_one_question(
     model: str, media: dict[str, Any], settings: dict[str, Any]
 ) -> dict[str, Any]:
     """The settings, over defaults that leave out the programs that would only delay the answer."""
-    from jaxmm.engine.setup import open_folder
     from jaxmm.memory.target import attached_gpu
+    from jaxmm.model_files.folder import ModelFolder
     from jaxmm.models.families import has_spans
 
     defaults: dict[str, Any] = {}
     if not settings.keys() & {"max_num_seqs", "max_num_batched_tokens"}:
         defaults["max_num_seqs"] = 1
         # Short steps would make a model with spans shrink its images.
-        if not has_spans(open_folder(model, Settings.parse(settings))):
+        if not has_spans(ModelFolder.for_settings(model, Settings.parse(settings))):
             step_tokens = _GPU_STEP_TOKENS if attached_gpu() else _CPU_STEP_TOKENS
             defaults["max_num_batched_tokens"] = step_tokens
     if not media["video"]:  # whose sound may be wanted too

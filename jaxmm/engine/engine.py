@@ -9,19 +9,33 @@ from typing import Any
 
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.stats import Stats
-from jaxmm.errors import EngineError
+from jaxmm.errors import EngineError, RequestError
 from jaxmm.intake.call import Call
 from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Intake
 from jaxmm.memory.plan import Plan
-from jaxmm.params import PromptOptions, SamplingParams
+from jaxmm.model_files.pooling import Pooling
+from jaxmm.params import PoolingParams, PromptOptions, SamplingParams
+
+_POOLING_USES = {
+    "embed": ("an embedder", "/v1/embeddings, or embed in the library"),
+    "score": ("a reranker", "/v1/rerank, or score in the library"),
+}
 
 
 class Engine:
     """`startup.start_engine` makes one."""
 
-    def __init__(self, plan: Plan, defaults: Defaults, intake: Intake, loop: StepLoop) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        pooling: Pooling | None,
+        defaults: Defaults,
+        intake: Intake,
+        loop: StepLoop,
+    ) -> None:
         self.plan = plan
+        self.pooling = pooling
         self.defaults = defaults
         self.image_sizer = intake.image_sizer
         self.tokenizer = intake.tokenizer
@@ -41,9 +55,15 @@ class Engine:
             )
 
     def new_call(
-        self, prompts: Sequence[Any], params: Sequence[SamplingParams], options: CallOptions
+        self,
+        prompts: Sequence[Any],
+        params: Sequence[SamplingParams | PoolingParams],
+        options: CallOptions,
     ) -> Call:
         self.check_running()
+        if self.pooling and any(isinstance(each, SamplingParams) for each in params):
+            kind, use = _POOLING_USES[self.pooling.task]
+            raise RequestError(f"This model is {kind}, and writes no text. Use {use}.")
         return Call(self._intake, self._loop, prompts, params, options, self.plan.max_num_seqs)
 
     def tokenizing(

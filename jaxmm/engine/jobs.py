@@ -12,11 +12,12 @@ from jaxmm.engine.pace import Pace
 from jaxmm.engine.stats import StatsRecorder
 from jaxmm.errors import EngineError, JaxmmError, as_request_failure
 from jaxmm.outputs.job import Job
+from jaxmm.outputs.pooling_job import AnyJob, PoolingJob
 from jaxmm.reply import Reply
-from jaxmm.runtime.heads.head import NewTokens, PromptScores, Reading
+from jaxmm.runtime.heads.head import NewTokens, Pooled, PromptScores, Reading
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.scheduler import Scheduler
-from jaxmm.scheduler.step import Step
+from jaxmm.scheduler.step import Chunk, Step
 
 _NOT_FINITE = "The model's logits are not finite. Try a wider --dtype."
 
@@ -29,23 +30,28 @@ class ActiveJobs:
         self._listeners = listeners
         self._stats = stats
         self._by_request: dict[Request, Job] = {}
+        self._pooling: dict[Request, PoolingJob] = {}
         self._restricted: dict[Request, Job] = {}  # those that ever ban a token
         self._holding: dict[Request, Job] = {}  # those with tokens held, the longest held first
         self._pace = Pace()
         self._choices: dict[int, set[Request]] = {}  # the unfinished ones, by their prompt's id
 
     def __len__(self) -> int:
-        return len(self._by_request)
+        return len(self._by_request) + len(self._pooling)
 
-    def add(self, jobs: Sequence[Job]) -> None:
+    def add(self, jobs: Sequence[AnyJob]) -> None:
         for job in jobs:
+            self._choices.setdefault(id(job.request.prompt), set()).add(job.request)
+            if isinstance(job, PoolingJob):
+                self._pooling[job.request] = job
+                self._scheduler.add(job.request)
+                continue
             self._by_request[job.request] = job
             if job.restricted:
                 self._restricted[job.request] = job
-            self._choices.setdefault(id(job.request.prompt), set()).add(job.request)
             self._scheduler.add(job.request, job.may_draft)
 
-    def abort(self, jobs: Sequence[Job]) -> None:
+    def abort(self, jobs: Sequence[AnyJob]) -> None:
         for job in jobs:
             self._finish(job.request)
 
@@ -80,6 +86,8 @@ class ActiveJobs:
                 for verdict in verdicts:
                     self._scheduler.take_back(verdict)
                 self._deliver(requests, sampled)
+            case Pooled(chunks, values):
+                self._pool(chunks, values)
 
     def release_held(self, waited_seconds: float) -> None:
         """Passes on the tokens held longest. The engine has just waited so long for the device."""
@@ -106,6 +114,20 @@ class ActiveJobs:
                 self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
             else:
                 self._by_request[request].add_score(index, row)
+
+    def _pool(self, chunks: Sequence[Chunk], values: np.ndarray) -> None:
+        for chunk, row in zip(chunks, values, strict=False):
+            request = chunk.request
+            if request.finished:
+                continue
+            if not np.isfinite(row).all():
+                self.fail(request, EngineError(_NOT_FINITE), may_hold_nan=True)
+                continue
+            job = self._pooling[request]
+            job.add(chunk, row)
+            if chunk.samples:
+                self._stats.count_prompt(request)
+                self._pass_on(request, job.reply)
 
     def _deliver(self, requests: Sequence[Request], sampled: np.ndarray) -> None:
         """Gives each row of `SAMPLED` to its request. The piece is passed on, or held."""
@@ -144,7 +166,7 @@ class ActiveJobs:
 
     def _finish(self, request: Request, *, may_hold_nan: bool = False) -> None:
         self._listeners.remove(request)
-        if not self._by_request.pop(request, None):
+        if not (self._by_request.pop(request, None) or self._pooling.pop(request, None)):
             return
         self._restricted.pop(request, None)
         self._holding.pop(request, None)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from jaxmm.errors import EngineError
-from jaxmm.outputs.job import Job
+from jaxmm.outputs.pooling_job import AnyJob
 from jaxmm.reply import Listener
 from jaxmm.scheduler.request import Request
 
@@ -14,7 +14,7 @@ class Listeners:
         self.stop_reason: str | None = None  # why the engine has stopped
         self._by_request: dict[Request, Listener] = {}
 
-    def add(self, listeners: Mapping[Job, Listener]) -> None:
+    def add(self, listeners: Mapping[AnyJob, Listener]) -> None:
         for job, listener in listeners.items():
             self._by_request[job.request] = listener
         # Checked afterwards: if there is no reason yet, `fail_all` will still find these.

@@ -14,7 +14,7 @@ from jaxmm.engine.stats import Stats, StatsRecorder
 from jaxmm.engine.step import Stepper
 from jaxmm.engine.watchdog import Watchdog
 from jaxmm.errors import EngineError, first_line
-from jaxmm.outputs.job import Job
+from jaxmm.outputs.pooling_job import AnyJob
 from jaxmm.reply import Listener
 from jaxmm.runtime.runner import Runner
 from jaxmm.scheduler.scheduler import Scheduler
@@ -45,12 +45,12 @@ class StepLoop:
         if self._listeners.stop_reason:
             raise EngineError(self._listeners.stop_reason)
 
-    def submit(self, listeners: Mapping[Job, Listener]) -> None:
+    def submit(self, listeners: Mapping[AnyJob, Listener]) -> None:
         """Starts these jobs, in their order."""
         self._listeners.add(listeners)
         self._inbox.put(partial(self._jobs.add, list(listeners)))
 
-    def abort(self, jobs: Sequence[Job]) -> None:
+    def abort(self, jobs: Sequence[AnyJob]) -> None:
         """Does nothing to those that have ended."""
         if not all(job.request.finished for job in jobs):
             self._inbox.put(partial(self._jobs.abort, jobs))

@@ -21,14 +21,8 @@ _INTERPRETED_CHIP = CARDS["h100"].chip  # which the interpreters play on the CPU
 _TRIALS_OFF = "JAXMM_TRIALS is off, so the default kernels and the programs run unchecked."
 
 
-def open_folder(model: Any, settings: Settings) -> ModelFolder:
-    return ModelFolder(
-        model, revision=settings.revision, adapter=settings.adapter, overrides=settings.hf_overrides
-    )
-
-
 def open_model(model: Any, settings: Settings) -> Blueprint:
-    folder = open_folder(model, settings)
+    folder = ModelFolder.for_settings(model, settings)
     check_adapter(folder)
     return with_own_head(Blueprint(folder, settings))
 

@@ -15,8 +15,9 @@ from jaxmm.engine.setup import open_model, planner_for, run_trials, trials_for
 from jaxmm.engine.warmup import start_runner
 from jaxmm.errors import ModelError
 from jaxmm.intake.defaults import Defaults
-from jaxmm.intake.intake import Intake
+from jaxmm.intake.intake import Builder, Intake
 from jaxmm.intake.job_builder import JobBuilder
+from jaxmm.intake.pooling_builder import PoolingBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.loading.checkpoint import OwnHeadError, open_weights, untied
 from jaxmm.media.fetch import Fetcher
@@ -69,15 +70,20 @@ def start_engine(model: Any, settings: Settings) -> Engine:
         _image_cap_origin(planner, plan),
         has_whole_context=plan.max_model_len == planner.programs.context_limit,
     )
+    builder: Builder
+    if pooling := blueprint.pooling:
+        builder = PoolingBuilder(prompts, pooling, runner.vocab, blueprint.model.decoder.spec.width)
+    else:
+        builder = JobBuilder(prompts, defaults, runner.vocab, settings.seed)
     intake = Intake(
-        JobBuilder(prompts, defaults, runner.vocab, settings.seed),
+        builder,
         Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path),
         settings.max_queued_bytes,
     )
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()
     intake.loop.start()
-    return Engine(plan, defaults, intake, loop)
+    return Engine(plan, pooling, defaults, intake, loop)
 
 
 def _checked_runner(
@@ -118,7 +124,9 @@ def _image_cap_origin(planner: Planner, plan: Plan) -> str:
 def _load_tokenizer(blueprint: Blueprint, settings: Settings) -> Tokenizer:
     folder = blueprint.folder
     if folder.fetch_tokenizer():
-        return Tokenizer.load(folder, blueprint.family_processors, settings.chat_template)
+        return Tokenizer.load(
+            folder, blueprint.family_processors, settings.chat_template, blueprint.pooling
+        )
     if settings.load_format == "dummy":
         return Tokenizer.of_bytes(blueprint.family_processors)
     raise ModelError(f"{folder.name} has no tokenizer. --load-format dummy needs none.")

@@ -53,9 +53,12 @@ class StatsRecorder:
     def count_token(self, request: Request) -> None:
         """Call it before the token is appended. A prompt is counted with its first token."""
         if not request.has_output:
-            self.counts.prompt_tokens += request.prompt_length
-            self.counts.cached_tokens += request.cached_tokens or 0
+            self.count_prompt(request)
         self.counts.generated_tokens += 1
+
+    def count_prompt(self, request: Request) -> None:
+        self.counts.prompt_tokens += request.prompt_length
+        self.counts.cached_tokens += request.cached_tokens or 0
 
     def snapshot(self) -> Stats:
         scheduler = self._scheduler

@@ -16,8 +16,8 @@ from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.intake.intake import CallOptions, Entry, Intake, parsing
 from jaxmm.intake.mailbox import mailbox
 from jaxmm.media.fetch import has_urls
-from jaxmm.outputs.job import Job
-from jaxmm.params import SamplingParams
+from jaxmm.outputs.pooling_job import AnyJob
+from jaxmm.params import PoolingParams, SamplingParams
 from jaxmm.reply import Listener, Reply
 
 # Prompts with media that are prepared beyond those that can run. Prepared pixels are large, so a
@@ -31,16 +31,16 @@ class Signal(Enum):
 
 
 type Event = Reply | Signal
-type _Listeners = dict[Job, Listener]
+type _Listeners = dict[AnyJob, Listener]
 type _Prepared = asyncio.Future[_Listeners | JaxmmError]
 
 
 class Steps(Protocol):
     """What a call needs of the step loop."""
 
-    def submit(self, listeners: Mapping[Job, Listener]) -> None: ...
+    def submit(self, listeners: Mapping[AnyJob, Listener]) -> None: ...
 
-    def abort(self, jobs: Sequence[Job]) -> None: ...
+    def abort(self, jobs: Sequence[AnyJob]) -> None: ...
 
 
 class Call:
@@ -51,13 +51,13 @@ class Call:
         intake: Intake,
         steps: Steps,
         prompts: Sequence[Any],
-        params: Sequence[SamplingParams],
+        params: Sequence[SamplingParams | PoolingParams],
         options: CallOptions,
         at_once: int,
     ) -> None:
         """Each prompt has its own `params`. `at_once` is how many requests can run."""
         self.options = options
-        self.choices = [each.n or 1 for each in params]
+        self.choices = [(each.n or 1) if isinstance(each, SamplingParams) else 1 for each in params]
         self.failures: dict[int, JaxmmError] = {}  # by number, with `return_exceptions`
         self._intake = intake
         self._steps = steps
@@ -187,7 +187,7 @@ class Call:
         """Ends the call with a prompt's error, or keeps it to be returned in the prompt's place."""
         cause = error.__cause__
         if self.options.is_list and isinstance(error, RequestError):
-            error = RequestError(f"{error} (In conversation {number}.)")
+            error = RequestError(f"{error} (In {self.options.prompt_noun} {number}.)")
         if not self.options.return_exceptions:
             raise error from cause
         self.failures[number] = error

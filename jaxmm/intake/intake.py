@@ -11,11 +11,14 @@ from jaxmm.chat.nesting import has_many_values
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.event_loop import EventLoopThread
 from jaxmm.intake.job_builder import JobBuilder
+from jaxmm.intake.pooling_builder import PoolingBuilder
 from jaxmm.intake.workers import Workers
 from jaxmm.isolation.channel import Cancelled
 from jaxmm.media.fetch import Fetcher
-from jaxmm.outputs.job import Job
-from jaxmm.params import PromptOptions, RawPrompt, SamplingParams
+from jaxmm.outputs.pooling_job import AnyJob
+from jaxmm.params import PoolingParams, PromptOptions, RawPrompt, SamplingParams
+
+type Builder = JobBuilder | PoolingBuilder
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class CallOptions:
     is_list: bool = False  # then an error says which conversation it is about
     return_exceptions: bool = False  # a prompt's error is kept, and the rest go on
     joins_pieces: bool = False  # when the host is busy, a piece may hold several tokens
+    prompt_noun: str = "conversation"  # for errors
     # By this the call's memory is counted and its turns are taken.
     identity: object = field(default_factory=object)
 
@@ -32,7 +36,7 @@ class Entry(NamedTuple):
     """One of a call's prompts, whose form has been checked."""
 
     conversation: Conversation
-    params: SamplingParams
+    params: Any  # the kind that the builder takes
     number: int = 0  # its place in the call
     first_index: int = 0  # of its choices, which are numbered through the whole call
 
@@ -40,7 +44,7 @@ class Entry(NamedTuple):
 class Intake:
     """Its coroutines run on `loop`."""
 
-    def __init__(self, builder: JobBuilder, fetcher: Fetcher, max_queued_bytes: int | None) -> None:
+    def __init__(self, builder: Builder, fetcher: Fetcher, max_queued_bytes: int | None) -> None:
         self.loop = EventLoopThread()
         self.image_sizer = builder.prompts.image_sizer
         self.tokenizer = builder.tokenizer
@@ -55,11 +59,11 @@ class Intake:
         return conversation
 
     @asynccontextmanager
-    async def prepared(self, entry: Entry, options: CallOptions) -> AsyncIterator[list[Job]]:
+    async def prepared(self, entry: Entry, options: CallOptions) -> AsyncIterator[Sequence[AnyJob]]:
         """A job for each choice. The prompt's host memory is counted until the block ends."""
         call = options.identity
 
-        def build(opened: Conversation, cancelled: Cancelled) -> list[Job]:
+        def build(opened: Conversation, cancelled: Cancelled) -> Sequence[AnyJob]:
             return self._builder.build(
                 opened,
                 entry.params,
@@ -107,8 +111,10 @@ async def parsing[T](prompts: Sequence[Any], parse: Callable[[], T]) -> T:
     return await asyncio.to_thread(parse) if has_many_values(contents) else parse()
 
 
-def _may_compile(params: SamplingParams, options: PromptOptions) -> bool:
+def _may_compile(params: SamplingParams | PoolingParams, options: PromptOptions) -> bool:
     """Whether a request may need a grammar. Whatever is malformed is refused later."""
+    if isinstance(params, PoolingParams):
+        return False
     formats = params.structured_outputs
     has_format = any(formats.values()) if isinstance(formats, Mapping) else False
     return bool(has_format or params.response_format or options.tools)

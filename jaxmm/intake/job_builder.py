@@ -78,7 +78,7 @@ class JobBuilder:
         if claim:
             claim.add(self.prompts.host_bytes(measured, choices) + _score_bytes(measured, params))
         prompt = self.prompts.decode(measured)
-        salt = (options.cache_salt or "").encode(errors="surrogatepass")
+        salt = options.salt
         if salt:
             prompt = prompt.salted(salt)
         max_length = self._max_length(len(prompt.token_ids), params)
@@ -126,8 +126,6 @@ class JobBuilder:
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         for rule in params.ngram_rules:
             self._check_ids("vllm_xargs.whitelist_token_ids", rule.whitelist)
-        if not isinstance(options.cache_salt, str | None):
-            raise RequestError("cache_salt must be a string.")
         reserved_tokens = params.reserved_tokens(self.prompts.max_model_len)
         measured = self.prompts.measure(conversation, options, reserved_tokens)
         if conversation.raw and not isinstance(conversation.raw.text, str):

@@ -194,6 +194,10 @@ CHECKPOINTS = [*sorted(DATA.glob("tiny-*")), *sorted(QUANTISED.iterdir())]
             id="a draft layer",
         ),
         pytest.param(TINY, {"kv_cache_dtype": "fp8"}, id="FP8 KV"),
+        pytest.param(TINY, {"runner": "pooling"}, id="an embedder"),
+        pytest.param(
+            DATA / "checkpoints/phi3", {"hf_overrides": {"sliding_window": 9}}, id="a window"
+        ),
         pytest.param(TINY, {"tensor_parallel_size": 2}, id="two devices"),
         *(pytest.param(each, {}, id=each.name) for each in CHECKPOINTS),
     ],

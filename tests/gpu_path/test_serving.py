@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from jaxmm.memory.target import ALLOCATOR_BYTES
+from tests.pooling_checkpoints import checkpoint
 from tests.support import DATA, data_url, encoded, flags_of, noise, serving, tiny_copy, user
 
 pytestmark = pytest.mark.slow
@@ -77,7 +78,10 @@ with LLM(sys.argv[1], **json.loads(sys.argv[2])) as llm:
     live = sum(shard.data.nbytes for x in jax.live_arrays() for shard in x.addressable_shards[:1])
     sides = json.loads(sys.argv[3])
     asks = [user("x" * 7 * i, noise(sides[i % len(sides)], sides[0], i)) for i in range(24)]
-    llm.chat(asks, SamplingParams(max_tokens=20, top_k=5, ignore_eos=True))
+    if llm.plan.task == "embed":
+        llm.embed(asks)
+    else:
+        llm.chat(asks, SamplingParams(max_tokens=20, top_k=5, ignore_eos=True))
     load = read_counts(map_state()).since(ready)._asdict()
     peak = max(device.memory_stats()["peak_bytes_in_use"] for device in jax.devices())
     sizes = {"live": live, "resident": llm.plan.resident_bytes, "planned": llm.plan.peak_bytes}
@@ -121,6 +125,19 @@ def test_drafts_and_lower_precision_leave_the_graphs_alone(cards, settings):
     load = library_load(card, DATA / "tiny-qwen3.5", settings)
     assert load["node_updates"] <= 3 * load["graph_launches"]
     assert (load["drafts"] > 0) == ("speculative_config" in settings)
+
+
+@pytest.mark.matrix
+def test_an_embedder_stays_within_its_plan_and_leaves_its_graphs_alone(cards, tmp_path):
+    load = library_load(cards(), checkpoint(tmp_path / "model", "mean"), LIMITS)
+    assert 0 < load["node_updates"] <= 3 * load["graph_launches"]
+
+
+@pytest.mark.matrix
+def test_a_sliding_window_stays_within_its_plan_and_leaves_its_graphs_alone(cards):
+    window = {"hf_overrides": {"text_config": {"sliding_window": 70}}}
+    load = library_load(cards(), DATA / "tiny-ministral3", LIMITS | window)
+    assert load["node_updates"] <= 3 * load["graph_launches"]
 
 
 @pytest.mark.matrix
