@@ -12,6 +12,7 @@ from PIL import Image
 
 from jaxmm.batch.inputs import (
     CHAT_ROUTE,
+    EMBEDDING_ROUTE,
     Item,
     Question,
     Retries,
@@ -86,6 +87,7 @@ class Documents:
     outputs: tuple[Path, ...] = ()  # the batch's own, which may lie in the folder
     is_local: bool = False  # whether the engine can read these files itself
     markdown: ForMarkdown | None = None
+    route: str = CHAT_ROUTE
     _open: _OpenFiles = field(default_factory=_OpenFiles, init=False, compare=False, repr=False)
 
     def items(self) -> Iterator[Item | Skipped]:
@@ -114,10 +116,10 @@ class Documents:
         except OSError as error:
             return Question(item.source, problem=error.strerror or str(error))
         parts = [{"type": kind, kind: media}]
-        if self.prompt or not self.markdown:
+        if self.prompt or not (self.markdown or self.route == EMBEDDING_ROUTE):
             parts.append({"type": "text", "text": self.prompt})
         messages = [*system_turns(self.system), {"role": "user", "content": parts}]
-        return Question(item.source, CHAT_ROUTE, {**self.defaults, "messages": messages}, page)
+        return Question(item.source, self.route, {**self.defaults, "messages": messages}, page)
 
     @property
     def root(self) -> Path:

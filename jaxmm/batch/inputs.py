@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from jaxmm.media.kinds.image import ImageSizer
 
 CHAT_ROUTE = "/v1/chat/completions"
+COMPLETION_ROUTE = "/v1/completions"
+EMBEDDING_ROUTE = "/v1/embeddings"
 
 
 class Item(NamedTuple):

@@ -8,10 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxmm.batch.inputs import CHAT_ROUTE, Item, Question, identity, stamp_of, system_turns
+from jaxmm.batch.inputs import (
+    CHAT_ROUTE,
+    COMPLETION_ROUTE,
+    EMBEDDING_ROUTE,
+    Item,
+    Question,
+    identity,
+    stamp_of,
+    system_turns,
+)
 from jaxmm.errors import SettingsError
 
-_ROUTES = (CHAT_ROUTE, "/v1/completions")
+_ROUTES = (CHAT_ROUTE, COMPLETION_ROUTE, EMBEDDING_ROUTE)
 _ENCODINGS_BY_MARK = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -97,7 +106,10 @@ class Lines:
                 custom_id, problem="its body must be an object that does not ask for a stream"
             )
         given = {key: value for key, value in body.items() if value is not None}
-        if self._system is not None:
+        if self._system is not None and url == EMBEDDING_ROUTE:
+            if "prompt_name" not in given:
+                given.setdefault("instruction", self._system)
+        elif self._system is not None:
             turns = given.get("messages")
             if not isinstance(turns, list):
                 return Question(custom_id, problem="--system needs messages, and it has none")

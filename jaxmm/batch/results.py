@@ -76,7 +76,11 @@ def fault_of(record: Record) -> str | None:
 
 def text_of(record: Record) -> str:
     """Of a result that has no error."""
-    choice = record["response"]["body"]["choices"][0]
+    body = record["response"]["body"]
+    if "data" in body:
+        embeddings = [each["embedding"] for each in body["data"]]
+        return json.dumps(embeddings[0] if len(embeddings) == 1 else embeddings)
+    choice = body["choices"][0]
     return (choice["message"]["content"] if "message" in choice else choice["text"]) or ""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 
 from jaxmm.batch import blank
-from jaxmm.batch.inputs import CHAT_ROUTE, Item, Question
+from jaxmm.batch.inputs import CHAT_ROUTE, COMPLETION_ROUTE, EMBEDDING_ROUTE, Item, Question
 from jaxmm.batch.loops import without_loops
 from jaxmm.batch.results import OnResult, Record, result
 from jaxmm.errors import EngineError, JaxmmError
@@ -25,10 +25,16 @@ from jaxmm_serving.errors import error_response
 from jaxmm_serving.parsing import validated
 from jaxmm_serving.protocols.openai.chat import ChatRequest
 from jaxmm_serving.protocols.openai.completions import CompletionRequest
+from jaxmm_serving.protocols.pooling import EmbeddingRequest
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.service import Service
 
 _LOOK_AHEAD = 16  # questions that are prepared while others run, so the device never waits
+_KINDS: dict[str, type] = {
+    CHAT_ROUTE: ChatRequest,
+    COMPLETION_ROUTE: CompletionRequest,
+    EMBEDDING_ROUTE: EmbeddingRequest,
+}
 
 type Read = Callable[[Item, ImageSizer | None], Question]
 
@@ -84,7 +90,7 @@ class Worker:
                     return None if question.has_changed else result(item, question)
                 if question.page:
                     page_held.callback(question.page.close)
-                kind = ChatRequest if question.url == CHAT_ROUTE else CompletionRequest
+                kind = _KINDS[question.url]
                 ink = None
                 if item.retries and question.page:
                     kind = _PageRequest

@@ -9,7 +9,7 @@ import typer
 from jaxmm.cli.options import with_engine_flags
 from jaxmm.common.progress import console, warn
 from jaxmm.common.units import format_count
-from jaxmm.errors import SettingsError
+from jaxmm.errors import ModelError, SettingsError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, flag
 
@@ -67,9 +67,9 @@ def batch(
     from jaxmm.batch.as_csv import write_csv
     from jaxmm.batch.as_markdown import MarkdownFolder
     from jaxmm.batch.as_xlsx import write_xlsx
-    from jaxmm.batch.defaults import for_markdown, read_schema, request_defaults
+    from jaxmm.batch.defaults import embedding_defaults, for_markdown, read_schema, request_defaults
     from jaxmm.batch.files import Documents, ForMarkdown, PageRanges
-    from jaxmm.batch.inputs import BatchInput, Item
+    from jaxmm.batch.inputs import CHAT_ROUTE, EMBEDDING_ROUTE, BatchInput, Item
     from jaxmm.batch.lines import Lines
     from jaxmm.batch.loops import retries_for
     from jaxmm.batch.recipes import recipe_for
@@ -86,9 +86,19 @@ def batch(
     root = markdown.expanduser().resolve() if markdown else None
     _check_paths(source, out, tables, root)
     has_page_flags = pages is not None or dpi is not None or markdown is not None
-    _check_kind(source, prompt is not None or markdown is not None, has_page_flags)
+    embeds = _embeds(model, settings)
+    is_media = _is_media(source)
+    if embeds and is_media:
+        prompt = prompt or ""
+    _check_kind(source, is_media, prompt is not None or markdown is not None, has_page_flags)
     fields = read_schema(schema) if schema else None
-    defaults = request_defaults(max_tokens, temperature, fields, extra_body)
+    if embeds:
+        lengths = {"max_tokens": max_tokens, "temperature": temperature}
+        defaults = embedding_defaults(
+            extra_body, {**lengths, "schema": schema, "markdown": markdown}
+        )
+    else:
+        defaults = request_defaults(max_tokens, temperature, fields, extra_body)
     conversion = None
     if root:
         conversion = ForMarkdown(root, retries_for(defaults, retry_failed))
@@ -102,8 +112,9 @@ def batch(
     else:
         selected = PageRanges() if pages is None else PageRanges.parse(pages)
         outputs = out, *tables.values()
+        route = EMBEDDING_ROUTE if embeds else CHAT_ROUTE
         inputs = Documents(
-            source, prompt, defaults, system, selected, dpi, outputs, not ray, conversion
+            source, prompt, defaults, system, selected, dpi, outputs, not ray, conversion, route
         )
     listed = list(inputs.items())
     if not any(isinstance(each, Item) for each in listed):
@@ -176,10 +187,28 @@ def _check_local_weights(results: "Results", model: str, settings: dict[str, Any
         results.check_weights(weights_of(model, settings))
 
 
-def _check_kind(source: Path, has_task: bool, has_page_flags: bool) -> None:
+def _embeds(model: str, settings: dict[str, Any]) -> bool:
+    from jaxmm.model_files.folder import ModelFolder
+    from jaxmm.model_files.pooling import read_pooling
+
+    parsed = Settings(**settings)
+    try:
+        folder = ModelFolder.for_settings(model, parsed)
+    except ModelError:  # a finished batch needs no model, and any other will name the fault
+        return False
+    pooling = read_pooling(folder, parsed)
+    if pooling and pooling.task == "score":
+        raise SettingsError("MODEL is a reranker, which a batch does not run. Use llm.score.")
+    return pooling is not None
+
+
+def _is_media(source: Path) -> bool:
     from jaxmm.batch.listing import kind_of
 
-    is_media = source.is_dir() or (source.is_file() and kind_of(source) is not None)
+    return source.is_dir() or (source.is_file() and kind_of(source) is not None)
+
+
+def _check_kind(source: Path, is_media: bool, has_task: bool, has_page_flags: bool) -> None:
     if has_page_flags and not is_media:
         raise SettingsError(
             f"--markdown, --pages and --dpi need a PDF, an image or a folder, and {source.name} is "

@@ -23,7 +23,7 @@ from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS
 from jaxmm_serving.guards import guarded
 from jaxmm_serving.metrics import Metrics
-from jaxmm_serving.protocols import lacking, lightllm, vllm
+from jaxmm_serving.protocols import lacking, lightllm, pooling, vllm
 from jaxmm_serving.protocols.anthropic import messages
 from jaxmm_serving.protocols.openai import chat, completions, responses
 
@@ -32,6 +32,7 @@ _ROUTERS = (
     completions.router,
     responses.router,
     messages.router,
+    pooling.router,
     vllm.router,
     lightllm.router,
     lacking.router,

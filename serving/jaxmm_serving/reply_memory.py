@@ -10,12 +10,14 @@ _ALONE_BYTES = 1024 * MIB  # a reply that is alone may take this, however small 
 # Measured with tracemalloc. A log-probability is held as an object, and again as a dict.
 _PIECE_BYTES = 400
 _LOGPROB_BYTES = 600
+_VALUE_BYTES = 36  # of an embedding: in its array, and as an object in a list
 
 
 def piece_bytes(piece: Reply) -> int:
     entries = [*(piece.logprobs or ()), *(piece.prompt_logprobs or ())]
     logprobs = sum(1 + len(entry.top) for entry in entries if entry)
-    return _PIECE_BYTES + _LOGPROB_BYTES * logprobs
+    values = 0 if piece.pooled is None else len(piece.pooled)
+    return _PIECE_BYTES + _LOGPROB_BYTES * logprobs + _VALUE_BYTES * values
 
 
 class ReplyMemory:

@@ -1,7 +1,7 @@
 """A route's only way to the engine. It refuses local paths, and records what a request used."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +12,14 @@ from starlette.requests import empty_receive
 
 from jaxmm.chat.messages import Messages, parse_prompt
 from jaxmm.errors import RequestError
-from jaxmm.llm import AsyncLLM, stream_bursts
+from jaxmm.intake.pooling_call import PoolingCall
+from jaxmm.llm import AsyncLLM, pooling_bursts, pooling_of, stream_bursts
 from jaxmm.media.fetch import is_url
 from jaxmm.media.kinds import KINDS
 from jaxmm.media.parts import sources_of
 from jaxmm.media.picture import SizeOnly
 from jaxmm.media.sources import is_data_url
+from jaxmm.model_files.pooling import Pooling
 from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 from jaxmm_serving.body import Body, ModelBody
@@ -38,8 +40,8 @@ class Service:
     """The engine, as one request sees it.
 
     The library reads any source that is not a URL as a path on this machine, which a client must
-    never make it do. So the engine is private here, and each method that takes a prompt calls
-    `_vetted` first.
+    never make it do. So the engine is private here, and each method that takes a prompt refuses
+    such paths first.
     """
 
     def __init__(
@@ -70,6 +72,10 @@ class Service:
     def generation_config(self) -> Mapping[str, Any]:
         return self._llm.generation_config
 
+    @property
+    def pooling(self) -> Pooling | None:
+        return pooling_of(self._llm)
+
     def check(self, body: Body, needless: Collection[str] = ()) -> None:
         """Refuses a body that names another model, or a known option that it would ignore."""
         if isinstance(body, ModelBody) and body.model not in (None, "", *self._names):
@@ -78,31 +84,41 @@ class Service:
         check_options(body, self._path, needless)
 
     def stream(self, prompts: ClientPrompts, params: SamplingParams, **options: Any) -> Bursts:
-        salt = options.get("cache_salt")
-        if self._key_number and salt != "":  # which the engine refuses
-            # Otherwise a cache hit would tell one key's holder what another has sent.
-            options["cache_salt"] = repr((self._key_number, salt))
-        return self._recorded(prompts, params, options)
+        async def start() -> Bursts:
+            vetted = await self._on_any_thread(_vet, prompts)
+            return stream_bursts(self._llm, vetted, params, self._salted(options), PING_SECONDS)
+
+        return self._recorded(start, params.n or 1)
+
+    def pool(self, call: PoolingCall[Any]) -> Bursts:
+        async def start() -> Bursts:
+            await self._on_any_thread(_refuse_local_paths, call.prompts)
+            return pooling_bursts(self._llm, call._replace(options=self._salted(call.options)))
+
+        return self._recorded(start, choices=1)
 
     async def tokenize(self, prompt: Messages | RawPrompt, **options: Any) -> list[int]:
-        return await self._llm.tokenize(await self._vetted(prompt), **options)
+        return await self._llm.tokenize(await self._on_any_thread(_vet, prompt), **options)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
         text = self._llm.detokenize(token_ids)
         self.reply_memory.add(len(text))
         return text
 
-    async def _vetted(self, prompts: ClientPrompts) -> Any:
-        return _vet(prompts) if self._is_small else await asyncio.to_thread(_vet, prompts)
+    def _salted(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Otherwise a cache hit would tell one key's holder what another has sent."""
+        salt = options.get("cache_salt")
+        if not self._key_number or salt == "":  # which the engine refuses
+            return options
+        return {**options, "cache_salt": repr((self._key_number, salt))}
 
-    async def _recorded(
-        self, prompts: ClientPrompts, params: SamplingParams, options: Mapping[str, Any]
-    ) -> Bursts:
-        prompts = await self._vetted(prompts)
-        bursts = stream_bursts(self._llm, prompts, params, options, PING_SECONDS)
-        async with aclosing(bursts):
+    async def _on_any_thread(self, work: Callable[[Any], Any], prompts: Any) -> Any:
+        return work(prompts) if self._is_small else await asyncio.to_thread(work, prompts)
+
+    async def _recorded(self, start: Callable[[], Awaitable[Bursts]], choices: int) -> Bursts:
+        async with aclosing(await start()) as bursts:
             async for pieces in bursts:
-                self.usage.add(pieces, params.n or 1)
+                self.usage.add(pieces, choices)
                 self._observe(pieces)
                 yield pieces
 
@@ -120,16 +136,16 @@ async def _service(request: Request) -> Service:  # async, or FastAPI would take
 ServiceParameter = Annotated[Service, Depends(_service)]
 
 
-def _vet(prompts: ClientPrompts) -> Any:
-    _refuse_local_paths(prompts)
+def _vet(prompts: Any) -> Any:
+    is_list = isinstance(prompts, list) and prompts and isinstance(prompts[0], RawPrompt)
+    _refuse_local_paths(prompts if is_list else [prompts])
     return without_billing_line(prompts) if isinstance(prompts, list) else prompts
 
 
 def _refuse_local_paths(prompts: Any) -> None:
     """A file URL passes, because the fetcher holds it to --allowed-local-media-path."""
-    is_list = isinstance(prompts, list) and prompts and isinstance(prompts[0], RawPrompt)
-    for prompt in prompts if is_list else [prompts]:
-        if isinstance(prompt, RawPrompt) and not prompt.images:
+    for prompt in prompts:
+        if isinstance(prompt, RawPrompt) and not (prompt.images or prompt.videos):
             continue  # parsing it would check each of its token ids a second time
         for part in parse_prompt(prompt).media:
             if not all(map(_client_may_send, sources_of(part))):

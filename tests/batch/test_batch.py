@@ -83,7 +83,7 @@ def test_bad_lines_are_reported_and_the_rest_answered(tmp_path):
     completion = {"custom_id": 7, "url": "/v1/completions", "body": {"prompt": "a"}}
     by_path = {"messages": user({"url": str(HOUSE)})}
     last = completion, {"body": {"messages": user("a"), "n": "two"}}, {"body": by_path}
-    bad = [b"{", b"[]", b'"\xff"', b'{"url": "/v1/embeddings"}', line(1, tokens=0).encode()]
+    bad = [b"{", b"[]", b'"\xff"', b'{"url": "/v1/moderations"}', line(1, tokens=0).encode()]
     (tmp_path / "in").write_bytes(
         b"\n".join([line(0).encode(), *bad, *(json.dumps(each).encode() for each in last)])
     )

@@ -230,8 +230,8 @@ def test_the_small_routes_and_request_ids(http, server):
     assert httpx.post(f"{server.url}/ping").status_code == 200
     assert [http.get(f"/v1/models/{name}").status_code for name in ("tiny", "a/b")] == [200, 404]
     assert http.get("/tokenizer_info").json()["eos_token"] == "<end>"
-    lacking = http.post("/v1/embeddings", json={}, headers={"X-Request-Id": "trace-7"})
-    assert lacking.status_code == 404 and "only generates text" in lacking.text
+    lacking = http.post("/v1/moderations", json={}, headers={"X-Request-Id": "trace-7"})
+    assert lacking.status_code == 404 and "no model for that" in lacking.text
     assert lacking.headers["x-request-id"] == "trace-7"
     wait_until(lambda: "id=trace-7" in server.log.read_text())
     assert (

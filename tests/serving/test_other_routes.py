@@ -214,12 +214,16 @@ def test_a_stalled_step_fails_its_requests_turns_health_red_and_exits(
 
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(thinker, replicas, tmp_path):
+    check_with_schemathesis(thinker, replicas, tmp_path)
+
+
+def check_with_schemathesis(model, replicas, tmp_path, *options):
     # With only this name allowed, no URL that it invents is ever looked up.
     flags = *flags_of(SMALL), "--allowed-media-domains=media.invalid", f"-dp={replicas}"
-    with serving(tmp_path / "log", thinker, *flags) as server:
+    with serving(tmp_path / "log", model, *flags) as server:
         command = [Path(sys.executable).with_name("st"), "run", f"{server.url}/openapi.json"]
         command += ["--checks=not_a_server_error", "--max-examples=40", "--seed=0"]
-        command += ["--phases=examples,fuzzing", "--request-timeout=120"]
+        command += ["--phases=examples,fuzzing", "--request-timeout=120", *options]
         done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stdout
     log = server.log.read_text()

@@ -5,10 +5,8 @@ from fastapi import APIRouter, HTTPException, Request
 router = APIRouter(include_in_schema=False)
 
 _REASONS = {
-    "it only generates text": (
-        "/v1/embeddings /v1/rerank /v2/rerank /rerank /v1/score /score /pooling /classify "
-        "/v1/moderations /v1/images/{rest:path}"
-    ),
+    "use /v1/embeddings or /score": "/pooling /classify /v2/embed",
+    "it has no model for that": "/v1/moderations /v1/images/{rest:path}",
     "send audio as a part of a chat instead": "/v1/audio/{rest:path} /v1/realtime",
     "it stores nothing": (
         "/v1/responses/{rest:path} /v1/conversations{rest:path} /v1/files{rest:path}"
