@@ -57,8 +57,11 @@ def step(
     planner = set_up_planner(open_model(model, parsed), parsed, gpu)
     limits = Solver(planner.programs, parsed, planner.target).wanted
     if not (decode or prefill or patches):
-        decode = sorted({min(count, limits.max_num_seqs) for count in _USUAL_DECODES})
+        usual = () if planner.blueprint.pooling else _USUAL_DECODES
+        decode = sorted({min(count, limits.max_num_seqs) for count in usual})
         prefill = [limits.max_num_batched_tokens]
+    if decode and planner.blueprint.pooling:
+        raise SettingsError("This model writes no text, so it has no step for --decode.")
     most_patches = planner.programs.buckets(limits).most_patches
     _check("--decode", decode, limits.max_num_seqs, "--max-num-seqs")
     _check("--prefill", prefill, limits.max_num_batched_tokens, "--max-num-batched-tokens")

@@ -62,7 +62,7 @@ class StepModel:
         largest = {
             **{name: each.patches[-1] for name, each in buckets.encoders.items()},
             "mixed": buckets.mixed[-1].tokens,
-            "decode": buckets.decodes[-1].tokens,
+            "decode": buckets.samples[-1],  # both are the most requests
             "sample": buckets.samples[-1],
         }[call.kind]
         program = self._program_cost(call._replace(size=largest).program)
@@ -87,7 +87,7 @@ def calls_of(load: Load, sampling: int, buckets: Buckets) -> Iterator[ProgramCal
         yield ProgramCall(
             "decode" if bucket.decode_only else "mixed", bucket.tokens, first.tokens, first
         )
-    if sampling:
+    if sampling and not buckets.pooled:  # pooling takes next to no time
         yield ProgramCall("sample", buckets.sample_for(sampling), sampling, load)
 
 

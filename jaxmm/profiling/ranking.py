@@ -64,6 +64,9 @@ class Ranking(NamedTuple):
 
     @property
     def estimated_headings(self) -> list[str]:
+        if self.rows[0].study.plan.task != "generate":
+            cost = ["Cost of 1,000 items"] if self.is_priced else []
+            return ["Items a second", "Time for each", *cost, "Limited by"]
         cost = ["Cost of 1,000 requests"] if self.is_priced else []
         return ["Requests a second", "First token", "Next tokens", *cost, "Limited by"]
 
@@ -79,7 +82,8 @@ class Ranking(NamedTuple):
             reason = "-" if outcome.cards else outcome.occupancy.limited_by
             return [*cells, *["-"] * (len(self.estimated_headings) - 1), reason]
         cells += [figure(speed.requests_per_second), duration(speed.first_token_seconds)]
-        cells.append(duration(speed.token_seconds))
+        if row.study.plan.task == "generate":
+            cells.append(duration(speed.token_seconds))
         if self.is_priced:
             cost = outcome.cost_per_1000_requests
             cells.append("no price" if cost is None else figure(cost))
@@ -169,10 +173,12 @@ def memory(row: Row) -> str | None:
 
 def estimate(outcome: CardOutcome) -> str:
     speed = outcome.speed
-    assert speed
+    assert speed and outcome.replica
+    generates = outcome.replica.plan.task == "generate"
+    items, wait = ("requests", "The first token") if generates else ("items", "Each")
     text = (
-        f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} requests a "
-        f"second. The first token takes {duration(speed.first_token_seconds)}"
+        f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} {items} a "
+        f"second. {wait} takes {duration(speed.first_token_seconds)}"
     )
     if speed.at_once > 1:
         text += f", or up to {duration(speed.burst_seconds)} if all arrive together"
@@ -183,7 +189,7 @@ def estimate(outcome: CardOutcome) -> str:
         text += (
             f" At your price of {money(outcome.card_price_per_hour)} for a card's hour, it costs "
             f"{money(outcome.cost_per_hour)} an hour, or {figure(outcome.cost_per_1000_requests)} "
-            "for 1,000 requests, in the same currency."
+            f"for 1,000 {items}, in the same currency."
         )
     return text
 

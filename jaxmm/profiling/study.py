@@ -98,7 +98,10 @@ class Study(NamedTuple):
 
 def study(question: Question, planner: Planner, precision: str = "") -> Study:
     plan = planner.plan()
-    outcomes = [_outcome(question, planner, plan, shape) for shape in question.shapes]
+    shapes = question.shapes
+    if planner.blueprint.pooling:
+        shapes = [shape._replace(output_tokens=0) for shape in shapes]
+    outcomes = [_outcome(question, planner, plan, shape) for shape in shapes]
     curve = planner.solver.kv_by_image_cap() if question.with_curves else {}
     return Study(plan, outcomes, precision, _caveat(planner, plan), curve)
 
