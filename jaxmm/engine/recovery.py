@@ -71,9 +71,10 @@ class Recovery:
             ) from again
 
     def _count_failure(self, error: Exception) -> None:
-        if self._counts.generated_tokens > self._tokens_at_last_failure:
+        tokens = self._counts.generated_tokens + self._counts.prompt_tokens  # an embedder has those
+        if tokens > self._tokens_at_last_failure:
             self._failures = 0
-        self._tokens_at_last_failure = self._counts.generated_tokens
+        self._tokens_at_last_failure = tokens
         self._failures += 1
         if self._failures > _MAX_FAILURES_WITHOUT_A_TOKEN:
             raise error
