@@ -171,10 +171,11 @@ def memory(row: Row) -> str | None:
     return f"{shown}, which is one replica." if (row.outcome.replicas or 1) > 1 else None
 
 
-def estimate(outcome: CardOutcome) -> str:
+def estimate(row: Row) -> str:
+    outcome = row.outcome
     speed = outcome.speed
-    assert speed and outcome.replica
-    generates = outcome.replica.plan.task == "generate"
+    assert speed
+    generates = row.study.plan.task == "generate"
     items, wait = ("requests", "The first token") if generates else ("items", "Each")
     text = (
         f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} {items} a "

@@ -31,7 +31,7 @@ def _alone(study: Study) -> Iterator[RenderableType]:
         if row.outcome.shape.at_once:
             yield from _deployment(row)
         if row.outcome.speed:
-            yield Text(f"Estimated: {ranking.estimate(row.outcome)}")
+            yield Text(f"Estimated: {ranking.estimate(row)}")
     if any(outcome.speed for outcome in study.outcomes):
         yield Text(ranking.ESTIMATES, "dim")
     if study.caveat:
