@@ -376,7 +376,7 @@ def test_dummy_weights_need_only_a_config(tmp_path):
     ],
 )
 def test_a_model_that_does_not_fit_is_refused_with_the_figures(memory, shown):
-    with pytest.raises(PlanError, match=f"does not fit.*more than the budget of {shown}.*--memory"):
+    with pytest.raises(PlanError, match=f"does not fit.*more than the budget of {shown}.*memory="):
         LLM(TINY, **SMALL, memory=memory)
 
 

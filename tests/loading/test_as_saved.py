@@ -139,7 +139,7 @@ def test_a_text_template_gets_the_images_written_into_its_strings(tmp_path, capl
 @pytest.mark.parametrize("template", ["{{ 1 / 0 }}", "{% if", "{{ messages[0].role }}"])
 def test_a_template_that_cannot_chat_is_refused_at_the_start_with_the_cure(tmp_path, template):
     (tiny_copy(tmp_path) / "chat_template.jinja").write_text(template)
-    with pytest.raises(ModelError, match=r"cannot write a plain chat.*--chat-template"):
+    with pytest.raises(ModelError, match=r"cannot write a plain chat.*with chat_template"):
         LLM(tmp_path)
     case = expected_cases(TINY / "expected.json")["text"]
     good = (TINY / "chat_template.jinja").read_text()

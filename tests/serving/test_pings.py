@@ -44,6 +44,7 @@ def streamed(monkeypatch, route, body, ping):
             reply_memory=ReplyMemory(Backlog(None)),
             usage=Usage(),
             model_name="tiny",
+            max_model_len=1024,
         )
         response = await route(body, service)
         await asyncio.wait_for(response({}, service.receive, send), 20)
