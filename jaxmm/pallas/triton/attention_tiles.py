@@ -72,12 +72,13 @@ def _wide_prefill(site: Site, chip: Chip) -> list[Tiles]:
     fitting = partial(_fitting, site, chip)
     if site.dtype == "float32":
         return fitting((16, 16, 4, 2))
-    if chip.capability in _ASYNC_PRODUCTS:
-        if site.fp8_kv and chip.capability != 90:  # there, 128 rows spill while codes are widened
-            return fitting((64, 32, 8, 3), (128, 32, 8, 2), slices=2)
-        sliced = fitting((128, 32, 8, 2), (128, 16, 8, 3), (64, 32, 4, 3), slices=2)
-        return sliced + fitting((64, 32, 8, 2))
-    return fitting((32, 32, 8, 3), (32, 32, 8, 2), (16, 32, 4, 2))
+    if chip.capability not in _ASYNC_PRODUCTS:
+        return fitting((32, 32, 8, 3), (32, 32, 8, 2), (16, 32, 4, 2))
+    # Halves only just fit a thread's registers. Where they can spill, another tiling goes first.
+    halves = fitting((128, 32, 8, 2), (128, 16, 8, 3), slices=2)
+    if site.fp8_kv:
+        return fitting((128, 32, 8, 2), slices=4) + halves
+    return (halves if chip.capability == 90 else halves[::-1]) + fitting((64, 32, 8, 2))
 
 
 def vit(site: Site, chip: Chip) -> list[Tiles]:
