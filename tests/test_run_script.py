@@ -42,6 +42,7 @@ def test_a_command_gets_what_it_needs_when_it_first_needs_it(installs):
     assert installs("jaxmm doctor") is None
     assert installs("jaxmm batch in out --ray=local") == "[ray]"
     assert installs("jaxmm batch in out --markdown md") == "[docling]"
+    assert installs("jaxmm serve --otlp-traces-endpoint localhost:4317") == "[otel]"
     assert installs("pytest") == "[dev,plan]"
     assert installs("pytest") is installs("jaxmm serve") is None
 
