@@ -36,6 +36,7 @@ class Timing(NamedTuple):
     queued: float
     prefill: float
     decode: float
+    queued_at: float  # when those began, by the monotonic clock
 
 
 # One is made for every token, and a frozen one would cost five times as much.

@@ -1,30 +1,38 @@
 """`jaxmm serve`: an OpenAI-compatible server."""
 
+import logging
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
-from jaxmm.common.progress import console, warn
+from jaxmm.common.progress import console
 from jaxmm.common.units import parse_bytes
 from jaxmm.errors import SettingsError
 from jaxmm.memory.host import host_bytes
 from jaxmm.options.parsers import split_list
 from jaxmm.options.settings import DEFAULT_MODEL, Settings, as_flags
 from jaxmm_serving.replicas.lifeline import end_with_the_front
+from jaxmm_serving.reporting.log import logging_to_stderr
 
 if TYPE_CHECKING:
     from jaxmm_serving.replicas.supervisor import ReplicaCommand
+    from jaxmm_serving.reporting.reporter import Reporter
+
+logger = logging.getLogger("jaxmm")
 
 _KEY_NAMES = ["JAXMM_API_KEY", "VLLM_API_KEY"]
 
 
 @with_engine_flags
 def serve(
+    context: typer.Context,
     model: ModelArgument = DEFAULT_MODEL,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
@@ -53,6 +61,26 @@ def serve(
             "--data-parallel-size", "-dp", min=1, help="Run this many replicas on the one port."
         ),
     ] = 1,
+    log_level: Annotated[
+        Literal["trace", "debug", "info", "warning", "error", "critical"],
+        typer.Option(
+            "--log-level",
+            "--uvicorn-log-level",
+            case_sensitive=False,
+            metavar="LEVEL",
+            help="debug, info, warning, error or critical. From warning, only failures are logged.",
+        ),
+    ] = "info",
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(help="With json, each line is an object.")
+    ] = "text",
+    otlp_traces_endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Send OpenTelemetry traces there.")
+    ] = None,
+    exit_when_ready: Annotated[
+        bool,
+        typer.Option("--exit-when-ready", help="Only fill the caches, for a later start."),
+    ] = False,
     # `vllm_line.py` puts a flag's values after the first here.
     other_model_name: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     other_api_key: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
@@ -63,6 +91,11 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs and a chat page. It takes vLLM's command lines."""
     from jaxmm_serving.admission import QueueLimits
     from jaxmm_serving.open_files import capacity, raise_soft_limit
+
+    level = "debug" if log_level == "trace" else log_level  # which only uvicorn has
+    context.with_resource(logging_to_stderr(level, as_json=log_format == "json"))
+    if exit_when_ready:
+        return _fill_caches(model, settings)
 
     keys = [_usable_key(key) for key in (api_key, *(other_api_key or ())) if key is not None]
     if require_api_key and not keys:
@@ -80,6 +113,9 @@ def serve(
     room = capacity(raise_soft_limit(), max_queued_requests, data_parallel_size)
     limits = QueueLimits(request_bytes, room.requests, body_bytes * data_parallel_size, reply_bytes)
 
+    name = served_model_name or model
+    reporting = _reporting(otlp_traces_endpoint, name, is_replica=replica_socket is not None)
+
     if data_parallel_size > 1:
         from jaxmm_serving.replicas.front import run_front
 
@@ -89,10 +125,13 @@ def serve(
             "max_request_bytes": request_bytes,
             "max_queued_requests": max_queued_requests,
             "max_queued_bytes": total_bytes,
+            "log_level": log_level,
+            "log_format": log_format,
+            "otlp_traces_endpoint": otlp_traces_endpoint,
         }
         commands = _replica_commands(data_parallel_size, model, settings, own_flags)
-        with _bind(host, port, keys) as listener:
-            return run_front(commands, listener, room.connections, keys, origins, limits)
+        with _bind(host, port, keys) as listener, reporting as reporter:
+            return run_front(commands, listener, room.connections, keys, origins, limits, reporter)
 
     if replica_socket:
         end_with_the_front(replica_socket)
@@ -102,11 +141,42 @@ def serve(
         from jaxmm_serving.app import create_app
         from jaxmm_serving.server import Health, run
 
-        with AsyncLLM(model, **settings) as llm:
+        with reporting as reporter, AsyncLLM(model, **settings) as llm:
             console.print(render(llm.plan))
-            name = served_model_name or model
-            app = create_app(llm, name, keys, origins, limits, other_names=other_model_name or ())
+            others = other_model_name or ()
+            app = create_app(
+                llm, name, keys, origins, limits, other_names=others, reporter=reporter
+            )
             run(app, listener, room.connections, Health(lambda: llm.stats.error))
+
+
+def _fill_caches(model: str, settings: dict[str, Any]) -> None:
+    """Downloads, tunes and compiles. Replicas share their programs, so one engine is enough."""
+    from jaxmm.llm import LLM
+    from jaxmm.memory.report import render
+
+    with LLM(model, **settings) as llm:
+        console.print(render(llm.plan))
+
+
+@contextmanager
+def _reporting(endpoint: str | None, model_name: str, is_replica: bool) -> Iterator["Reporter"]:
+    from jaxmm_serving.app import all_routes
+    from jaxmm_serving.reporting.reporter import Reporter
+
+    with ExitStack() as stack:
+        tracer = None
+        if endpoint is not None:
+            try:
+                from jaxmm_serving.reporting.traces import exporting
+
+                tracer = stack.enter_context(exporting(endpoint, model_name))
+            except ImportError:
+                raise SettingsError(
+                    "--otlp-traces-endpoint needs the otel extra. In jaxmm's folder: "
+                    'pip install ".[otel]"'
+                ) from None
+        yield Reporter(all_routes(), tracer, is_replica=is_replica)
 
 
 def _replica_commands(
@@ -169,7 +239,9 @@ def _bind(host: str, port: int, keys: list[str]) -> socket.socket:
         listener.close()
         raise SettingsError(f"Cannot listen on {host} port {port}: {error.strerror}.") from None
     if not keys and not ip_address(listener.getsockname()[0]).is_loopback:
-        warn(f"There is no --api-key, so everyone who can reach port {port} can use this server.")
+        logger.warning(
+            f"There is no --api-key, so everyone who can reach port {port} can use this server."
+        )
     return listener
 
 

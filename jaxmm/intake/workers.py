@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError
 from contextlib import nullcontext
 
 from jaxmm.chat.messages import Conversation
+from jaxmm.common.stages import stage
 from jaxmm.errors import as_request_failure
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.lane import Lane
@@ -20,7 +21,7 @@ from jaxmm.intake.opening import has_pages, open_part, pixels_to_decode
 from jaxmm.isolation.channel import Cancelled
 from jaxmm.isolation.turns import Turns, pause
 from jaxmm.media.decoders import Decoders
-from jaxmm.media.fetch import Fetcher
+from jaxmm.media.fetch import Fetcher, has_urls
 from jaxmm.media.parts import IMAGE, OpenedPart
 
 # Pillow and the tokenizer release the GIL. Each thread holds one full-size picture at most.
@@ -74,10 +75,12 @@ class Workers:
             lane = self._long
         downloads = Claim(self._backlog, call)
         try:
-            fetched = await self._fetcher.fetch(conversation.media, downloads.add)
+            with stage("fetch") if has_urls(conversation.media) else nullcontext():
+                fetched = await self._fetcher.fetch(conversation.media, downloads.add)
             result: T | Lane = lane
-            while isinstance(result, Lane):
-                result = await result.run(call, attempt, result)
+            with stage("decode" if decodes and fetched else "tokenize"):
+                while isinstance(result, Lane):
+                    result = await result.run(call, attempt, result)
             return result
         except Exception as error:
             # A caller may keep many errors, and each would keep its prompt's files and pixels.

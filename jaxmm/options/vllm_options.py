@@ -89,25 +89,26 @@ _LACKING = (
     ),
     Lacking("ssl-* enable-ssl-refresh uds root-path grpc-port", "put a proxy in front for that"),
     Lacking("allow-credentials allowed-methods allowed-headers", "only --allowed-origins is set"),
-    Lacking("otlp-traces-endpoint collect-detailed-traces", "there are no traces. Use /metrics"),
+    Lacking("otlp-traces-endpoint", "only jaxmm serve sends traces"),
 )
 _ACCEPTED = """
     additional-config all2all-backend api-server-count attention-backend attention-config block-size
-    chat-template-content-format code-revision compilation-config cudagraph-* cuda-graph-sizes
+    chat-template-content-format code-revision collect-detailed-traces compilation-config
+    cudagraph-* cuda-graph-sizes
     disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs
     disable-hybrid-kv-cache-manager disable-log-* disable-mm-preprocessor-cache
     disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo enable-eplb
     enable-expert-parallel enable-flashinfer-autotune enable-log-* enable-prompt-tokens-details
     enable-reasoning enable-request-id-headers enable-tokenizer-info-endpoint encoder-cache-size
     enforce-eager eplb-config exclude-tools-when-tool-choice-none gdn-prefill-backend
-    guided-decoding-backend interleave-mm-strings kernel-config linear-backend log-level
+    guided-decoding-backend interleave-mm-strings kernel-config linear-backend
     long-prefill-token-threshold mamba-backend mamba-block-size mamba-cache-mode
     max-cudagraph-capture-size max-log-len max-parallel-loading-workers max-seq-len-to-capture
     mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-* mm-shm-cache-* model-impl
     model-loader-extra-config moe-backend num-scheduler-steps optimization-level performance-mode
     prefix-caching-hash-algo reasoning-parser renderer-num-workers safetensors-* skip-mm-profiling
     stream-interval structured-outputs-config swap-space tool-call-parser trust-remote-code
-    trust-request-mm-kwargs use-tqdm-on-load uvicorn-log-level
+    trust-request-mm-kwargs use-tqdm-on-load
 """
 # Those that take no value on a command line.
 _SWITCHES = """

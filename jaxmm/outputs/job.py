@@ -309,4 +309,5 @@ class Job:
             queued=self.request.admitted_at - self.request.queued_at,
             prefill=self._first_token_at - self.request.admitted_at,
             decode=time.monotonic() - self._first_token_at,
+            queued_at=self.request.queued_at,
         )

@@ -34,6 +34,7 @@ class PoolingJob:
         values = self._values / (request.prompt_length if self._pooling.takes_mean else 1)
         media_tokens = request.prompt.tokens_by_kind()
         queued = request.admitted_at - request.queued_at
+        prefill = time.monotonic() - request.admitted_at
         return Reply(
             text="",
             token_ids=[],
@@ -44,7 +45,7 @@ class PoolingJob:
             video_tokens=media_tokens[VIDEO],
             audio_tokens=media_tokens[AUDIO],
             index=self._index,
-            timing=Timing(queued, prefill=time.monotonic() - request.admitted_at, decode=0),
+            timing=Timing(queued, prefill, decode=0, queued_at=request.queued_at),
             prompt_token_ids=request.prompt.token_ids,
             pooled=self._finished(values).astype(np.float32),
         )

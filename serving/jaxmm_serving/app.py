@@ -11,6 +11,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
@@ -22,10 +23,12 @@ from jaxmm_serving.admission import QueueLimits
 from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS
 from jaxmm_serving.guards import guarded
-from jaxmm_serving.metrics import Metrics
 from jaxmm_serving.protocols import lacking, lightllm, pooling, vllm
 from jaxmm_serving.protocols.anthropic import messages
 from jaxmm_serving.protocols.openai import chat, completions, responses
+from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.metrics import Metrics
+from jaxmm_serving.reporting.reporter import Reporter
 
 _ROUTERS = (
     chat.router,
@@ -37,6 +40,24 @@ _ROUTERS = (
     lightllm.router,
     lacking.router,
 )
+_OWN_PATHS = (
+    *HEALTH_PATHS,
+    "/",
+    "/metrics",
+    "/openapi.json",
+    "/tokenizer_info",
+    "/v1/models",
+    "/v1/models/{name:path}",
+    "/v1/plan",
+    "/version",
+)
+
+
+def all_routes() -> Routes:
+    """It needs no engine, so the replicas' front has them too."""
+    routes = [each for router in _ROUTERS for each in router.routes if isinstance(each, APIRoute)]
+    methods_by_path = {route.path: route.methods or () for route in routes}
+    return Routes({**methods_by_path, **dict.fromkeys(_OWN_PATHS, ("GET",))})
 
 
 def create_app(
@@ -47,6 +68,7 @@ def create_app(
     limits: QueueLimits | None = None,
     *,
     other_names: Sequence[str] = (),
+    reporter: Reporter | None = None,
 ) -> FastAPI:
     """Requests may give any of the names and keys. Replies give `name`."""
     # The interactive pages are off because they load scripts from other sites.
@@ -57,7 +79,8 @@ def create_app(
     bodies = Backlog(limits.queued_bytes)
     replies = Backlog(limits.reply_bytes)
     app.state.metrics = Metrics(llm, name, bodies, replies)
-    app.add_middleware(guarded, api_keys, origins, limits, bodies, replies)
+    app.state.reporter = reporter = reporter or Reporter(all_routes())
+    app.add_middleware(guarded, api_keys, origins, limits, bodies, replies, reporter)
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (JaxmmError, RequestValidationError, HTTPException):
@@ -107,7 +130,8 @@ def _add_own_routes(app: FastAPI, llm: AsyncLLM, names: list[str]) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(app.state.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+        text = app.state.metrics.text() + app.state.reporter.metrics_text()
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:

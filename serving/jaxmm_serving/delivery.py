@@ -17,6 +17,7 @@ from jaxmm_serving.errors import CLIENT_LEFT, error_body, error_response
 from jaxmm_serving.json_encoding import encode_in_chunks
 from jaxmm_serving.outbox import Outbox, Ping, Write
 from jaxmm_serving.reply_memory import ReplyMemory, piece_bytes
+from jaxmm_serving.reporting.record import RequestRecord
 from jaxmm_serving.service import Bursts, Service
 
 LAG_SECONDS = 60  # the most that a stream waits for its reader in all, while tokens pile up
@@ -112,7 +113,8 @@ async def send_stream(
     if first is None:
         return Response(status_code=CLIENT_LEFT)
 
-    async def fill(outbox: Outbox) -> None:
+    async def fill(outbox: Outbox, record: RequestRecord) -> None:
+        record.cut_short_by = "abort"  # unless it reaches its end
         errors: list[JaxmmError] = []
         try:
             if first:
@@ -127,6 +129,7 @@ async def send_stream(
             await outbox.drain()
         except JaxmmError as error:
             errors.append(error)
+        record.cut_short_by = "error" if errors else None
         if errors:
             body = error_body(error_response(errors[0]).status_code, str(errors[0]))
             await outbox.end_with(error_event(body) + last_event)
@@ -135,10 +138,10 @@ async def send_stream(
 
     async def send_events(scope: Scope, send: Send) -> None:
         async with asyncio.timeout(None) as deadline:
-            shortcut = scope.get("state", {}).get("chunk_writer")
+            shortcut = scope["state"].get("chunk_writer")
             outbox = Outbox(send, shortcut, write, service.reply_memory, deadline, LAG_SECONDS)
             with contextlib.closing(outbox):
-                await fill(outbox)
+                await fill(outbox, scope["state"]["record"])
 
     return _EventStream(send_events, bursts)
 

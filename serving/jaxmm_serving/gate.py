@@ -1,9 +1,7 @@
-"""What stands before every route: who may call it, and the log's one line for each request."""
+"""What stands before every route: who may call it, and the record of each request."""
 
 import hmac
-import logging
 import re
-import time
 from collections.abc import Sequence
 from ipaddress import ip_address
 from uuid import uuid4
@@ -12,9 +10,9 @@ from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from jaxmm_serving.errors import error_response
-
-logger = logging.getLogger("jaxmm.requests")
+from jaxmm_serving.errors import CLIENT_LEFT, error_response
+from jaxmm_serving.reporting.record import RequestRecord
+from jaxmm_serving.reporting.reporter import Reporter
 
 HEALTH_PATHS = ("/health", "/healthz", "/readiness", "/liveness", "/ping")  # as others name it
 # Which of several keys a request has. With no key a client may set it, as it may any cache_salt.
@@ -22,20 +20,22 @@ KEY_NUMBER_HEADER = "x-jaxmm-key-number"
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")  # any other is replaced, as it could forge a log line
 # An IP address or localhost, which no site's name server decides.
 _FIXED_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w.-]+\.)?localhost)(:\d+)?")
-_POLLED_PATHS = (*HEALTH_PATHS, "/metrics")  # logged only when they fail
+_POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
 _OPEN_PATHS = ("/", *_POLLED_PATHS)  # they need no key
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str], origins: Sequence[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, api_keys: Sequence[str], origins: Sequence[str], reporter: Reporter
+    ) -> None:
         self._app = app
+        self._reporter = reporter
         self._origins = origins
         self._keys = [key.encode() for key in api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        scope.setdefault("state", {})["arrived"] = time.monotonic()
         headers = MutableHeaders(scope=scope)
         given_id = headers.get("x-request-id", "")
         request_id = given_id if _REQUEST_ID.fullmatch(given_id) else uuid4().hex
@@ -43,28 +43,30 @@ class Gate:
         key_number = self._key_number(headers)
         if len(self._keys) > 1:
             headers[KEY_NUMBER_HEADER] = str(key_number)
-        status = 500  # unless a response begins
+        client = scope["client"][0] if scope.get("client") else "-"
+        record = RequestRecord(request_id, client, scope["method"], scope["path"])
+        scope.setdefault("state", {})["record"] = record
+        has_begun = False
         # Many scripts send JSON under no type or curl's default. A browser names its origin, and
         # must name the type too, or any site's form could post here.
         if "origin" not in headers:
             headers["content-type"] = "application/json"
 
         async def send_and_note_status(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
+            nonlocal has_begun
             if message["type"] == "http.response.start":
+                has_begun = True
+                record.status = message["status"]
                 message = {"headers": (), **message}
                 MutableHeaders(scope=message)["x-request-id"] = request_id
             await send(message)
 
-        try:
+        with self._reporter.reporting(record, headers, is_poll=scope["path"] in _POLLED_PATHS):
             refusal = self._refusal(scope, headers, key_number)
             app = error_response(refusal) if refusal else self._app
             await app(scope, receive, send_and_note_status)
-        finally:
-            is_routine = status == 200 and scope["path"] in _POLLED_PATHS
-            if not is_routine and not scope["state"].get("is_logged"):
-                logger.info(f"{_log_line(scope, status)} id={request_id}")
+            if not has_begun:  # as the front does not, once its client has gone
+                record.status = CLIENT_LEFT
 
     def _refusal(
         self, scope: Scope, headers: MutableHeaders, key_number: int | None
@@ -113,16 +115,3 @@ def _is_loopback(address: tuple[str, int | None] | None) -> bool:
 def _is_bearer_of(authorization: str, key: bytes) -> bool:
     scheme, _, given = authorization.encode("latin-1").partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given, key)
-
-
-def _log_line(scope: Scope, status: int) -> str:
-    """The line holds nothing that the client wrote but the method and the start of the path."""
-    client = scope["client"][0] if scope.get("client") else "-"
-    path = ascii(scope["path"][:80])[1:-1]  # escaped, without the quotes
-    seconds = time.monotonic() - scope["state"]["arrived"]
-    line = f"{client} {scope['method']} {path} {status} {seconds:.3f}s"
-    usage = scope["state"].get("usage")
-    if usage and usage.prompt:
-        line += f" prompt={usage.prompt} image={usage.image} cached={usage.cached}"
-        line += f" output={usage.completion}"
-    return line

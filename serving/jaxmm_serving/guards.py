@@ -8,6 +8,7 @@ from starlette.types import ASGIApp
 from jaxmm.intake.backlog import Backlog
 from jaxmm_serving.admission import QueueGuard, QueueLimits
 from jaxmm_serving.gate import Gate
+from jaxmm_serving.reporting.reporter import Reporter
 
 
 def guarded(
@@ -17,8 +18,9 @@ def guarded(
     limits: QueueLimits,
     bodies: Backlog,
     replies: Backlog,
+    reporter: Reporter,
 ) -> ASGIApp:
-    gate = Gate(QueueGuard(app, limits, bodies, replies), api_keys, origins)
+    gate = Gate(QueueGuard(app, limits, bodies, replies), api_keys, origins, reporter)
     if not origins:
         return gate
     # Outside the gate, since a browser's preflight request carries no key.

@@ -1,7 +1,6 @@
 """Runs the application until a signal or the engine's failure ends it."""
 
 import gc
-import logging
 import signal
 import socket
 import sys
@@ -64,13 +63,13 @@ class _Server(uvicorn.Server):
 
 def run(app: ASGIApp, listener: socket.socket, connections: int, health: Health) -> None:
     """On SIGTERM or SIGINT it stops listening, and returns once its requests have ended."""
-    _log_to_stderr()
     is_replica = listener.family == socket.AF_UNIX
     config = uvicorn.Config(
         app,
         access_log=False,
         forwarded_allow_ips="*" if is_replica else None,  # only the front can reach a replica
         lifespan="off",
+        log_config=None,  # so that its lines go to our handler
         log_level="warning",
         timeout_keep_alive=_IDLE_SECONDS,
         ws="none",
@@ -101,12 +100,3 @@ def _url_of(listener: socket.socket) -> str:
     if ":" in host:  # IPv6
         host = f"[{host}]"
     return f"http://{host}:{port}"
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logger = logging.getLogger("jaxmm")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

@@ -24,11 +24,11 @@ from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
 from jaxmm_serving.body import Body, ModelBody
 from jaxmm_serving.gate import KEY_NUMBER_HEADER
-from jaxmm_serving.metrics import Observer
 from jaxmm_serving.options import check_options
 from jaxmm_serving.outbox import PING_SECONDS
 from jaxmm_serving.protocols.billing_line import without_billing_line
 from jaxmm_serving.reply_memory import ReplyMemory
+from jaxmm_serving.reporting.metrics import Observer
 from jaxmm_serving.usage import Usage
 
 type ClientPrompts = Messages | RawPrompt | list[RawPrompt]
@@ -125,11 +125,11 @@ class Service:
 
 async def _service(request: Request) -> Service:  # async, or FastAPI would take a thread for it
     app, state = request.app.state, request.state
-    observe = Observer(app.metrics, state.arrived).see
+    observe = Observer(app.metrics, state.record).see
     service = Service(
         app.llm, app.names, request.scope["path"], state.reply_memory, observe, request
     )
-    state.usage = service.usage  # for the log
+    state.record.usage = service.usage
     return service
 
 

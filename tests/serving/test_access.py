@@ -5,12 +5,14 @@ import json
 
 import httpx
 import pytest
-import yaml
 from starlette.responses import Response
 
 from jaxmm_serving.gate import KEY_NUMBER_HEADER, Gate
+from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.reporter import Reporter
 from tests.serving.conftest import KEY, OTHER_KEY
 from tests.support import ROOT, jaxmm
+from tests.test_deploy import container_of
 
 SITE = "http://site.invalid:8000"
 
@@ -19,7 +21,7 @@ def status_for_a_page(address, host, keys=(), origins=(), origin=None):
     """The page is at `host`, which led its browser to the server's `address`."""
 
     async def post():
-        transport = httpx.ASGITransport(Gate(Response(), keys, origins))
+        transport = httpx.ASGITransport(Gate(Response(), keys, origins, Reporter(Routes({}))))
         headers = {"Host": host, "Origin": origin or f"http://{host}", "x-api-key": "key"}
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.post(f"http://{address}:8000/tokenize", headers=headers)
@@ -72,9 +74,7 @@ def test_the_containers_command_needs_a_key_unless_told_otherwise(tmp_path, monk
     told_otherwise = complaints("--no-require-api-key")
     assert "There is no --api-key" in told_otherwise and "config.json" in told_otherwise
 
-    manifest, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
-    [container] = manifest["spec"]["template"]["spec"]["containers"]
-    [variable] = container["env"]
+    _, variable = container_of("server")["env"]
     assert "secretKeyRef" in variable["valueFrom"]
     monkeypatch.setenv(variable["name"], "sesame")
     with_a_key = complaints()

@@ -16,6 +16,8 @@ from jaxmm_serving.replicas import balancer as balancer_module
 from jaxmm_serving.replicas import front
 from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.prefixes import prefixes_of
+from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.reporter import Reporter
 
 RULES = "Follow the house rules. " * 2000
 FOUR = range(4)
@@ -146,7 +148,9 @@ def test_one_keys_prompts_do_not_steer_anothers(monkeypatch):
     monkeypatch.setattr(front, "relay", name_the_replica)
     replicas = [SimpleNamespace(number=number, socket=number, is_up=True) for number in FOUR]
     backlog = Backlog(None)
-    app = guarded(front.Front(replicas, QUEUE), ["a", "b"], (), QueueLimits(), backlog, backlog)
+    reporter = Reporter(Routes({}))
+    relaying = front.Front(replicas, QUEUE, reporter)
+    app = guarded(relaying, ["a", "b"], (), QueueLimits(), backlog, backlog, reporter)
 
     async def replica_for(key):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:

@@ -47,7 +47,8 @@ def streamed(monkeypatch, route, body, ping):
             max_model_len=1024,
         )
         response = await route(body, service)
-        await asyncio.wait_for(response({}, service.receive, send), 20)
+        scope = {"state": {"record": SimpleNamespace()}}
+        await asyncio.wait_for(response(scope, service.receive, send), 20)
 
     asyncio.run(run())
     return [event for event in SSEDecoder().iter_bytes(iter([bytes(sent)])) if event.data]

@@ -4,6 +4,7 @@ import asyncio
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -34,7 +35,8 @@ def pass_on(response, seconds_a_write=0):
         sent.append(message)
 
     async def run(socket):
-        scope = {"method": "POST", "raw_path": b"//a%2Fb", "query_string": b"c=%20", "state": {}}
+        scope = {"method": "POST", "raw_path": b"//a%2Fb", "query_string": b"c=%20"}
+        scope["state"] = {"record": SimpleNamespace()}
         scope["headers"] = [*HEADERS, (b"transfer-encoding", b"chunked")]
         async with await asyncio.start_unix_server(replica, socket):
             await relay(socket, scope, BODY, send)

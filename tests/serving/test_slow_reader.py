@@ -36,7 +36,7 @@ def stream(send, replies, tokens=math.inf, burst=1):
         receive = asyncio.Event().wait
         service = SimpleNamespace(receive=receive, reply_memory=ReplyMemory(replies))
         response = await delivery.send_stream(service, bursts(), write)
-        await response({}, receive, send)
+        await response({"state": {"record": SimpleNamespace()}}, receive, send)
         return bool(ended)
 
     return asyncio.run(run())

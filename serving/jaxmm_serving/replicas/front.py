@@ -28,6 +28,7 @@ from jaxmm_serving.replicas.joined_metrics import join_metrics
 from jaxmm_serving.replicas.prefixes import NO_PREFIXES, Prefixes, prefixes_of
 from jaxmm_serving.replicas.relay import relay
 from jaxmm_serving.replicas.supervisor import Replica, ReplicaCommand, failure, running, watch
+from jaxmm_serving.reporting.reporter import Reporter
 from jaxmm_serving.server import Health, run
 
 _METRICS_SECONDS = 5
@@ -40,19 +41,21 @@ def run_front(
     api_keys: Sequence[str],
     origins: Sequence[str],
     limits: QueueLimits,
+    reporter: Reporter,
 ) -> None:
     """Serves until SIGTERM or SIGINT. It then finishes its requests, and stops the replicas."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # while they start
     with running(commands) as replicas:
         bodies = Backlog(limits.queued_bytes)
-        front = Front(replicas, queue_length=cdiv(limits.requests, len(replicas)))
-        app = guarded(front, api_keys, origins, limits, bodies, replies=Backlog(None))
+        front = Front(replicas, cdiv(limits.requests, len(replicas)), reporter)
+        app = guarded(front, api_keys, origins, limits, bodies, Backlog(None), reporter)
         health = Health(partial(failure, replicas), partial(watch, replicas))
         run(app, listener, connections, health)
 
 
 class Front:
-    def __init__(self, replicas: Sequence[Replica], queue_length: int) -> None:
+    def __init__(self, replicas: Sequence[Replica], queue_length: int, reporter: Reporter) -> None:
+        self._reporter = reporter
         self._replicas = replicas
         self._balancer = Balancer(len(replicas), queue_length)
         self._scraping = asyncio.Lock()  # each scrape takes a file for every replica
@@ -82,7 +85,8 @@ class Front:
 
         async with self._scraping:
             pages = await asyncio.gather(*map(page_of, self._replicas))
-        return Response(join_metrics(pages), media_type=CONTENT_TYPE_LATEST)
+        text = join_metrics(pages).encode() + self._reporter.metrics_text()
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload: Upload | None = scope["state"].get("upload")

@@ -16,6 +16,7 @@ from jaxmm_serving.replicas.exchange import (
     ReplicaLostError,
     exchange,
 )
+from jaxmm_serving.reporting.record import RequestRecord
 
 # These describe one connection, and the front has two.
 _HOP_HEADERS = (b"connection", b"keep-alive", b"te", b"transfer-encoding", b"upgrade")
@@ -29,7 +30,8 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
     After that it leaves the response unfinished, and the server closes the client's connection.
     """
     state = scope["state"]
-    state["is_logged"] = True  # by the replica, which knows its tokens
+    record: RequestRecord = state["record"]
+    record.is_logged = True
     has_begun = False
     try:
         async with exchange(socket, _forwarded(scope, body)) as response:
@@ -37,9 +39,10 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
             with contextlib.suppress(TimeoutError):
                 await _relay_response(response, send, state.get("chunk_writer"))
     except ReplicaLostError:
-        state["is_logged"] = False
+        record.is_logged = False
         if not has_begun:
             raise
+        record.cut_short_by = "error"
 
 
 def _forwarded(scope: Scope, body: bytes | bytearray) -> Forwarded:

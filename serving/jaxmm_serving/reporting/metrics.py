@@ -14,7 +14,8 @@ from jaxmm.common.units import PAGE
 from jaxmm.intake.backlog import Backlog
 from jaxmm.llm import AsyncLLM
 from jaxmm.reply import Reply
-from jaxmm_serving.histogram import Histogram
+from jaxmm_serving.reporting.histogram import Histogram
+from jaxmm_serving.reporting.record import RequestRecord
 
 # Read from `Stats` when they are scraped.
 _STATS = {
@@ -141,11 +142,12 @@ class Metrics(Collector):
 
 
 class Observer:
-    """Feeds the histograms from the pieces of one HTTP request."""
+    """Feeds the histograms, and its record, from the pieces of one HTTP request."""
 
-    def __init__(self, metrics: Metrics, arrived: float) -> None:
+    def __init__(self, metrics: Metrics, record: RequestRecord) -> None:
         self._metrics = metrics
-        self._arrived = arrived
+        self._record = record
+        self._arrived = record.arrived
         # Both are by choice.
         self._last_token_at: dict[int, float] = {}
         self._tokens: dict[int, int] = {}
@@ -170,6 +172,7 @@ class Observer:
         timing = piece.timing
         if not timing:  # only a choice's last piece has it
             return
+        self._record.add_last_piece(piece)
         self._metrics.count_finished(piece.finish_reason)
         per_token = timing.decode / (tokens - 1) if tokens > 1 else 0
         observe("request_time_per_output_token_seconds", per_token)

@@ -1,0 +1,73 @@
+"""Logs, counts and traces each request when it ends."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+from starlette.datastructures import MutableHeaders
+
+from jaxmm_serving.reporting.counts import RequestCounts, Routes, known_method
+from jaxmm_serving.reporting.record import RequestRecord
+
+if TYPE_CHECKING:
+    from jaxmm_serving.reporting.traces import Tracer
+
+logger = logging.getLogger("jaxmm.requests")
+
+
+class Reporter:
+    def __init__(
+        self, routes: Routes, tracer: "Tracer | None" = None, *, is_replica: bool = False
+    ) -> None:
+        """A replica counts nothing. Its front does, and also sees the requests that it refuses."""
+        self._routes = routes
+        self._tracer = tracer
+        self._counts = None if is_replica else RequestCounts(routes)
+
+    @contextmanager
+    def reporting(
+        self, record: RequestRecord, headers: MutableHeaders, *, is_poll: bool
+    ) -> Iterator[None]:
+        """A poll is never traced, and is logged and counted only if it fails."""
+        handler = self._routes.handler(record.path)
+        method = known_method(record.method)
+        tracer = None if is_poll else self._tracer
+        with tracer.tracing(record, method, handler, headers) if tracer else nullcontext():
+            try:
+                yield
+            finally:
+                is_routine = is_poll and record.status == 200
+                if self._counts and not is_routine:
+                    self._counts.add(handler, method, record.status)
+                if not is_routine and not record.is_logged:
+                    _log(record)
+
+    def metrics_text(self) -> bytes:
+        return self._counts.text() if self._counts else b""
+
+
+def _log(record: RequestRecord) -> None:
+    path = ascii(record.path[:80])[1:-1]  # escaped, without the quotes
+    seconds = time.monotonic() - record.arrived
+    fields: dict[str, Any] = {
+        "client": record.client,
+        "method": record.method,
+        "path": path,
+        "status": record.status,
+        "seconds": round(seconds, 3),
+    }
+    named: dict[str, Any] = {}
+    if (usage := record.usage) and usage.prompt:
+        named |= {"prompt": usage.prompt, "image": usage.image, "cached": usage.cached}
+        named["output"] = usage.completion
+    if record.finish_reason:
+        named["finish"] = record.finish_reason
+    if record.trace_id:
+        named["trace"] = record.trace_id
+    named["id"] = record.id
+    line = f"{record.client} {record.method} {path} {record.status} {seconds:.3f}s"
+    line += "".join(f" {name}={value}" for name, value in named.items())
+    level = logging.WARNING if record.has_failed else logging.INFO
+    logger.log(level, line, extra={"fields": fields | named})
