@@ -64,7 +64,8 @@ def _gelu(
     inside = (rows < live) & (columns < WIDTH)
     x = tl.load(x_ptr + rows * WIDTH + columns, inside).to(tl.float32)
     x += tl.load(bias_ptr + columns, columns < WIDTH).to(tl.float32)
-    tl.store(out_ptr + rows * WIDTH + columns, activated(x, FORM), inside)
+    out = activated(x, FORM)
+    tl.store(out_ptr + rows * WIDTH + columns, out, inside)
 
 
 @triton.jit
