@@ -229,7 +229,8 @@ def language_model(model_type, pattern, sizes):
     folder = OUT / model_type
     tokenizer = tiny_tokenizer([])
     tokenizer.chat_template = tiny_template("")
-    text = text_config(pattern, len(tokenizer), **sizes | {"hidden_size": 32})
+    vocab = 264  # a multiple of 8 as the published ones are, or XLA would pad the output layer
+    text = text_config(pattern, vocab, **sizes | {"hidden_size": 32})
     config = transformers.AutoConfig.for_model(model_type, **text)
     random_gemma(transformers.AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

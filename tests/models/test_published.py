@@ -11,6 +11,7 @@ from jaxmm.common.units import GIB
 from jaxmm.engine.setup import open_model
 from jaxmm.intake.prompt_builder import PromptBuilder
 from jaxmm.loading.checkpoint import unmatched
+from jaxmm.model_files.folder import ModelFolder
 from jaxmm.models.families import FAMILIES
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
@@ -109,6 +110,26 @@ def test_published_templates_of_other_vocabularies_place_images(tmp_path, family
     rows = "[IMG]" * 4 + "[IMG_BREAK]" + "[IMG]" * 4 + "[IMG_END]"
     image = "<|image|>" * 8 if family == "glm4v" else rows
     assert tokenizer.decode(prompt.token_ids).endswith(ending.format(image))
+
+
+@pytest.mark.parametrize(
+    ("tiny", "model", "image"),
+    [
+        ("gemma3", "gemma-3-4b-it", "\n\n<start_of_image>{}<end_of_image>\n\n"),
+        ("gemma4-31b", "gemma-4-31B-it", "<|image>{}<image|>"),
+    ],
+)
+def test_gemmas_published_templates_and_settings_place_256_tokens(tmp_path, tiny, model, image):
+    shutil.copytree(DATA / f"tiny-{tiny}", tmp_path, dirs_exist_ok=True)
+    for pattern in ("config.json", "*processor_config.json", "chat_template.*"):
+        for file in (CONFIGS / model).glob(pattern):
+            shutil.copyfile(file, tmp_path / file.name)
+    folder = ModelFolder(tmp_path)
+    processors = FAMILIES[folder.config.model_type].processors(folder)
+    tokenizer = Tokenizer.load(folder, processors)
+    prompt = build(PromptBuilder(tokenizer, processors, 4096, 280, {}), user(noise(9, 9), "Hi?"))
+    expected = f"user\n{image.format(processors.image.token * 256)}Hi?"
+    assert expected in tokenizer.decode(prompt.token_ids)
 
 
 @pytest.mark.parametrize(
