@@ -105,10 +105,14 @@ def test_doctor_checks_every_kernel_in_the_interpreters():
     report = json.loads(done.stdout)
     assert (done.returncode, report["ok"], report["gpu"]) == (0, True, False)
     assert {"jax", "triton", "python"} <= report["versions"].keys()
-    counts = Counter(row["backend"] for row in report["checks"] if 0 < row["error"] < 0.016)
-    # XLA's sampler works in float32 and is its own reference, so it has no error to count.
+    counts = Counter(
+        row["backend"]
+        for row in report["checks"]
+        if 0 < row["error"] < (2**-4 if row["variant"] == "fp8 result" else 0.016)  # one rounding
+    )
+    # XLA's sampler and routing work in float32 and are their own references, so have no error.
     pallas = 0 if report["unavailable"] else 7
-    assert counts == Counter(xla=len(SITES) - 1, triton=len(SITES), pallas=pallas)
+    assert counts == Counter(xla=len(SITES) - 2, triton=len(SITES), pallas=pallas)
 
 
 @needs_gpu_compiler
