@@ -45,6 +45,7 @@ SITES = [
     Site("delta_conv", "bfloat16", 512, heads=2, group=2, outputs=4),
     Site("delta_prefill", "bfloat16", 128, heads=1, group=2, outputs=128),
     Site("delta_decode", "bfloat16", 128, heads=1, group=2, outputs=128),
+    Site("add_low_rank", "bfloat16", 4096, heads=4, group=48, outputs=1024),
     Site("sample", "float32", 4999),
     # Qwen3.5's variants: a quarter of each head rotates, and its norms' weights are float32.
     Site(

@@ -127,6 +127,12 @@ def _delta(op: str, decodes: int, tokens: int) -> Benchmark:
     return _moving(f"48 heads, {requests} x {tokens // requests}", case, tokens, load)
 
 
+def _adapters(rows: int) -> Benchmark:
+    """Four of rank 16, on the gate and up product of Qwen3-VL-8B."""
+    site = Site("add_low_rank", _DTYPE, 4096, 4, 32, outputs=24576)
+    return _moving(f"4 adapters, {rows} rows", Case(site, samples.adapted, (rows,)), rows, Load())
+
+
 def _sampler(rows: int) -> Benchmark:
     """Qwen3-VL's vocabulary, with its default options."""
     case = Case(Site("sample", "float32", 151_936), samples.sampling, (rows, rows, False))
@@ -173,6 +179,8 @@ BENCHMARKS = [
     _product("nvfp4", 1),
     _product("nvfp4", 4096),
     _expert_layer(64, "int4"),
+    _adapters(32),
+    _adapters(4096),
     _experts(4096),
     _experts(16),
     # These four are mostly their launch, at the sizes at which a decode step calls them.

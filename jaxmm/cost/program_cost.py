@@ -21,6 +21,7 @@ _PARTS = {
     "scaled_product": ("products", "product"),
     "router_norm": ("products", "product"),
     "grouped_product": ("experts", "experts"),
+    "add_low_rank": ("adapters", "low rank"),
     "delta_prefill": ("delta rule", "delta"),
     "delta_decode": ("delta rule", "delta"),
     "sample": ("sampler", "small"),

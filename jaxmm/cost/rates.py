@@ -40,6 +40,7 @@ class Rates(NamedTuple):
             "attention": (self.attention_us, self.attention_tflops),
             "vit": (self.vit_us, self.vit_tflops),
             "experts": (self.attention_us, self.experts_tflops),
+            "low rank": (2 * self.product_us, self.experts_tflops),  # two launches
             "delta": (self.delta_us, self.delta_tflops),
         }.get(kind, (self.small_us, self.product_tflops))
         if work.is_fp8:

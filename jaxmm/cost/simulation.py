@@ -29,6 +29,7 @@ from jaxmm.scheduler.step import Step
 
 _ENCODING = {VISION: "encoding images", VIDEO: "encoding video", AUDIO: "encoding audio"}
 _ACTIVITIES = {
+    "adapters": "adapters",
     "attention": "attention",
     "collectives": "all-reduces",
     "delta rule": "the delta rule",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxmm import compat
 from jaxmm.errors import SettingsError
-from jaxmm.ops import attention, delta, experts, product, rowwise, sampler, scaled
+from jaxmm.ops import attention, delta, experts, low_rank, product, rowwise, sampler, scaled
 from jaxmm.ops.kernel import Chip, Kernel, Launch, Site, Tiles
 
 REFERENCES: dict[str, Callable[..., Any]] = {
@@ -24,6 +24,7 @@ REFERENCES: dict[str, Callable[..., Any]] = {
     "router_norm": experts.router_norm,
     "route": experts.route,
     "grouped_product": experts.grouped_product,
+    "add_low_rank": low_rank.add_low_rank,
     "delta_conv": delta.delta_conv,
     "delta_prefill": delta.delta_prefill,
     "delta_decode": delta.delta_decode,

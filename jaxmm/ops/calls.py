@@ -26,6 +26,7 @@ from jaxmm.ops.handover import (
 )
 from jaxmm.ops.kernel import Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Scores, Segments, StateBatch, owners
+from jaxmm.ops.low_rank import Factors
 from jaxmm.ops.recent import RecentInputs
 from jaxmm.ops.rowwise import GeluForm
 from jaxmm.ops.sampler import History
@@ -65,6 +66,8 @@ class Ops:
     devices: int = 1  # among which the model is divided
     decode_only: bool = False
     drafts: int = 0  # the most that follow a decode's token
+    adapter_slots: int = 0
+    adapters: Array | None = None  # int32[rows], or [1] for all: each one's slot, or -1 for none
 
     def over(self, live: Array) -> "Ops":
         """The same operations for arrays with another count of real rows.
@@ -90,6 +93,15 @@ class Ops:
         if len(x) > FEW_ROWS:
             return self.product(x, weight)
         return self._scaled_kernel(x, weight, as_terms=True)(x, weight, self.live, as_terms=True)
+
+    def add_low_rank(self, y: Array, factors: Factors, x: Input) -> Array:
+        """Adds to a product's result what each row's adapter changes in it."""
+        assert self.adapters is not None
+        _, outputs, rank = factors.up.shape
+        count = self.adapter_slots
+        kernel = self._kernel("add_low_rank", x, heads=count, group=rank, outputs=outputs)
+        slots = jnp.broadcast_to(self.adapters, len(x))
+        return kernel(y.reshape(len(y), -1), factors, plain(x), slots, count=count).reshape(y.shape)
 
     def gelu(self, x: Array, bias: Array, form: GeluForm) -> Array:
         kernel = self._kernel("gelu", x, form=form, weight_dtype=bias.dtype.name)

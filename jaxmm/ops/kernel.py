@@ -41,8 +41,8 @@ class Site(NamedTuple):
     op: str
     dtype: str
     width: int  # the last axis: the head size in attention and in a norm per head
-    heads: int = 1  # KV or key heads in the decoder, or experts
-    group: int = 1  # query or value heads for each of those, pairs for each input row, or choices
+    heads: int = 1  # KV or key heads in the decoder, or experts, or adapters' slots
+    group: int = 1  # query or value heads for each, pairs for each input row, choices, or a rank
     span: int = 0  # the longest segment in ViT attention; 0 if only the bucket bounds it
     form: str = "tanh"  # of GELU
     qk_norm: bool = False  # in the rotary KV write

@@ -18,6 +18,7 @@ from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import Fp8Rows, Normed, Terms
 from jaxmm.ops.kernel import Site, WeightFormat
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
+from jaxmm.ops.low_rank import Factors
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import NO_SLOT, SAMPLING
 from jaxmm.ops.scaled import ScaledWeight, part_types
@@ -351,6 +352,26 @@ def recurrent(
         return Sample(args, {}, slice(decodes), in_place=2)
     state[slots[fresh]] = np.nan
     return Sample((qkv, gates, state, batch), {}, slice(decodes, live), in_place=2)
+
+
+def adapted(site: Site, rows: int) -> Sample:
+    """A call of `add_low_rank`, for the second matrix of a pool.
+
+    The first rows take every slot and none in turn, as decodes do. Later ones come in runs.
+    """
+    count = site.heads
+    places = np.arange(rows)
+    slots = np.where(places < 32, places, places // 100) % (count + 1) - 1
+    down = _normal(site, 1, 2 * count, site.group, site.width)
+    up = _normal(site, 2, 2 * count, site.outputs, site.group)
+    # So that the change is about as large as what it is added to.
+    down *= np.array(site.width**-0.5, down.dtype)
+    up *= np.array(site.group**-0.5, up.dtype)
+    x = _normal(site, 0, rows, site.width)
+    x[slots < 0] = np.nan
+    y = _normal(site, 3, rows, site.outputs)
+    args = y, Factors(down, up, _ints([count])), x, _ints(slots)
+    return Sample(args, {"count": count}, slice(rows), in_place=0)
 
 
 def convolved(site: Site, decodes: int, requests: int) -> Sample:

@@ -50,6 +50,11 @@ def least_work(site: Site, rows: float, load: Load) -> Work:
             return Work(moved, 2 * rows * site.width * site.outputs)
         case "grouped_product":
             return _grouped_product(site, item_bytes, pairs=rows)
+        case "add_low_rank":  # with every slot in use
+            moved = (
+                stored_bytes(site, rows, load) + rows * (site.width + 2 * site.outputs) * item_bytes
+            )
+            return Work(moved, 2 * rows * site.group * (site.width + site.outputs))
         case "delta_conv":  # it reads and writes as many rows as it has taps
             return Work((2 * rows + 1) * site.outputs * row_bytes)
         case "delta_prefill":
@@ -69,7 +74,9 @@ def stored_bytes(site: Site, rows: float, load: Load) -> float:
     """The part of those bytes that is weights, KV or recurrent state."""
     kv_bytes = _kv_bytes(site)
     state_bytes = 2 * site.heads * site.group * site.width * site.outputs * _FLOAT32_BYTES
+    factors_bytes = site.group * (site.width + site.outputs) * jnp.dtype(site.dtype).itemsize
     return {
+        "add_low_rank": min(site.heads, rows) * factors_bytes,
         "prefill_attention": kv_bytes * sum(_keys_seen(site, *chunk) for chunk in load.chunks),
         "decode_attention": kv_bytes * sum(_keys_seen(site, 1, length) for length in load.decodes),
         "scaled_product": _matrix_bytes(site),

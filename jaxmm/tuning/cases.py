@@ -11,6 +11,7 @@ from jaxmm.ops import samples
 from jaxmm.ops.experts import ROUTER_NORM_ROWS
 from jaxmm.ops.handover import MOST_RUNS
 from jaxmm.ops.kernel import Site
+from jaxmm.ops.low_rank import FEW_ADAPTED_ROWS
 from jaxmm.ops.samples import Sample
 from jaxmm.ops.scaled import FEW_ROWS
 from jaxmm.runtime.sites import SiteCall
@@ -97,6 +98,9 @@ def cases_for(site: Site, *, tiny: bool) -> list[Case]:
             runs = (MOST_RUNS - 1, 1) if site.terms else (1,)
             sizes = ROUTER_NORM_ROWS, ROUTER_NORM_ROWS - 3
             return [Case(site, samples.router_norm, (*sizes, n), timed=n == runs[0]) for n in runs]
+        case "add_low_rank":  # a decode's rows, and a prefill's
+            sizes = (8, FEW_ADAPTED_ROWS + 1) if tiny else (32, 4096)
+            return [Case(site, samples.adapted, (rows,)) for rows in sizes]
         case "delta_conv":
             count = 3 if tiny else 64
             return [Case(site, samples.convolved, (count - 1, count))]
@@ -143,6 +147,8 @@ def case_like(call: SiteCall) -> Case:
             recipe = samples.routing, (rows, rows)
         case "router_norm":
             recipe = samples.router_norm, (rows, rows)
+        case "add_low_rank":
+            recipe = samples.adapted, (rows,)
         case "delta_conv":
             recipe = samples.convolved, (requests, requests)
         case "delta_prefill":

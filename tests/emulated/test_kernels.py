@@ -305,6 +305,13 @@ def test_the_convolution_of_decodes(card):
 
 
 @every_card
+@pytest.mark.parametrize(("inputs", "rank", "rows"), [(1100, 48, 19), (136, 64, 259)])
+def test_each_row_takes_its_own_adapter(card, inputs, rank, rows):
+    site = Site("add_low_rank", "bfloat16", inputs, 3, rank, outputs=200)
+    check("triton", card, site, samples.adapted(site, rows))
+
+
+@every_card
 def test_a_norm_scores_the_experts(card):
     site = Site("router_norm", "bfloat16", 1152, outputs=7, terms=MOST_RUNS, shared_expert=True)
     check("triton", card, site, samples.router_norm(site, 4, 3))

@@ -178,6 +178,14 @@ def grouped_product(x, weights, routes, gated=False, gelu_gate=False):
     return out
 
 
+def add_low_rank(y, factors, x, slots, count):
+    out = y.copy()
+    for row in np.flatnonzero(slots >= 0):
+        entry = factors.first[0] + slots[row]
+        out[row] += factors.up[entry] @ (factors.down[entry] @ x[row])
+    return out
+
+
 def delta_conv(x, raw_gates, pool, weights, batch):
     qkv, pool = np.zeros_like(x), pool.copy()
     for request, slot in enumerate(batch.slots[: batch.num_decodes[0]]):

@@ -356,6 +356,15 @@ def test_the_convolution_of_decodes(backend, dtype, channels, heads, group, taps
 
 
 @rowwise_backends
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "slots", "rank", "rows"), [(1100, 200, 3, 48, 19), (40, 24, 2, 16, 259)]
+)
+def test_each_row_takes_its_own_adapter(backend, dtype, inputs, outputs, slots, rank, rows):
+    site = Site("add_low_rank", dtype, inputs, slots, rank, outputs=outputs)
+    check(backend, site, samples.adapted(site, rows))
+
+
+@rowwise_backends
 def test_the_delta_rule_keeps_only_the_drafts_that_it_is_told_to(backend, dtype):
     site = Site("delta_verify", dtype, 32, 2, 2, outputs=64)
     check(backend, site, samples.drafted(site, [4, 1, 4, 3, 2], requests=7, tokens=20))

@@ -45,6 +45,8 @@ def sample_for(site):
         return samples.routing(site, 37, 19)
     if site.op == "router_norm":
         return samples.router_norm(site, 8, 5)
+    if site.op == "add_low_rank":
+        return samples.adapted(site, 259)
     if site.op == "delta_conv":
         return samples.convolved(site, 3, requests=5)
     if site.op == "delta_verify":
@@ -90,6 +92,7 @@ def batch_of(decodes, chunks=()):
         Site("grouped_product", "bfloat16", 160, 4, 2, outputs=144, gated=True),
         Site("router_norm", "bfloat16", 1152, outputs=7, shared_expert=True),
         Site("route", "float32", 12, group=4),
+        Site("add_low_rank", "bfloat16", 160, 2, 32, outputs=144),
         Site("delta_conv", "bfloat16", 640, 2, 3, outputs=4),
         Site("delta_prefill", "bfloat16", 128, 1, 2, outputs=128),
         Site("delta_decode", "bfloat16", 128, 1, 2, outputs=128),

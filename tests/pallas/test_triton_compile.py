@@ -27,6 +27,7 @@ from jaxmm.ops.delta import ConvWeights
 from jaxmm.ops.handover import MOST_RUNS, Normed, Terms
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.layout import Fp8Pages, PagedBatch, Routes, Segments, StateBatch
+from jaxmm.ops.low_rank import Factors
 from jaxmm.ops.sampler import History
 from jaxmm.ops.sampling_rows import SAMPLING
 from jaxmm.ops.scaled import ScaledWeight, part_types
@@ -128,7 +129,10 @@ def arguments(
     conv = ConvWeights(array(heads, site.outputs, width), array(heads, 2, group, dtype="float32"))
     recent = array(REQUESTS, max(site.outputs - 1, 0), heads, width)
     projected = array(REQUESTS, heads, width), array(REQUESTS, heads, 2, group)
+    factors = Factors(array(heads, group, width), array(heads, site.outputs, group), ints(1))
+    adapted = array(routed, site.outputs), factors, array(routed, width), ints(routed)
     return {
+        "add_low_rank": (adapted, {"count": heads}),
         "router_norm": ((normed, added, vector, *routers, ints(1)), eps | fp8_use),
         "delta_conv": ((*projected, recent, conv, states), {}),
         "sample": ((logits, ints(REQUESTS, len(SAMPLING)), history, banned), {}),
@@ -283,6 +287,8 @@ LARGE_MODELS = [
     case("router_norm", 4096, outputs=512, terms=MOST_RUNS, shared_expert=True, fp8_result="also"),
     case("route", 128, 1, 8, rows=8),
     case("route", 512, 1, 10),
+    case("add_low_rank", 4096, 4, 48, outputs=6144, rows=32),
+    case("add_low_rank", 12_288, 8, 64, outputs=4096),
     case("sample", 151_936),
     case("delta_conv", 640, 16, 3, outputs=4),
     case("delta_prefill", 128, 16, 3, outputs=128),

@@ -9,6 +9,7 @@ from jaxmm.pallas.triton import (
     delta_conv,
     delta_prefill,
     experts,
+    low_rank,
     norms,
     prefill,
     product,
@@ -34,6 +35,7 @@ KERNELS: dict[str, Kernel] = {
     "router_norm": Kernel(router_norm.router_norm, router_norm.tilings),
     "route": Kernel(routing.route, routing.tilings),
     "grouped_product": Kernel(experts.grouped_product, experts.tilings, experts.extra_bytes),
+    "add_low_rank": Kernel(low_rank.add_low_rank, low_rank.tilings, low_rank.extra_bytes),
     "delta_conv": Kernel(delta_conv.delta_conv, delta_conv.tilings),
     "delta_prefill": Kernel(
         delta_prefill.delta_prefill, delta_prefill.tilings, delta_prefill.extra_bytes
