@@ -13,6 +13,7 @@ from jaxmm.errors import (
     RequestError,
     SettingsError,
 )
+from jaxmm.options.lora import LoRARequest
 from jaxmm.params import PoolingParams, RawPrompt, SamplingParams
 from jaxmm.reply import Embedding, Reply, Score, TokenLogprob, ToolCall
 
@@ -28,6 +29,7 @@ __all__ = [
     "EngineError",
     "JaxmmError",
     "KernelError",
+    "LoRARequest",
     "ModelError",
     "OverloadedError",
     "Plan",

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self, Unpack, cast, overload
 
 from jaxmm.chat.messages import Messages
+from jaxmm.engine.adapters import Adapters
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.engine.startup import start_engine
 from jaxmm.engine.stats import Stats
@@ -23,6 +24,7 @@ from jaxmm.intake.keywords import (
     ChatKeywords,
     PoolingKeywords,
     PromptKeywords,
+    StreamKeywords,
     pooling_options,
     spelled_out,
 )
@@ -101,17 +103,29 @@ class _Client:
         is_list = _is_list(messages)
         prompts = messages if is_list else [messages]
         params = _params_for_each(len(prompts), sampling_params)
-        call_options = CallOptions(
-            PromptOptions.parse(without_vllm_keywords(options)),
-            is_list,
-            return_exceptions,
-            joins_pieces,
+        return self._checked_call(
+            prompts,
+            params,
+            without_vllm_keywords(options),
+            is_list=is_list,
+            return_exceptions=return_exceptions,
+            joins_pieces=joins_pieces,
         )
-        return self._engine.new_call(prompts, params, call_options)
 
     def _new_pooling_call(self, call: PoolingCall[Any]) -> Call:
-        options = CallOptions(PromptOptions.parse(call.options), is_list=True, prompt_noun="input")
-        return self._engine.new_call(call.prompts, [call.params] * len(call.prompts), options)
+        params = [call.params] * len(call.prompts)
+        return self._checked_call(
+            call.prompts, params, call.options, is_list=True, prompt_noun="input"
+        )
+
+    def _checked_call(
+        self, prompts: Prompts, params: Sequence[Any], keywords: Mapping[str, Any], **traits: Any
+    ) -> Call:
+        """`traits` are the other fields of `CallOptions`."""
+        others = dict(keywords)
+        find_adapters = self._engine.adapters.finder(others.pop("lora_request", None), len(prompts))
+        options = CallOptions(PromptOptions.parse(others), find_adapters=find_adapters, **traits)
+        return self._engine.new_call(prompts, params, options)
 
 
 class LLM(_Client):
@@ -133,7 +147,7 @@ class LLM(_Client):
         *,
         return_exceptions: bool = False,
         use_tqdm: bool = True,
-        **options: Unpack[PromptKeywords],
+        **options: Unpack[StreamKeywords],
     ) -> Reply | list[Reply]:
         """The reply to a conversation, or the replies to a list of them, which run together.
 
@@ -203,7 +217,7 @@ class LLM(_Client):
         self,
         messages: PromptInput | Prompts,
         sampling_params: Params = None,
-        **options: Unpack[PromptKeywords],
+        **options: Unpack[StreamKeywords],
     ) -> Generator[Reply]:
         """The reply, a token at a time. Closing or dropping the iterator aborts the request."""
         return self._pieces(self._new_call(messages, sampling_params, options))
@@ -264,7 +278,7 @@ class AsyncLLM(_Client):
         *,
         return_exceptions: bool = False,
         use_tqdm: bool = False,
-        **options: Unpack[PromptKeywords],
+        **options: Unpack[StreamKeywords],
     ) -> Reply | list[Reply]:
         call = self._new_call(
             messages,
@@ -320,7 +334,7 @@ class AsyncLLM(_Client):
         self,
         messages: PromptInput | Prompts,
         sampling_params: Params = None,
-        **options: Unpack[PromptKeywords],
+        **options: Unpack[StreamKeywords],
     ) -> AsyncGenerator[Reply]:
         async with aclosing(_bursts(self._new_call(messages, sampling_params, options))) as bursts:
             async for pieces in bursts:
@@ -366,6 +380,11 @@ def tokenizer_info(llm: AsyncLLM) -> dict[str, Any]:
 def image_sizer(llm: AsyncLLM) -> ImageSizer | None:
     """For a batch, which draws pages at the size that the model will use."""
     return llm._engine.image_sizer
+
+
+def adapters_of(llm: AsyncLLM) -> Adapters:
+    """For the server, whose requests name them as their model."""
+    return llm._engine.adapters
 
 
 def pooling_of(llm: AsyncLLM) -> Pooling | None:

@@ -50,7 +50,7 @@ def test_what_vllms_scripts_pass_is_accepted_if_harmless_and_else_refused_by_nam
     assert first.token_ids == tiny_llm.generate("ab", GREEDY)[0].token_ids
     assert first.request_id and first.request_id != second.request_id
     assert first.outputs[0].cumulative_logprob == pytest.approx(sum(logprobs(first)))
-    with pytest.raises(RequestError, match=r"lora_request .* adapter="):
+    with pytest.raises(RequestError, match="lora_request is a LoRARequest"):
         tiny_llm.generate("ab", lora_request=object())
     with pytest.raises(RequestError, match="best_of is not an option"):
         SamplingParams(best_of=2)

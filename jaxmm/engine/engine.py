@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from jaxmm.engine.adapters import Adapters
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.stats import Stats
 from jaxmm.errors import EngineError, RequestError
@@ -30,12 +31,14 @@ class Engine:
         self,
         plan: Plan,
         pooling: Pooling | None,
+        adapters: Adapters,
         defaults: Defaults,
         intake: Intake,
         loop: StepLoop,
     ) -> None:
         self.plan = plan
         self.pooling = pooling
+        self.adapters = adapters
         self.defaults = defaults
         self.image_sizer = intake.image_sizer
         self.tokenizer = intake.tokenizer

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxmm.chat.tokenizer import Tokenizer
+from jaxmm.engine.adapters import Adapters
 from jaxmm.engine.engine import Engine
 from jaxmm.engine.loop import StepLoop
 from jaxmm.engine.self_check import NewSuspects, SelfCheck
@@ -43,6 +44,9 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     tokenizer = _load_tokenizer(blueprint, settings)
     defaults = Defaults(blueprint.folder.generation_config, settings.override_generation_config)
     weights = _weights_opener(blueprint, settings)
+    adapters = Adapters(blueprint)
+    for name, path in (settings.lora_modules or {}).items():
+        adapters.load(name, path)
 
     trials = trials_for(blueprint, settings)
     tuned = run_trials(trials, settings)  # before this process takes the card's memory
@@ -83,7 +87,7 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()
     intake.loop.start()
-    return Engine(plan, pooling, defaults, intake, loop)
+    return Engine(plan, pooling, adapters, defaults, intake, loop)
 
 
 def _checked_runner(

@@ -87,6 +87,9 @@ class Call:
 
     async def _run(self) -> None:
         entries = await parsing(self._prompts, self._parse)
+        if self.options.find_adapters:
+            adapters = await asyncio.to_thread(self.options.find_adapters)
+            entries = [entry._replace(adapter=adapters[entry.number]) for entry in entries]
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._begin_each(entries, group))

@@ -17,6 +17,7 @@ from jaxmm.isolation.channel import Cancelled
 from jaxmm.media.fetch import Fetcher
 from jaxmm.outputs.pooling_job import AnyJob
 from jaxmm.params import PoolingParams, PromptOptions, RawPrompt, SamplingParams
+from jaxmm.scheduler.request import Adapter
 
 type Builder = JobBuilder | PoolingBuilder
 
@@ -28,6 +29,8 @@ class CallOptions:
     return_exceptions: bool = False  # a prompt's error is kept, and the rest go on
     joins_pieces: bool = False  # when the host is busy, a piece may hold several tokens
     prompt_noun: str = "conversation"  # for errors
+    # Gives each prompt's adapter. It may read files, so it is called on a thread.
+    find_adapters: Callable[[], Sequence[Adapter | None]] | None = None
     # By this the call's memory is counted and its turns are taken.
     identity: object = field(default_factory=object)
 
@@ -39,6 +42,7 @@ class Entry(NamedTuple):
     params: Any  # the kind that the builder takes
     number: int = 0  # its place in the call
     first_index: int = 0  # of its choices, which are numbered through the whole call
+    adapter: Adapter | None = None
 
 
 class Intake:
@@ -73,6 +77,7 @@ class Intake:
                 cancelled,
                 call,
                 options.joins_pieces,
+                entry.adapter,
             )
 
         may_compile = _may_compile(entry.params, options.prompt)

@@ -13,7 +13,7 @@ from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.job import Job
 from jaxmm.outputs.token_rules import TokenRules
 from jaxmm.params import PromptOptions, SamplingParams
-from jaxmm.scheduler.request import Request, Sampling
+from jaxmm.scheduler.request import Adapter, Request, Sampling, kept_apart
 
 _MAX_SCORES = 2**21
 _SCORE_BYTES = 250
@@ -69,6 +69,7 @@ class JobBuilder:
         cancelled: Cancelled = never,
         call: object = None,
         joins_pieces: bool = False,
+        adapter: Adapter | None = None,
     ) -> list[Job]:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
         params = self._defaults.fill(params)
@@ -77,10 +78,7 @@ class JobBuilder:
         matcher = self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
         if claim:
             claim.add(self.prompts.host_bytes(measured, choices) + _score_bytes(measured, params))
-        prompt = self.prompts.decode(measured)
-        salt = options.salt
-        if salt:
-            prompt = prompt.salted(salt)
+        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, adapter)
         max_length = self._max_length(len(prompt.token_ids), params)
         sampling = self._sampling(params)
         rules = None
@@ -90,7 +88,15 @@ class JobBuilder:
         def request(choice: int) -> Request:
             own_sampling = sampling._replace(seed=sampling.seed + choice)
             tops = params.prompt_logprobs
-            return Request(prompt, max_length, own_sampling, score_tops=tops, salt=salt, call=call)
+            return Request(
+                prompt,
+                max_length,
+                own_sampling,
+                score_tops=tops,
+                salt=salt,
+                adapter=adapter,
+                call=call,
+            )
 
         return [
             Job(

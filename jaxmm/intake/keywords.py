@@ -7,6 +7,7 @@ from typing import Any, TypedDict, get_args
 
 from jaxmm.errors import RequestError
 from jaxmm.options.declaration import declared
+from jaxmm.options.lora import LoRARequests
 from jaxmm.params import PoolingParams, PromptOptions
 
 
@@ -26,7 +27,11 @@ class PromptKeywords(TypedDict, total=False):
     continue_final_message: bool | None
 
 
-class ChatKeywords(PromptKeywords, total=False):
+class StreamKeywords(PromptKeywords, total=False):
+    lora_request: LoRARequests
+
+
+class ChatKeywords(StreamKeywords, total=False):
     return_exceptions: bool
     use_tqdm: bool
 
@@ -34,6 +39,7 @@ class ChatKeywords(PromptKeywords, total=False):
 class PoolingKeywords(TypedDict, total=False):
     """The fields of `PoolingParams`, and those of `PromptOptions` that need no reply."""
 
+    lora_request: LoRARequests
     instruction: str | None
     prompt_name: str | None
     dimensions: int | None
@@ -69,7 +75,7 @@ def spelled_out[F: Callable[..., Any]](method: F) -> F:
     *named, options = signature.parameters.values()
     [keywords] = get_args(options.annotation)
     for name, kind in keywords.__annotations__.items():
-        usual = getattr(PromptOptions, name, getattr(PoolingParams, name, ...))
+        usual = getattr(PromptOptions, name, ... if kind is bool else None)
         named.append(inspect.Parameter(name, options.KEYWORD_ONLY, default=usual, annotation=kind))
     vars(method)["__signature__"] = signature.replace(parameters=named)
     return method

@@ -12,7 +12,7 @@ from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.outputs.pooling_job import PoolingJob
 from jaxmm.params import PoolingParams, PromptOptions
-from jaxmm.scheduler.request import Request, Sampling
+from jaxmm.scheduler.request import Adapter, Request, Sampling, kept_apart
 
 
 class PoolingBuilder:
@@ -44,17 +44,19 @@ class PoolingBuilder:
         cancelled: Cancelled = never,
         call: object = None,
         joins_pieces: bool = False,
+        adapter: Adapter | None = None,
     ) -> list[PoolingJob]:
         measured = self._measure(conversation, params, options)
         if claim:
             claim.add(self.prompts.host_bytes(measured, choices=1))
-        prompt = self.prompts.decode(measured)
+        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, adapter)
         request = Request(
-            prompt.salted(options.salt) if options.salt else prompt,
+            prompt,
             len(prompt.token_ids) + 1,  # its result takes the place of a first token
             Sampling(),
             is_averaged=self._pooling.takes_mean,
-            salt=options.salt,
+            salt=salt,
+            adapter=adapter,
             call=call,
         )
         return [PoolingJob(request, self._pooling, params, first_index)]

@@ -13,7 +13,6 @@ _KEYS = ("prompt", "prompt_token_ids", "multi_modal_data", "multi_modal_uuids")
 _OPTIONS = ("mm_processor_kwargs", "cache_salt")  # which vLLM takes for each prompt
 # vLLM's keywords of a call, which scripts often pass as None.
 _LACKING = {
-    "lora_request": "Merge one adapter at the start, with adapter=",
     "chat_template": "Give it to the engine, as chat_template=",
     "priority": "Calls take turns",
     "tokenization_kwargs": "Pass token ids instead",

@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxmm.errors import ModelError
 from jaxmm.loading.stored import FLOAT_TYPES, Stored, stored_tensors
-from jaxmm.model_files.folder import ADAPTER_CONFIG, ModelFolder
+from jaxmm.model_files.folder import ADAPTER_CONFIG, ModelFolder, adapter_weights
 
 logger = logging.getLogger("jaxmm")
 
@@ -29,12 +30,23 @@ _HARMLESS = ("use_rslora", "eva_config")
 # The other ways to start an adapter also change its base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
+# The sides A and B of each module, by its name and whether it is an embedding.
+type FactorPairs = dict[tuple[str, bool], dict[str, Stored]]
+
 
 def check_adapter(folder: ModelFolder) -> None:
-    """Refuses, from its config alone, an adapter that is not plain LoRA."""
     if folder.adapter is None:
         return
-    config = folder.read(ADAPTER_CONFIG)
+    refuse_variants(folder.read(ADAPTER_CONFIG), folder.adapter.name)
+    if folder.has_weights_beside_its_adapter:
+        logger.warning(
+            f"{folder.name} holds both weights and an adapter, which is merged into them. If they "
+            f"have it merged already, remove {ADAPTER_CONFIG}, or it is applied twice."
+        )
+
+
+def refuse_variants(config: Mapping[str, Any], name: str) -> None:
+    """Refuses, from its config alone, an adapter that is not plain LoRA."""
     refused = {}
     if config.get("peft_type") != "LORA":
         refused["peft_type"] = config.get("peft_type")
@@ -47,39 +59,43 @@ def check_adapter(folder: ModelFolder) -> None:
     if refused:
         options = ", ".join(f"{key} {value!r:.40}" for key, value in refused.items())
         raise ModelError(
-            f"jaxmm merges only plain LoRA, and the adapter {folder.adapter.name} has {options}. "
+            f"jaxmm takes only plain LoRA, and the adapter {name} has {options}. "
             "Merge it with PEFT's merge_and_unload, and give jaxmm the result."
         )
-    if folder.has_weights_beside_its_adapter:
-        logger.warning(
-            f"{folder.name} holds both weights and an adapter, which is merged into them. If they "
-            f"have it merged already, remove {ADAPTER_CONFIG}, or it is applied twice."
-        )
+
+
+def factor_pairs(file: Path, where: str) -> tuple[FactorPairs, dict[str, Stored]]:
+    """Also the modules that were saved whole and the trained biases, by their names."""
+    pairs: FactorPairs = {}
+    whole = {}
+    for stored in stored_tensors([file]):
+        name = stored.name.removeprefix("base_model.model.")
+        if match := _FACTOR.fullmatch(name):
+            key = match["module"], bool(match["embedding"])
+            pairs.setdefault(key, {})[match["side"]] = stored
+        else:
+            whole[name.replace(".base_layer.", ".")] = stored
+    for (module, _), pair in pairs.items():
+        if len(pair) != 2:
+            raise ModelError(f"{where} has only one of the two factors of {module}.")
+    return pairs, whole
 
 
 def merge_adapter(
     found: dict[str, Stored], folder: ModelFolder, canonical_name: Callable[[str], str]
 ) -> None:
     """Changes `found`, which has the base's tensors by their canonical names."""
+    assert folder.adapter
     config = folder.read(ADAPTER_CONFIG)
     where = f"The adapter {folder.adapter_name}"
-    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
-    for stored in stored_tensors([folder.fetch_adapter()]):
-        name = stored.name.removeprefix("base_model.model.")
-        if match := _FACTOR.fullmatch(name):
-            key = match["module"], bool(match["embedding"])
-            factors.setdefault(key, {})[match["side"]] = stored
-            continue
-        # A module that was saved whole, or a trained bias.
-        name = canonical_name(name.replace(".base_layer.", "."))
-        _base_tensor(found, name, where)
-        found[name] = stored
+    factors, whole = factor_pairs(adapter_weights(folder.adapter), where)
+    for name, stored in whole.items():
+        _base_tensor(found, canonical_name(name), where)
+        found[canonical_name(name)] = stored
 
     for (module, is_embedding), pair in factors.items():
         name = canonical_name(f"{module}.weight")
         base = _base_tensor(found, name, where)
-        if len(pair) != 2:
-            raise ModelError(f"{where} has only one of the two factors of {module}.")
         rank = pair["A"].shape[0]
         shape = pair["B"].shape[0], math.prod(pair["A"].shape[1:])
         if is_embedding:
@@ -89,7 +105,7 @@ def merge_adapter(
                 f"{where} has {module} of shape {shape}, and the model of {base.shape}. "
                 "It was trained on another model."
             )
-        scale = _scale(config, module, rank, where)
+        scale = lora_scale(config, module, rank, where)
         found[name] = base._replace(read=partial(_merged, base, pair, scale, is_embedding))
 
 
@@ -108,7 +124,7 @@ def _base_tensor(found: Mapping[str, Stored], name: str, where: str) -> Stored:
     return stored
 
 
-def _scale(config: Mapping[str, Any], module: str, rank: int, where: str) -> float:
+def lora_scale(config: Mapping[str, Any], module: str, rank: int, where: str) -> float:
     """The rank is the factors' own, so `rank_pattern` need not be read."""
     try:
         patterns = config.get("alpha_pattern") or {}

@@ -133,14 +133,14 @@ def _find_tensors(blueprint: Blueprint, files: list[Path]) -> dict[str, Stored]:
     if is_tied and either:
         found = {head: either, embedding: either, **found}
     if folder.adapter:
-        merge_adapter(found, folder, partial(_adapted_name, blueprint, found))
+        merge_adapter(found, folder, partial(adapted_name, blueprint, found))
         if is_tied and either and folder.read(ADAPTER_CONFIG).get("ensure_weight_tying"):
             trained = found[head] if found[embedding] is either else found[embedding]
             found |= {head: trained, embedding: trained}
     return found
 
 
-def _adapted_name(blueprint: Blueprint, found: Collection[str], name: str) -> str:
+def adapted_name(blueprint: Blueprint, found: Collection[str], name: str) -> str:
     """An adapter may have been trained on the whole model, or on its decoder alone."""
     canonical = blueprint.model.canonical_name(name)
     decoder = blueprint.model.decoder

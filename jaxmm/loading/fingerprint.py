@@ -1,26 +1,30 @@
 """A digest of a model's weights, which changes when they are trained again and not when copied."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jaxmm.common.cache import DiskCache
 from jaxmm.errors import ModelError
-from jaxmm.model_files.folder import ModelFolder
+from jaxmm.model_files.files import Files
+from jaxmm.model_files.folder import ADAPTER_CONFIG, ModelFolder, adapter_weights
 
 
-def fingerprint(folder: ModelFolder) -> str | None:
-    """Of the weights and any adapter. None if they have not been fetched."""
+def fingerprint(folder: ModelFolder, unmerged: Sequence[Files] = ()) -> str | None:
+    """Of the weights and any adapters. None if they have not been fetched."""
     files = folder.all_weights_at_hand()
+    for adapter in unmerged if files else ():
+        files += [adapter.path / ADAPTER_CONFIG, adapter_weights(adapter)]
     try:
         with ThreadPoolExecutor() as threads:
-            digests = b"".join(threads.map(_digest, files))
+            digests = b"".join(threads.map(file_digest, files))
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return hashlib.sha256(digests).hexdigest()[:24] if files else None
 
 
-def _digest(file: Path) -> bytes:
+def file_digest(file: Path) -> bytes:
     """Every byte counts, as training may change one row. It is kept while the file is untouched."""
     status = file.stat()
     key = f"{file.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

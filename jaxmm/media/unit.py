@@ -1,6 +1,7 @@
 """Decoded media, in the pieces that the scheduler takes."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class MediaUnit:
     encoder: str = VISION
     continues: bool = False  # the one before with its digest holds its earlier embeddings
     is_span: bool = False  # its tokens attend to each other, so they are computed in one call
+    adapter: Any = None  # the LoRA adapter under which it is encoded, if that changes the encoders
 
     @property
     def start(self) -> int:

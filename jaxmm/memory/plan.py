@@ -38,6 +38,7 @@ class Plan:
     device_bytes: int  # all that it has
     budget_bytes: int
     weights_bytes: int
+    adapters_bytes: int = 0  # the slots of unmerged LoRA adapters
     kv_cache_bytes: int
     image_cache_bytes: int
     state_bytes: int
@@ -57,6 +58,8 @@ class Plan:
     takes_audio: bool = False
     prefix_caching: bool = True
     state_snapshots: int = 0  # of recurrent state, for the prefix cache; they are in `state_bytes`
+    max_loras: int = 0
+    max_lora_rank: int = 0
     speculative_method: str | None = None
     num_speculative_tokens: int = 0
     kernels: dict[str, str]
@@ -71,7 +74,8 @@ class Plan:
     @property
     def resident_bytes(self) -> int:
         """What stays allocated between steps."""
-        return self.weights_bytes + self.kv_cache_bytes + self.image_cache_bytes + self.state_bytes
+        caches = self.kv_cache_bytes + self.image_cache_bytes
+        return self.weights_bytes + self.adapters_bytes + caches + self.state_bytes
 
     @property
     def peak_bytes(self) -> int:

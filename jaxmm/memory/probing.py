@@ -86,7 +86,7 @@ class ProbedPrograms(ModelPrograms):
 
     def _footprint(self, limits: Limits, costs: list[tuple[Program, ProgramMemory]]) -> Footprint:
         resident = resident_shapes(self.blueprint, self.sizes(limits, pages=0))
-        state = byte_size(resident) - self.weights_bytes - byte_size(resident["images"])
+        state = byte_size(resident) - self.fixed_bytes - byte_size(resident["images"])
         memories = tuple(memory for _, memory in costs)
         in_flight = in_flight_bytes(costs)
         holes = self.holes(in_flight)

@@ -41,8 +41,11 @@ def parts(plan: Plan) -> list[PlanPart]:
     states = format_count(plan.max_num_seqs, "request")
     if plan.state_snapshots:
         states += f", and {plan.state_snapshots} snapshots for the prefix cache"
+    slots = f"{format_count(plan.max_loras, 'slot')} of rank {plan.max_lora_rank}"
+    adapters = PlanPart("Adapters", plan.adapters_bytes, slots, "#d55e00", "▀")
     return [
         PlanPart("Weights", plan.weights_bytes, weights, "#0072b2", "█"),
+        *([adapters] if plan.adapters_bytes else []),
         PlanPart("KV cache", plan.kv_cache_bytes, tokens, "#009e73", "▓"),
         PlanPart(
             "Image cache", plan.image_cache_bytes, "recent images' embeddings", "#cc79a7", "■"

@@ -40,7 +40,7 @@ class Solver:
         self.settings = settings
         self.target = target
         self.budget = target.budget_bytes or self._default_cpu_budget()
-        self.spare = self.budget - model.weights_bytes - target.reserve_bytes
+        self.spare = self.budget - model.fixed_bytes - target.reserve_bytes
         self.wanted = self._wanted_limits()
 
     @property
@@ -127,7 +127,7 @@ class Solver:
 
     def _default_cpu_budget(self) -> int:
         kv_bytes = self.settings.kv_cache_memory_bytes or 0
-        wanted = round_up(self.model.weights_bytes + CPU_ROOM_BYTES + kv_bytes)
+        wanted = round_up(self.model.fixed_bytes + CPU_ROOM_BYTES + kv_bytes)
         return min(wanted, round_down(self.target.ceiling_bytes))
 
     def _wanted_limits(self) -> Limits:

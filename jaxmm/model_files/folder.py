@@ -21,7 +21,7 @@ MANIFEST = "jaxmm.json"  # which marks a converted checkpoint
 MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 MODULES = "modules.json"  # sentence-transformers'
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _CONFIGS = [
     "config.json",
     MANIFEST,
@@ -183,18 +183,9 @@ class ModelFolder:
         return self._holder(*_VOCABULARIES)
 
     def chat_template(self) -> str | None:
-        """The processor's, which knows about images where the tokenizer's may not."""
         for files in self._layers:
-            if files.has("chat_template.json"):
-                return files.read("chat_template.json").get("chat_template")
-            if files.has("chat_template.jinja"):
-                return read_template(files.path / "chat_template.jinja")
-            for file in ("processor_config.json", "tokenizer_config.json"):
-                found = files.read(file).get("chat_template")
-                if isinstance(found, list):  # several, each with a name
-                    found = {each["name"]: each["template"] for each in found}.get("default")
-                if found:
-                    return found
+            if template := template_of(files):
+                return template
         return None
 
     def named_template(self, name: str) -> str:
@@ -210,9 +201,9 @@ class ModelFolder:
         files = converted if self._base.has(MANIFEST) else self.weights_at_hand()
         if not files or not self.adapter:
             return files
-        if not self.adapter.has(_ADAPTER_WEIGHTS):
+        if not self.adapter.has(ADAPTER_WEIGHTS):
             return []
-        return [*files, self.adapter.path / ADAPTER_CONFIG, self.adapter.path / _ADAPTER_WEIGHTS]
+        return [*files, self.adapter.path / ADAPTER_CONFIG, self.adapter.path / ADAPTER_WEIGHTS]
 
     @property
     def has_weights_beside_its_adapter(self) -> bool:
@@ -229,16 +220,6 @@ class ModelFolder:
                 "files; --load-format dummy runs without any."
             )
         return files
-
-    def fetch_adapter(self) -> Path:
-        assert self.adapter
-        self.adapter.fetch([_ADAPTER_WEIGHTS], large=True)
-        if not self.adapter.has(_ADAPTER_WEIGHTS):
-            raise ModelError(
-                f"{self.adapter.name} has {ADAPTER_CONFIG} but no {_ADAPTER_WEIGHTS}. Save the "
-                "adapter as safetensors, or remove its config if it has been merged already."
-            )
-        return self.adapter.path / _ADAPTER_WEIGHTS
 
     def fetch_converted(self) -> None:
         self._base.fetch(_CONVERTED, large=True)
@@ -271,12 +252,42 @@ class ModelFolder:
         return self._base
 
     def _given_adapter(self, name: str | os.PathLike[str]) -> Files:
-        adapter = _open(name, None)
-        if not adapter.has(ADAPTER_CONFIG):
-            raise ModelError(f"--adapter {adapter.name} has no {ADAPTER_CONFIG}.")
+        adapter = open_adapter(name)
         if self.adapter and self.adapter.path.resolve() != adapter.path.resolve():
             raise SettingsError(f"{self.name} has an adapter of its own, and only one is merged.")
         return self.adapter or adapter
+
+
+def open_adapter(name: str | os.PathLike[str]) -> Files:
+    adapter = _open(name, None)
+    if not adapter.has(ADAPTER_CONFIG):
+        raise ModelError(f"The adapter {adapter.name} has no {ADAPTER_CONFIG}.")
+    return adapter
+
+
+def adapter_weights(adapter: Files) -> Path:
+    adapter.fetch([ADAPTER_WEIGHTS], large=True)
+    if not adapter.has(ADAPTER_WEIGHTS):
+        raise ModelError(
+            f"{adapter.name} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}. Save the adapter as "
+            "safetensors, or remove its config if it has been merged already."
+        )
+    return adapter.path / ADAPTER_WEIGHTS
+
+
+def template_of(files: Files) -> str | None:
+    """The processor's, which knows about images where the tokenizer's may not."""
+    if files.has("chat_template.json"):
+        return files.read("chat_template.json").get("chat_template")
+    if files.has("chat_template.jinja"):
+        return read_template(files.path / "chat_template.jinja")
+    for file in ("processor_config.json", "tokenizer_config.json"):
+        found = files.read(file).get("chat_template")
+        if isinstance(found, list):  # several, each with a name
+            found = {each["name"]: each["template"] for each in found}.get("default")
+        if found:
+            return found
+    return None
 
 
 def read_template(path: Path) -> str:

@@ -12,8 +12,10 @@ from jaxmm.media.kinds import KINDS
 from jaxmm.media.parts import IMAGE
 from jaxmm.media.processor import VISION, CropSizes, ImageSizing
 from jaxmm.media.processors import Processors
+from jaxmm.model_files.adapters import slots_and_rank
 from jaxmm.model_files.folder import MANIFEST, ModelFolder
 from jaxmm.model_files.pooling import read_pooling
+from jaxmm.models.adapter_layout import AdapterLayout
 from jaxmm.models.base import Model
 from jaxmm.models.draft import DraftLayer, require_draft_layer
 from jaxmm.models.gemma.model import Gemma3, Gemma4, Gemma4Unified, GemmaText
@@ -108,6 +110,8 @@ class Blueprint:
         self._check_devices()
         self.caches, _, self.paging = self.model.decoder.kv_layout(self.devices)
         self.has_spans = self.processors.have_spans
+        room = slots_and_rank(settings)
+        self.adapters = AdapterLayout(self.model, *room, self.devices) if room else None
         self._variants = {_variant_key(settings): self}
 
     def variant(self, settings: Settings) -> "Blueprint":
@@ -135,9 +139,16 @@ class Blueprint:
         largest = self.processors.image.largest(sizing)
         return {name: processor.crop_sizes(largest) for name, processor in self.encoders.items()}
 
-    def with_weights(self, arrays: Sequence[Any]) -> Model:
+    @property
+    def adapter_slots(self) -> int:
+        return self.adapters.slots if self.adapters else 0
+
+    def with_weights(self, arrays: Sequence[Any], adapter_pools: Sequence[Any] = ()) -> Model:
         """The model with `arrays` as its parameters. Only tracing calls this."""
-        return nnx.merge(self._graph, self._tree.unflatten(arrays))
+        model = nnx.merge(self._graph, self._tree.unflatten(arrays))
+        if self.adapters and adapter_pools:
+            self.adapters.attach(model, adapter_pools)
+        return model
 
     def _build(self, family: type[Model]) -> Model:
         scope = Scope(self.dtype, precision=self.precision)

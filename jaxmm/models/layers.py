@@ -11,6 +11,7 @@ from jaxmm.models.splits import ALIGNED, Split, padded_to
 from jaxmm.models.weights import Scope, Tensor, Weight
 from jaxmm.ops.calls import Ops
 from jaxmm.ops.handover import Addend, Fp8Use, Input, Normed, Output, plain
+from jaxmm.ops.low_rank import Factors
 from jaxmm.ops.rowwise import GeluForm
 
 _GELU_FORMS: dict[str, GeluForm] = {
@@ -52,6 +53,8 @@ def norm_weight(scope: Scope, *tensors: Tensor, zero_centered: bool = False) -> 
 class Linear(nnx.Module):
     """The weight is `[*out, in]`: the checkpoint's order, and the quicker one on a CPU."""
 
+    factors: Factors | None = None  # of unmerged adapters, while a program is traced
+
     def __init__(self, weight: Matrix, bias: Weight | None = None) -> None:
         self.weight = weight
         self.bias = bias
@@ -72,7 +75,7 @@ class Linear(nnx.Module):
         return cls(weight, scope.split(None).arranged((outputs,), scale_rows, stored_bias, *gains))
 
     def __call__(self, ops: Ops, x: Input) -> Array:
-        y = multiply(ops, x, self.weight)
+        y = self.partial_sum(ops, x)
         if self.row_parallel:
             y = ops.all_reduce(y)
         if self.bias is None:
@@ -80,9 +83,14 @@ class Linear(nnx.Module):
         # cuBLASLt adds a bias as it writes its result, but only one that is added while flat.
         return (y.reshape(len(y), -1) + self.bias[...].ravel()).reshape(y.shape)
 
+    def partial_sum(self, ops: Ops, x: Input) -> Array:
+        """This device's part of the sum, with no bias."""
+        y = multiply(ops, x, self.weight)
+        return y if self.factors is None else ops.add_low_rank(y, self.factors, x)
+
     def as_terms(self, ops: Ops, x: Input) -> Output:
         """The same, for a result that goes straight to a norm."""
-        if self.bias is not None or ops.devices > 1:
+        if self.bias is not None or self.factors is not None or ops.devices > 1:
             return self(ops, x)
         return multiply_as_terms(ops, x, self.weight)
 
@@ -198,7 +206,7 @@ class GatedMLP(nnx.Module):
 
     def partial_sum(self, ops: Ops, x: Input) -> Array:
         """This device's part of the sum, for a caller that adds more before reducing."""
-        return multiply(ops, self._inner(ops, x), self.down.weight)
+        return self.down.partial_sum(ops, self._inner(ops, x))
 
     def _inner(self, ops: Ops, x: Input) -> Input:
         gated = ops.gated_gelu if self.gelu_gate else ops.gated_silu

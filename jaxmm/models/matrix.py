@@ -102,7 +102,8 @@ def matrix(
 
     format = _format_of(scope, tensors)
     if format is None:
-        return scope.arranged(shape, whole, *tensors)
+        source = Source(tensors, whole, arrange_rows=arrange)
+        return Weight(jnp.zeros(shape, scope.dtype), source=source, split=scope.divided, part="")
     if shape[-1] % RUN:
         raise ModelError(
             f"{tensors[0].name} has {shape[-1]} inputs, and those of a quantised matrix must be a "
@@ -111,7 +112,11 @@ def matrix(
     format = format._replace(shared_by=math.gcd(format.shared_by, together, shape[-2]))
     ordered = scope.precision.is_ordered(tensors[0].name)
     matrix_type = MatrixType(shape, format, ordered, stacked=len(tensors[0].shape) == 3)
-    return QuantisedMatrix(scope, Source(tensors, arrange, matrix_type))
+    return QuantisedMatrix(scope, Source(tensors, arrange, matrix_type, arrange))
+
+
+def source_of(matrix: Matrix) -> Source:
+    return matrix.source if isinstance(matrix, Weight) else matrix.parts["codes"].source
 
 
 def stored_matrix(scope: Scope, name: str, outputs: int, inputs: int, together: int = 0) -> Matrix:

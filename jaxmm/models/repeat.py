@@ -1,6 +1,7 @@
 """Traces and lowers each kind of layer once, however often a model repeats it."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import jax
@@ -29,9 +30,12 @@ class Repeater:
     def __call__(self, layer: Layer, *arguments: Any) -> Any:
         weights, structure = jax.tree.flatten(layer)
 
-        def call_layer(weights: list[Array], live: Array, *arguments: Any) -> Any:
-            return jax.tree.unflatten(structure, weights)(self._ops.over(live), *arguments)
+        def call_layer(
+            weights: list[Array], live: Array, adapters: Array | None, *arguments: Any
+        ) -> Any:
+            ops = replace(self._ops, live=live, adapters=adapters)
+            return jax.tree.unflatten(structure, weights)(ops, *arguments)
 
         if layer.kind not in self._functions:
             self._functions[layer.kind] = jax.jit(call_layer)
-        return self._functions[layer.kind](weights, self._ops.live, *arguments)
+        return self._functions[layer.kind](weights, self._ops.live, self._ops.adapters, *arguments)

@@ -35,6 +35,7 @@ class Source(NamedTuple):
     tensors: tuple[Tensor, ...]
     arrange: Callable[..., np.ndarray]  # the tensors -> the parameter's elements, in its order
     matrix: MatrixType | None = None  # of which the parameter is a part; all parts share the source
+    arrange_rows: Callable[..., np.ndarray] | None = None  # the same for any count of columns
 
 
 class Weight(nnx.Param):

@@ -9,6 +9,7 @@ from typing import Any, Self
 from jaxmm.errors import SettingsError
 from jaxmm.options import vllm_options
 from jaxmm.options.declaration import declared, option, parse_fields
+from jaxmm.options.lora import MODULES
 from jaxmm.options.parsers import (
     CONTEXT,
     COUNT,
@@ -204,6 +205,19 @@ class Settings:
         shapes_answers=True,
         is_path=True,
     )
+    enable_lora: bool = option(
+        "Keep room for LoRA adapters that each request chooses.", SWITCH, default=False
+    )
+    lora_modules: Mapping[str, str] | None = option(
+        "Such adapters, by name. It implies --enable-lora.", MODULES
+    )
+    max_loras: int | None = option(
+        "How many of them run at once. Default: all up to 8, or 4 if none is named.",
+        integer(1, 256),
+    )
+    max_lora_rank: int | None = option(
+        "Their largest rank. Default: that of those named, or 16.", integer(1, 1024)
+    )
     hf_overrides: Mapping[str, Any] | None = option(
         "Changes to the model's config.json, in JSON.", JSON, shapes_answers=True
     )
@@ -246,6 +260,8 @@ class Settings:
             speculation = self.speculation
         except ValueError as error:  # the parsers of numbers take it for a request's
             raise SettingsError(str(error)) from None
+        if (self.max_loras or self.max_lora_rank) and not (self.enable_lora or self.lora_modules):
+            raise SettingsError("--max-loras and --max-lora-rank need --enable-lora.")
         if (self.max_num_seqs or 0) > (self.max_num_batched_tokens or math.inf):
             raise SettingsError(
                 f"--max-num-seqs {self.max_num_seqs} is above --max-num-batched-tokens "

@@ -46,10 +46,9 @@ _LACKING = (
     Lacking("mamba-*cache-dtype", "recurrent state is kept in float32", ("auto", "float32")),
     Lacking("kv-transfer-config kv-events-config ec-*", "caches stay within one server"),
     Lacking("enable-sleep-mode", "memory is held until the server stops"),
-    Lacking(
-        "enable-lora lora-* max-*lora* fully-sharded-loras default-mm-loras",
-        "one adapter is merged at the start. Use --adapter",
-    ),
+    Lacking("default-mm-loras", "a request names its adapter as its model"),
+    Lacking("lora-dtype", "adapters have the type of --dtype", ("auto",)),
+    Lacking("lora-extra-vocab-size lora-target-modules", "an adapter applies to all its layers"),
     Lacking("spec-* speculative-model num-speculative-tokens", "use --speculative-config"),
     Lacking(
         "task convert pooler-config",
@@ -108,12 +107,14 @@ _ACCEPTED = """
     model-loader-extra-config moe-backend num-scheduler-steps optimization-level performance-mode
     prefix-caching-hash-algo reasoning-parser renderer-num-workers safetensors-* skip-mm-profiling
     stream-interval structured-outputs-config swap-space tool-call-parser trust-remote-code
+    enable-tower-connector-lora fully-sharded-loras max-cpu-loras specialize-active-lora
     trust-request-mm-kwargs use-tqdm-on-load
 """
 # Those that take no value on a command line.
 _SWITCHES = """
     enable-* disable-* skip-* trust-* use-* exclude-* return-* allow-credentials enforce-eager
-    fully-sharded-loras headless interleave-mm-strings tokens-only data-parallel-*-lb
+    fully-sharded-loras specialize-active-lora headless interleave-mm-strings tokens-only
+    data-parallel-*-lb
 """
 SHORT_FLAGS = {
     "-ac": "attention-config",
@@ -125,7 +126,7 @@ SHORT_FLAGS = {
     "-pp": "pipeline-parallel-size",
     "-r": "node-rank",
 }
-SEVERAL_VALUES = ("cudagraph-capture-sizes", "cuda-graph-sizes", "lora-modules", "middleware")
+SEVERAL_VALUES = ("cudagraph-capture-sizes", "cuda-graph-sizes", "middleware")
 DTYPES = {"half": "float16", "float": "float32"}
 # The ways for vLLM to read the same weights. Mistral's repositories hold them in both layouts.
 PLAIN_LOAD_FORMATS = (

@@ -73,7 +73,7 @@ def _may_beat(best: Deployment | None, planner: Planner, shape: RequestShape, co
     if best is None:
         return True
     target = planner.target
-    room = (target.budget_bytes or 0) - planner.programs.weights_bytes - target.reserve_bytes
+    room = (target.budget_bytes or 0) - planner.programs.fixed_bytes - target.reserve_bytes
     tokens = planner.occupancy(best.plan, shape).tokens
     most = room // _request_bytes(planner, tokens)
     return most > 0 and planner.blueprint.devices * cdiv(count, most) < best.cards

@@ -22,7 +22,7 @@ from jaxmm.runtime.devices import Devices
 from jaxmm.runtime.limits import Limits
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_memory import ProgramMemory
-from jaxmm.runtime.programs import program_list
+from jaxmm.runtime.programs import fitted, program_list
 from jaxmm.runtime.resident import PoolSizes, byte_size, resident_shapes
 from jaxmm.runtime.runner import Runner
 from jaxmm.runtime.sites import sites_of
@@ -58,8 +58,14 @@ class ModelPrograms:
         self.lowest_image_cap = self._processor.low_detail_embeddings if self._processor else 0
         self.least_image_tokens = self._processor.min_embeddings if self._processor else 0
         self.weights_bytes = self._resident_bytes("weights")
+        self.adapters_bytes = self._resident_bytes("adapters")
         self.page_bytes = self._resident_bytes("caches", pages=1)
         self.request_bytes = self._resident_bytes("caches", requests=1)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """What no limit changes."""
+        return self.weights_bytes + self.adapters_bytes
 
     def caches_prefixes(self, snapshots: int) -> bool:
         """Pages alone cannot bring back a recurrent state."""
@@ -106,6 +112,7 @@ class ModelPrograms:
             short_context=self.blueprint.model.decoder.spec.rotary.short_context,
             snapshots=snapshots,
             drafting=self.drafting(limits),
+            adapter_slots=self.blueprint.adapter_slots,
             paging=self.paging,
             least_chunk=self.least_chunk(limits),
         )
@@ -123,7 +130,8 @@ class ModelPrograms:
         holes = self.holes(in_flight_bytes([(each.program, each.memory) for each in executables]))
         vocab = self.blueprint.model.decoder.spec.vocab
         state = DeviceState(executables, weights, self._devices.mesh, holes, vocab)
-        return Runner(state, self.buckets(limits), self.scheduler_limits(limits, pages, snapshots))
+        scheduler_limits = self.scheduler_limits(limits, pages, snapshots)
+        return Runner(state, self.buckets(limits), scheduler_limits, self.blueprint.adapters)
 
     def holes(self, in_flight_bytes: int) -> int:
         """To leave in the pool. The CPU has no pool, and no graphs."""
@@ -170,9 +178,7 @@ class ModelPrograms:
             experts=self.blueprint.model.decoder.spec.has_experts,
             drafts=speculation.drafts if speculation else 0,
         )
-        if self.blueprint.pooling:
-            buckets = buckets.for_pooling()
-        return buckets._replace(bands=self.paging.bands, has_spans=self.has_spans)
+        return fitted(buckets, self.blueprint)
 
     def _step_patches(self, limits: Limits, buckets: Buckets) -> int:
         """A step encodes one full vision batch, or one largest image."""

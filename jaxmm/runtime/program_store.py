@@ -134,6 +134,7 @@ def describe_model(blueprint: Blueprint) -> str:
         (folder.read("config.json"), folder.image_settings),
         (folder.read(MODELOPT_CONFIG), precision.on_load, precision.fp8_kv),
         (blueprint.dtype, blueprint.devices, encoders, blueprint.speculation),
+        blueprint.adapters and (blueprint.adapters.slots, blueprint.adapters.rank),
         pooling and (pooling.takes_mean, len(pooling.scored_tokens)),
     )
     return repr(parts)

@@ -6,12 +6,20 @@ from jax import ShapeDtypeStruct as Shape
 
 from jaxmm.models.families import Blueprint
 from jaxmm.ops.selection import Selection
-from jaxmm.runtime import stages
+from jaxmm.runtime import adapter_pools, stages
 from jaxmm.runtime.heads import pooling, sampling, scoring, verifying
 from jaxmm.runtime.heads.head import Head
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PoolSizes, ints, ring_size
 from jaxmm.scheduler.buckets import MOST_TEXT_CALLS, Buckets, TextBucket
+
+
+def fitted(buckets: Buckets, blueprint: Blueprint) -> Buckets:
+    """With the programs and the uploads that this model needs."""
+    buckets = buckets._replace(bands=blueprint.paging.bands, has_spans=blueprint.has_spans)
+    if blueprint.pooling:
+        buckets = buckets.for_pooling()
+    return buckets.with_adapters() if blueprint.adapters else buckets
 
 
 def heads_after_decoder(buckets: Buckets) -> tuple[Head, ...]:
@@ -32,7 +40,7 @@ def program_list(
             name=f"{encoder}_{patches}",
             stage="vision",
             function=partial(stages.encode, blueprint, encoder, selection, layout),
-            reads=("weights",),
+            reads=("weights", "adapters"),
             updates=("images",),
             inputs=(pixels, ints(layout.size)),
         )
@@ -43,7 +51,7 @@ def program_list(
             name=bucket.name,
             stage="text",
             function=partial(stages.forward, blueprint, selection, layout, bucket.decode_only),
-            reads=("weights", "images", "last_tokens", "rejected"),
+            reads=("weights", "adapters", "images", "last_tokens", "rejected"),
             updates=("caches", "page_table", "hidden", "options"),
             inputs=(ints(layout.size),),
             calls_a_step=MOST_TEXT_CALLS,
@@ -90,6 +98,7 @@ def program_list(
         *map(text, buckets.decodes + buckets.mixed),
         *(each for head in heads for each in head.programs(blueprint, selection, buckets, sizes)),
         map_pages,
+        *adapter_pools.programs(blueprint),
         *([map_window] if blueprint.paging.bands else []),
         *([copy_state] if sizes.snapshots else []),
     ]

@@ -53,6 +53,7 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         "caches": caches,
         "images": Shape((sizes.image_rows, model.image_row_width), blueprint.dtype),
         "page_table": _page_tables(blueprint.paging, sizes),
+        "adapters": _adapter_pools(blueprint),
         "last_tokens": ints(sizes.requests),
         "rejected": ints(sizes.requests),  # how many of each slot's latest drafts were wrong
         # What the decoder leaves for the heads: a row for each token, and the sampler's table.
@@ -69,6 +70,16 @@ def resident_shapes(blueprint: Blueprint, sizes: PoolSizes) -> dict[str, Any]:
         # Always zero. They spare an upload in steps where no token is banned.
         "no_bans": {rows: piece_shapes(ban_bits(rows, spec.vocab)) for rows in sizes.ban_rows},
     }
+
+
+def _adapter_pools(blueprint: Blueprint) -> list[tuple[Shape, Shape]]:
+    """The down and the up factors of each pool."""
+    layout, dtype = blueprint.adapters, blueprint.dtype
+    pools = zip(layout.entries, layout.pools, strict=True) if layout else ()
+    return [
+        (Shape((entries, rank, inputs), dtype), Shape((entries, outputs, rank), dtype))
+        for entries, (rank, inputs, outputs) in pools
+    ]
 
 
 def _page_tables(paging: Paging, sizes: PoolSizes) -> PageTables:

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 from jaxmm.common.progress import progress
+from jaxmm.models.adapter_layout import AdapterLayout
 from jaxmm.ops.sampling_rows import SAMPLING
+from jaxmm.runtime import adapter_pools
 from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.heads import verifying
 from jaxmm.runtime.heads.head import FindBans
@@ -25,7 +27,13 @@ from jaxmm.scheduler.wire import empty_text
 
 
 class Runner:
-    def __init__(self, state: DeviceState, buckets: Buckets, limits: SchedulerLimits) -> None:
+    def __init__(
+        self,
+        state: DeviceState,
+        buckets: Buckets,
+        limits: SchedulerLimits,
+        adapters: AdapterLayout | None,
+    ) -> None:
         self.buckets = buckets
         self.limits = limits
         self.vocab = state.vocab
@@ -33,6 +41,7 @@ class Runner:
         self.padded_tokens = 0
         self.vision = VisionRunner(state, buckets)
         self._state = state
+        self._adapters = adapters
         self._packer = TextPacker(buckets)
 
     def prepare(self, step: Step) -> None:
@@ -50,7 +59,10 @@ class Runner:
         for state_copy in step.cache.state_copies:
             self._state.call("copy_state", np.array(state_copy, np.int32))
         send_histories(self._state, step.admitted)
-        self.vision.encode(step.encodes)
+        for adapter in step.cache.adapter_loads:
+            assert self._adapters
+            adapter_pools.send(self._state, self._adapters, adapter, step.cache.slot_of(adapter))
+        self.vision.encode(step)
 
     def compute(self, step: Step, find_bans: FindBans) -> Launched:
         """Launches a prepared step's decoder, and then each head that has work in it."""
@@ -72,7 +84,7 @@ class Runner:
 
     def with_buckets(self, buckets: Buckets) -> "Runner":
         """A runner over the same pools that uses only some of the programs, and counts apart."""
-        return Runner(self._state, buckets, self.limits)
+        return Runner(self._state, buckets, self.limits, self._adapters)
 
     def warm_up(self, watch: Callable[[str], AbstractContextManager[Any]] = nullcontext) -> None:
         """Allocates the pools and runs every program, to load its code and prove its memory.

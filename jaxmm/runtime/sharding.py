@@ -16,11 +16,12 @@ from jaxmm.runtime.program import Program
 _WHOLE = PartitionSpec()
 
 
-def partitions(blueprint: Blueprint) -> dict[str, list[PartitionSpec]]:
+def partitions(blueprint: Blueprint) -> dict[str, Any]:
     """How the resident arrays that are divided lie over the mesh. Every device holds the others."""
     return {
         "weights": [_partition(weight.split) for weight in blueprint.weights],
         "caches": [_partition(cache.split, skip=1) for cache in blueprint.caches],
+        "adapters": PartitionSpec(AXIS),  # each device has its own part of every entry
     }
 
 

@@ -18,7 +18,7 @@ from jaxmm.ops.layout import PagedBatch, StateBatch
 from jaxmm.ops.selection import Selection
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.program_store import describe_model
-from jaxmm.runtime.programs import program_list
+from jaxmm.runtime.programs import fitted, program_list
 from jaxmm.runtime.resident import PoolSizes, resident_shapes
 from jaxmm.scheduler.buckets import Buckets, CropBuckets, TextBucket, verify_bucket
 
@@ -83,11 +83,8 @@ def _trace(blueprint: Blueprint) -> list[Site]:
         verifies=tuple(
             verify_bucket(count, speculation.drafts) for count in verified if speculation
         ),
-        bands=blueprint.paging.bands,
-        has_spans=blueprint.has_spans,
     )
-    if blueprint.pooling:
-        buckets = buckets.for_pooling()
+    buckets = fitted(buckets, blueprint)
     calls = _calls(blueprint, buckets, lambda program: "weights" in program.reads)
     return list(dict.fromkeys(call.site for call in calls))
 

@@ -11,6 +11,7 @@ from jaxmm.models.patches import Patches
 from jaxmm.ops.calls import Cache, Ops
 from jaxmm.ops.layout import Segments
 from jaxmm.ops.selection import Selection
+from jaxmm.runtime.adapter_pools import Pools
 from jaxmm.runtime.addresses import receipt
 from jaxmm.runtime.resident import PageTables, PoolSizes, resident_shapes
 from jaxmm.runtime.unpacking import unpack
@@ -24,12 +25,21 @@ def allocate(blueprint: Blueprint, sizes: PoolSizes) -> tuple[dict[str, Any]]:
     return (jax.tree.map(jnp.zeros_like, pools),)
 
 
+def ops_for(
+    blueprint: Blueprint, selection: Selection, live: Array, call: dict[str, Array], **traits: Any
+) -> Ops:
+    """For a call's own upload."""
+    traits |= {"adapter_slots": blueprint.adapter_slots, "adapters": call.get("adapters")}
+    return Ops(selection, live, blueprint.devices, **traits)
+
+
 def encode(
     blueprint: Blueprint,
     encoder: str,
     selection: Selection,
     layout: Layout,
     weights: list[Array],
+    adapters: Pools,
     images: Array,
     pixels: Array,
     buffer: Array,
@@ -37,8 +47,9 @@ def encode(
     """Encodes packed crops into the image pool."""
     call = layout.split(buffer)
     patches = Patches(pixels, call["places"], Segments(*call["crops"]), Segments(*call["windows"]))
-    ops = Ops(selection, patches.crops.ends[-1:], blueprint.devices)
-    rows = blueprint.with_weights(weights).encode(blueprint.encoders[encoder].kind, ops, patches)
+    ops = ops_for(blueprint, selection, patches.crops.ends[-1:], call)
+    model = blueprint.with_weights(weights, adapters)
+    rows = model.encode(blueprint.encoders[encoder].kind, ops, patches)
     images = images.at[call["image_rows"]].set(rows, mode="drop", wrap_negative_indices=False)
     return images, receipt(buffer)
 
@@ -49,6 +60,7 @@ def forward(
     layout: Layout,
     decode_only: bool,
     weights: list[Array],
+    adapters: Pools,
     images: Array,
     last_tokens: Array,
     rejected: Array,
@@ -68,8 +80,9 @@ def forward(
         page_table,
         blueprint.paging,
     )
-    ops = Ops(selection, tokens.batch.query_starts[-1:], blueprint.devices, decode_only)
-    hidden, updated = blueprint.with_weights(weights).decoder(ops, tokens, caches)
+    live = tokens.batch.query_starts[-1:]
+    ops = ops_for(blueprint, selection, live, call, decode_only=decode_only)
+    hidden, updated = blueprint.with_weights(weights, adapters).decoder(ops, tokens, caches)
     rows = jnp.arange(len(hidden))
     rows = jnp.where(rows < ops.live, call["first_row"] + rows, len(old_hidden))
     hidden = old_hidden.at[rows].set(hidden, mode="drop")

@@ -1,8 +1,7 @@
 """Launches a step's calls of the encoders, and makes them smaller if they run short of memory."""
 
 import logging
-from collections import deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ import jax
 from jaxmm.runtime.device_state import DeviceState, succeeded
 from jaxmm.runtime.shortage import shortage
 from jaxmm.scheduler.buckets import Buckets
-from jaxmm.scheduler.step import PlacedUnit
+from jaxmm.scheduler.step import PlacedUnit, Step
 from jaxmm.scheduler.vision_packing import PlacedCrop, pack_vision, placed_crops
 
 logger = logging.getLogger("jaxmm")
@@ -38,12 +37,15 @@ class VisionRunner:
         """Those of the latest `encode`. Clear the list once that step has succeeded."""
         return self._pending[-1]
 
-    def encode(self, images: Sequence[PlacedUnit]) -> None:
-        """Launches the calls of one step."""
+    def encode(self, step: Step) -> None:
+        """Launches the calls of one step. Each has the crops of one encoder and one adapter."""
         calls: list[PendingCall] = []
         self._pending.append(calls)
-        for encoder in self._buckets.encoders:
-            self._launch(encoder, [each for each in images if each.image.encoder == encoder], calls)
+        together: dict[tuple[str, int], list[PlacedUnit]] = defaultdict(list)
+        for placed in step.encodes:
+            together[placed.image.encoder, step.cache.slot_of(placed.image.adapter)].append(placed)
+        for (encoder, adapter_slot), images in together.items():
+            self._launch(encoder, adapter_slot, images, calls)
 
     def blame(self) -> bool:
         """After a shortage: whether a vision call caused it. Such a call is then avoided."""
@@ -64,11 +66,13 @@ class VisionRunner:
     def forget_pending(self) -> None:
         self._pending.clear()
 
-    def _launch(self, encoder: str, images: list[PlacedUnit], calls: list[PendingCall]) -> None:
+    def _launch(
+        self, encoder: str, adapter_slot: int, images: list[PlacedUnit], calls: list[PendingCall]
+    ) -> None:
         buckets = self._buckets.encoders[encoder]
         waiting = placed_crops(images, buckets)
         while waiting:
-            count, pixels, buffer = pack_vision(waiting, buckets, self.batch_patches)
+            count, pixels, buffer = pack_vision(waiting, buckets, self.batch_patches, adapter_slot)
             crops = waiting[:count]
             if calls:  # the plan counts one call's pixels for each step in flight
                 self._state.resident["images"].block_until_ready()

@@ -59,6 +59,7 @@ class CropBuckets(NamedTuple):
 
     patches: tuple[int, ...]  # ascending
     patches_per_row: Fraction
+    has_adapters: bool = False
 
     def call(self, crops: Sequence[int], most_patches: int) -> tuple[int, int]:
         """A bucket, and how many it takes of crops with these counts of patches.
@@ -76,7 +77,7 @@ class CropBuckets(NamedTuple):
         return size, count
 
     def layout(self, patches: int) -> Layout:
-        return vision_layout(patches, patches // self.patches_per_row)
+        return vision_layout(patches, patches // self.patches_per_row, self.has_adapters)
 
 
 class Buckets(NamedTuple):
@@ -92,6 +93,11 @@ class Buckets(NamedTuple):
     bands: int = 0  # of windowed layers
     has_spans: bool = False
     pooled: int = 0  # requests in one call, for a model that embeds or reranks
+    has_adapters: bool = False
+
+    def with_adapters(self) -> "Buckets":
+        encoders = {name: each._replace(has_adapters=True) for name, each in self.encoders.items()}
+        return self._replace(encoders=encoders, has_adapters=True)
 
     def for_pooling(self) -> "Buckets":
         """Such a model never decodes."""
@@ -127,7 +133,12 @@ class Buckets(NamedTuple):
 
     def text_layout(self, bucket: TextBucket) -> Layout:
         return text_layout(
-            bucket.tokens, bucket.requests, self.samples[-1], self.bands, self.has_spans
+            bucket.tokens,
+            bucket.requests,
+            self.samples[-1],
+            self.bands,
+            self.has_spans,
+            self.has_adapters,
         )
 
     @property

@@ -16,5 +16,6 @@ class SchedulerLimits(NamedTuple):
     short_context: int | None = None  # past this length a request changes its rotary table
     snapshots: int = 0  # of recurrent state; a model that has such state needs them for any hit
     drafting: Drafting | None = None
+    adapter_slots: int = 0
     paging: Paging = Paging()
     least_chunk: int = 1  # for which a request's window must have room; it holds any span

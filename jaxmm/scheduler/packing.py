@@ -63,6 +63,9 @@ def pack_text(step: Step, buckets: Buckets) -> list[TextCall]:
         by_token["window_slots"] = step.cache.window_slots
     if buckets.has_spans:
         by_token["ahead"] = _ahead(step)
+    if buckets.has_adapters:
+        slots = [step.cache.slot_of(request.adapter) for request in step.requests]
+        by_token["adapters"] = np.repeat(slots, counts)
     sampling = _sampling_rows(step, ends, buckets.samples[-1])
 
     calls = []
@@ -118,7 +121,7 @@ def _ahead(step: Step) -> np.ndarray:
 
 def _by_token(step: Step, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Those of the upload's arrays whose last axis is the tokens."""
-    requests = [*step.decodes, *(chunk.request for chunk in step.chunks)]
+    requests = step.requests
     ends = np.cumsum(counts)
     starts = ends - counts
     indices = np.repeat(step.lengths - ends, counts) + np.arange(step.tokens)

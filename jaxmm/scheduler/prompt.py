@@ -29,10 +29,10 @@ class Prompt(NamedTuple):
                 return image.start
         return length
 
-    def salted(self, salt: bytes) -> "Prompt":
+    def salted(self, salt: bytes, adapter: object = None) -> "Prompt":
         """The same prompt, whose embeddings are shared only with those that have this salt."""
         images = [
-            replace(image, digest=hashlib.sha256(image.digest + salt).digest())
+            replace(image, digest=hashlib.sha256(image.digest + salt).digest(), adapter=adapter)
             for image in self.images
         ]
         return self._replace(images=images)

@@ -1,5 +1,7 @@
 """One choice of one prompt: what was asked, and how far it has come."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -42,6 +44,25 @@ class Sampling(NamedTuple):
         return np.array(tuple(values[name] for name in SAMPLING.names or ()), SAMPLING).tobytes()
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter that is not merged, in host memory."""
+
+    name: str
+    digest: bytes  # of its weights and its config
+    changes_encoders: bool
+    factors: Mapping[int, np.ndarray]  # as they are uploaded, by the index of their layer
+
+
+def kept_apart(prompt: Prompt, salt: bytes, adapter: Adapter | None) -> tuple[Prompt, bytes]:
+    """The prompt and the salt for its requests, which then share only what would be the same."""
+    # No text's UTF-8 has the byte 0xFF, so no caller's salt can pass for an adapter's.
+    of_pages = b"\xff" + adapter.digest + salt if adapter else salt
+    if adapter and adapter.changes_encoders:
+        return prompt.salted(of_pages, adapter), of_pages
+    return prompt.salted(salt) if salt else prompt, of_pages
+
+
 class Request:
     """What was asked is final. The rest is its progress, which only the `Scheduler` writes."""
 
@@ -54,9 +75,11 @@ class Request:
         score_tops: int | None = None,
         is_averaged: bool = False,
         salt: bytes = b"",
+        adapter: Adapter | None = None,
         call: object = None,
     ) -> None:
         self.prompt: Final = prompt
+        self.adapter: Final = adapter
         self.prompt_length: Final = len(prompt.token_ids)
         self.max_length: Final = max_length  # of prompt and output together
         self.sampling: Final = sampling

@@ -203,14 +203,15 @@ class Scheduler:
     def _admit(self, step: _OpenStep) -> Request | None:
         if not self.waiting or not self._free_slots or step.tokens == self.limits.step_tokens:
             return None
-        request = self.waiting.peek()
+        request = self.waiting.next_to_admit(self.cache.adapters)
         if request.tokens_in_flight:  # it was preempted in this step, and cannot be recomputed yet
             return None
         hit = self.cache.find_room(request)
         if hit is None:
             self.waiting.hold_turn()
             return None
-        self.running.append(self.waiting.pop())
+        self.waiting.take(request)
+        self.running.append(request)
         request.slot = self._free_slots.pop()
         request.computed = hit.usable * PAGE
         self.cache.admit(request, hit, self.waiting.peek() if self.waiting else None)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmm.scheduler.prompt import MediaUnit
-from jaxmm.scheduler.request import Request
+from jaxmm.scheduler.request import Adapter, Request
 
 
 class PlacedUnit(NamedTuple):
@@ -63,6 +63,11 @@ class CacheWork(NamedTuple):
     long_context: Set[Request] = frozenset()  # those whose keys the long rotary table turns
     window_slots: np.ndarray | None = None  # [bands, tokens], if layers have a window
     window_rows: Sequence[WindowRow] = ()  # of prefix hits
+    adapter_slots: Mapping[Adapter, int] = {}
+    adapter_loads: Sequence[Adapter] = ()  # those that are not in their slots yet
+
+    def slot_of(self, adapter: Adapter | None) -> int:
+        return -1 if adapter is None else self.adapter_slots[adapter]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +88,10 @@ class Step:
     @property
     def tokens(self) -> int:
         return len(self.cache.kv_slots)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [*self.decodes, *(chunk.request for chunk in self.chunks)]
 
     @property
     def sampling(self) -> list[Request]:

@@ -34,7 +34,9 @@ def placed_crops(images: Sequence[PlacedUnit], buckets: CropBuckets) -> list[Pla
     return placed
 
 
-def pack_vision(waiting: list[PlacedCrop], buckets: CropBuckets, most_patches: int) -> VisionCall:
+def pack_vision(
+    waiting: list[PlacedCrop], buckets: CropBuckets, most_patches: int, adapter_slot: int = -1
+) -> VisionCall:
     """Packs the first crops, whichever image they are from, into a large call that pads little."""
     size, count = buckets.call([len(each.crop.pixels) for each in waiting], most_patches)
     crops = [placed.crop for placed in waiting[:count]]
@@ -51,6 +53,8 @@ def pack_vision(waiting: list[PlacedCrop], buckets: CropBuckets, most_patches: i
     _write_segments(np.concatenate([crop.windows for crop in crops]), out["windows"])
     out["image_rows"][: len(rows)] = rows
     out["image_rows"][len(rows) :] = -1
+    if buckets.has_adapters:
+        out["adapters"][:] = adapter_slot
     return VisionCall(count, pixels, buffer)
 
 

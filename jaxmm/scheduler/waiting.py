@@ -6,14 +6,19 @@
    longest.
 3. A request that has the turn but lacks pages keeps it, so smaller ones cannot starve it. Only a
    preemption reopens the choice.
+4. One that lacks a slot for its adapter keeps it too, but those that cannot delay it may pass.
 
-A call's own requests keep their order.
+Apart from that, a call's own requests keep their order.
 """
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
+from itertools import islice
 
+from jaxmm.scheduler.cache.adapter_slots import AdapterSlots
 from jaxmm.scheduler.request import Request
+
+_MOST_TO_PASS = 1024  # which bounds the search in each step
 
 
 class WaitingQueue:
@@ -30,8 +35,10 @@ class WaitingQueue:
         return self._length
 
     def __iter__(self) -> Iterator[Request]:
-        for requests in self._by_call.values():
-            yield from requests
+        """Call by call, in the order of their turns."""
+        for key in sorted(self._lines):
+            for call in self._lines[key]:
+                yield from self._by_call[call]
 
     def add(self, request: Request) -> None:
         is_new_call = request.call not in self._by_call
@@ -54,16 +61,21 @@ class WaitingQueue:
         call = next(iter(self._lines[min(self._lines)]))
         return next(iter(self._by_call[call]))
 
+    def next_to_admit(self, adapters: AdapterSlots) -> Request:
+        first = self.peek()
+        if not adapters.has_no_slot_for(first):
+            return first
+        self.hold_turn()
+        return next(filter(adapters.may_pass, islice(self, _MOST_TO_PASS)), first)
+
     def hold_turn(self) -> None:
         """Keeps the turn for the request that has it, until that is admitted."""
         self._turn_holder = self.peek()
 
-    def pop(self) -> Request:
-        """Takes the request whose turn it is, to admit it."""
-        request = self.peek()
+    def take(self, request: Request) -> None:
+        """For one that is admitted."""
         self._remove(request)
         self._count_running(request.call, +1)
-        return request
 
     def forget(self, request: Request) -> None:
         """For a request that has ended, whether it was waiting or running."""

@@ -31,13 +31,15 @@ class Layout:
 
 @cache
 def text_layout(
-    tokens: int, requests: int, max_requests: int, bands: int, has_spans: bool
+    tokens: int, requests: int, max_requests: int, bands: int, has_spans: bool, has_adapters: bool
 ) -> Layout:
     optional: dict[str, tuple[int, ...]] = {}
     if bands:
         optional["window_slots"] = (bands, tokens)  # as kv_slots
     if has_spans:
         optional["ahead"] = (tokens,)  # how many later tokens are in its span
+    if has_adapters:
+        optional["adapters"] = (tokens,)  # its adapter's slot, or -1
     return Layout(
         token_ids=(tokens,),  # -1 - slot stands for that slot's last sampled token
         image_rows=(tokens,),  # -1 for text
@@ -60,15 +62,17 @@ def empty_text(layout: Layout) -> np.ndarray:
     """An upload that is all padding."""
     buffer = np.zeros(layout.size, np.int32)
     out = layout.split(buffer)
-    for name in out.keys() & {"kv_slots", "window_slots", "image_rows"}:
+    for name in out.keys() & {"kv_slots", "window_slots", "image_rows", "adapters"}:
         out[name][:] = -1
     return buffer
 
 
-def vision_layout(patches: int, rows: int) -> Layout:
+def vision_layout(patches: int, rows: int, has_adapters: bool) -> Layout:
+    optional = {"adapters": (1,)} if has_adapters else {}  # one slot for the whole call, or -1
     return Layout(
         places=(patches, 4),
         crops=(2, patches),  # where each patch's crop starts and ends
         windows=(2, patches),  # and its window
         image_rows=(rows,),  # where each embedding goes; -1 for padding
+        **optional,
     )

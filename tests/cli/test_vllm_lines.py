@@ -75,11 +75,11 @@ def test_one_notice_lists_what_changes_nothing(caplog):
 
 
 def test_all_refusals_come_at_once_with_what_to_use_and_no_secret():
-    line = "M -pp 2 --enable-lora --hf-token s3cret -q ascend --portt 1 -dp 8 -ep --enforce-eager"
+    line = "M -pp 2 --lora-dtype x --hf-token s3cret -q ascend --portt 1 -dp 8 -ep --enforce-eager"
     with pytest.raises(SettingsError) as refusal:
         parsed(line)
     reasons = str(refusal.value).splitlines()[1:]
-    words = "tensor-parallel-size", "--adapter", "HF_TOKEN", "portt", "the experts", "ascend"
+    words = "tensor-parallel-size", "--dtype", "HF_TOKEN", "portt", "the experts", "ascend"
     assert all(word in reason for word, reason in zip(words, reasons, strict=True))
     assert "s3cret" not in str(refusal.value)
 
@@ -117,5 +117,5 @@ def test_counts():
 def test_the_library_takes_the_same_table():
     given = {"trust_remote_code": True, "enforce_eager": True, "max_model_len": "4k"}
     assert Settings.parse(given) == Settings(max_model_len=4000)
-    with pytest.raises(SettingsError, match=r"(?s)--enable-lora: .*--cpu-offload-gb: "):
-        Settings.parse({"enable_lora": True, "cpu_offload_gb": 4})
+    with pytest.raises(SettingsError, match=r"(?s)--enable-sleep-mode: .*--cpu-offload-gb: "):
+        Settings.parse({"enable_sleep_mode": True, "cpu_offload_gb": 4})

@@ -21,7 +21,7 @@ class Model(ModelPrograms):
 
     context_limit, lowest_image_cap = 131_072, 256
     weights_bytes, page_bytes, request_bytes = 8 * GIB, MIB, 0
-    surprise = growth = 0
+    surprise = growth = adapters_bytes = 0
     paging, has_spans, least_image_tokens = Paging(), False, 4
 
     def __init__(self):

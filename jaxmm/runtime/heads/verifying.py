@@ -18,12 +18,14 @@ from jaxmm.ops.calls import Ops
 from jaxmm.ops.sampler import History, Options
 from jaxmm.ops.sampling_rows import COLUMNS, NO_SLOT, REJECTED, SAMPLED
 from jaxmm.ops.selection import Selection
+from jaxmm.runtime.adapter_pools import Pools
 from jaxmm.runtime.addresses import reserve_result
 from jaxmm.runtime.device_state import DeviceState
 from jaxmm.runtime.heads.head import FindBans, NewTokens, Pending
 from jaxmm.runtime.heads.sampling import as_sampled, packed_bans, read_sampled
 from jaxmm.runtime.program import Program
 from jaxmm.runtime.resident import PageTables, PoolSizes, ban_bits, ints
+from jaxmm.runtime.stages import ops_for
 from jaxmm.runtime.unpacking import unpack
 from jaxmm.scheduler.buckets import Buckets, TextBucket
 from jaxmm.scheduler.drafter import Verdict
@@ -41,7 +43,7 @@ def programs(
             name=bucket.name,
             stage="verify",
             function=partial(_verify, blueprint, selection, buckets.text_layout(bucket), bucket),
-            reads=("weights", "images"),
+            reads=("weights", "adapters", "images"),
             updates=("caches", "page_table", "last_tokens", "rejected", "history"),
             inputs=(ints(buckets.text_layout(bucket).size), ban_bits(bucket.requests, vocab)),
         )
@@ -84,6 +86,7 @@ def _verify(
     layout: Layout,
     bucket: TextBucket,
     weights: list[Array],
+    adapters: Pools,
     images: Array,
     caches: list[Array],
     page_table: PageTables,
@@ -95,13 +98,14 @@ def _verify(
 ) -> tuple[list[Array], PageTables, Array, Array, History, Array]:
     """Runs the decoder and the sampler, and moves recurrent state past only the right drafts."""
     result, buffer = reserve_result(ints(bucket.tokens, SAMPLED.itemsize // 4), buffer, REJECTED)
+    call = layout.split(buffer)
     tokens, table, page_table = unpack(
-        layout.split(buffer), images, last_tokens, rejected, page_table, blueprint.paging
+        call, images, last_tokens, rejected, page_table, blueprint.paging
     )
     table = table[: bucket.requests]
     starts = tokens.batch.query_starts
-    ops = Ops(selection, starts[-1:], blueprint.devices, decode_only=True, drafts=bucket.drafts)
-    decoder = blueprint.with_weights(weights).decoder
+    ops = ops_for(blueprint, selection, starts[-1:], call, decode_only=True, drafts=bucket.drafts)
+    decoder = blueprint.with_weights(weights, adapters).decoder
 
     if decoder.draft:
         guesses, caches = decoder.draft.guess(ops, decoder, tokens, caches)

@@ -36,7 +36,8 @@ class FullAttention(CacheGroup):
         return Need(fresh, self._cached(hit.hashes, hit.usable))
 
     def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
-        pages = self.pool.take(*self.need(request, hit))
+        need = self.need(request, hit)
+        pages = self.pool.take(need.fresh, need.cached)
         self._tables[request] = _Table(hit.hashes, pages, published=hit.usable)
         if hit.usable:
             self._new_rows.append(TableRow(request.slot, tuple(pages)))

@@ -17,10 +17,11 @@ class Hit(NamedTuple):
 
 
 class Need(NamedTuple):
-    """The KV pages that a request must have to be admitted."""
+    """What a request must have to be admitted: KV pages, and anything else of a group's own."""
 
     fresh: int = 0
     cached: Sequence[int] = ()
+    must_wait: bool = False
 
 
 class CacheGroup(ABC):

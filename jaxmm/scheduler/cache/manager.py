@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from jaxmm.common.units import PAGE
+from jaxmm.scheduler.cache.adapter_slots import AdapterSlots
 from jaxmm.scheduler.cache.full_attention import FullAttention
 from jaxmm.scheduler.cache.group import CacheGroup, Hit
 from jaxmm.scheduler.cache.hashes import PageHashes
@@ -27,10 +28,12 @@ class CacheManager:
             self.window = SlidingWindow(
                 self.pool, limits.paging, limits.least_chunk, prefix_caching=caching
             )
+        self.adapters = AdapterSlots(limits.adapter_slots)
         groups = (
             self.attention,
             self.window,
             self.recurrent if caching and limits.snapshots else None,
+            self.adapters if limits.adapter_slots else None,
         )
         self._groups: list[CacheGroup] = [group for group in groups if group]
         self._short_context = limits.short_context
@@ -50,6 +53,8 @@ class CacheManager:
         found = self._groups[0].longest_hit(hashes, most)
         hit = Hit(hashes, self._usable(request, hashes, found), found)
         needs = [group.need(request, hit) for group in self._groups]
+        if any(need.must_wait for need in needs):
+            return None
         cached = [page for need in needs for page in need.cached]
         return hit if self.pool.can_take(sum(need.fresh for need in needs), cached) else None
 
@@ -119,6 +124,8 @@ class CacheManager:
             frozenset(self._long_context),
             window_slots,
             self.window.take_new_rows() if self.window else (),
+            dict(self.adapters.slot_of),
+            self.adapters.take_loads(),
         )
 
     def _usable(self, request: Request, hashes: PageHashes, found: int) -> int:
