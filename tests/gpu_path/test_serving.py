@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from jaxmm.memory.target import ALLOCATOR_BYTES
+from tests.lora_adapters import write_adapters
 from tests.pooling_checkpoints import checkpoint
 from tests.support import DATA, data_url, encoded, flags_of, noise, serving, tiny_copy, user
 
@@ -69,7 +70,7 @@ def test_a_server_starts_twice_and_then_leaves_its_graphs_alone(cards, tmp_path)
 
 LIBRARY_LOAD = """
 import json, sys, jax
-from jaxmm import LLM, SamplingParams
+from jaxmm import LLM, LoRARequest, SamplingParams
 from tests.standin import map_state, read_counts
 from tests.support import noise, user
 
@@ -81,7 +82,10 @@ with LLM(sys.argv[1], **json.loads(sys.argv[2])) as llm:
     if llm.plan.task == "embed":
         llm.embed(asks)
     else:
-        llm.chat(asks, SamplingParams(max_tokens=20, top_k=5, ignore_eos=True))
+        names = [None, *json.loads(sys.argv[2]).get("lora_modules", ())]
+        adapters = [name and LoRARequest(name) for name in names * 24][:24]
+        params = SamplingParams(max_tokens=20, top_k=5, ignore_eos=True)
+        llm.chat(asks, params, lora_request=adapters)
     load = read_counts(map_state()).since(ready)._asdict()
     peak = max(device.memory_stats()["peak_bytes_in_use"] for device in jax.devices())
     sizes = {"live": live, "resident": llm.plan.resident_bytes, "planned": llm.plan.peak_bytes}
@@ -131,6 +135,17 @@ def test_drafts_and_lower_precision_leave_the_graphs_alone(cards, settings):
 def test_an_embedder_stays_within_its_plan_and_leaves_its_graphs_alone(cards, tmp_path):
     load = library_load(cards(), checkpoint(tmp_path / "model", "mean"), LIMITS)
     assert 0 < load["node_updates"] <= 3 * load["graph_launches"]
+
+
+@pytest.mark.matrix
+def test_swapping_adapters_stays_within_the_plan_and_builds_no_graph(cards, tmp_path):
+    paths, _ = write_adapters(tmp_path, "qwen3-vl")
+    adapters = {"lora_modules": {name: str(path) for name, path in paths.items()}, "max_loras": 3}
+    card = cards(step_microseconds=1000, step_nodes=STEP_NODES)
+    load = library_load(card, MODEL, LIMITS | adapters)
+    assert load["kernels"]["add_low_rank"] == "triton"
+    assert load["modules"] == 0
+    assert load["node_updates"] <= 3 * load["graph_launches"]
 
 
 @pytest.mark.matrix
