@@ -53,13 +53,21 @@ class Lines:
     under a lenient handler pass unnoticed.
     """
 
-    def __init__(self, path: Path, defaults: dict[str, Any], system: str | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        defaults: dict[str, Any],
+        system: str | None = None,
+        *,
+        has_adapters: bool = False,
+    ) -> None:
         """`defaults` and `system` fill in what a request's body leaves out."""
         if not path.is_file():
             raise SettingsError(f"{path} is neither a file nor a folder.")
         self._path = path
         self._defaults = defaults
         self._system = system
+        self._has_adapters = has_adapters
         self._encoding = _encoding_of(path)
         self._spans: dict[str, tuple[int, int]] = {}  # by id, once the file has been saved again
         self._relisted_at: tuple[int, ...] = ()
@@ -115,8 +123,9 @@ class Lines:
                 return Question(custom_id, problem="--system needs messages, and it has none")
             if not any(isinstance(t, dict) and t.get("role") in _SYSTEM_ROLES for t in turns):
                 given["messages"] = system_turns(self._system) + turns
-        # A file names whatever model it was written for. The command's is the one that answers.
-        return Question(custom_id, url, {**self._defaults, **given, "model": None})
+        if not self._has_adapters:  # then a file names whatever model it was written for
+            given["model"] = None
+        return Question(custom_id, url, {**self._defaults, **given})
 
     @property
     def _lenience(self) -> str:

@@ -86,7 +86,11 @@ def answering_here(
 def answering_on_ray(
     address: str, workers: int | None, model: str, settings: dict[str, Any], inputs: BatchInput
 ) -> Callable[[], Answer]:
-    paths = {name: located(settings[name]) for name in _PATH_SETTINGS if settings.get(name)}
+    paths: dict[str, Any] = {
+        name: located(settings[name]) for name in _PATH_SETTINGS if settings.get(name)
+    }
+    if modules := Settings(**settings).lora_modules:
+        paths["lora_modules"] = {name: located(path) for name, path in modules.items()}
     engine = EngineArguments(located(model), model, settings | paths)
     return lambda: partial(run_on_ray, address, workers, engine, inputs)
 

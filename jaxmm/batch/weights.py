@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxmm.loading.fingerprint import fingerprint
-from jaxmm.model_files.folder import ModelFolder
+from jaxmm.model_files.folder import ModelFolder, open_adapter
+from jaxmm.options.settings import Settings
 
 
 def weights_of(model: str, settings: Mapping[str, Any]) -> str | None:
@@ -12,4 +13,5 @@ def weights_of(model: str, settings: Mapping[str, Any]) -> str | None:
     if settings.get("load_format") == "dummy":
         return None
     folder = ModelFolder(model, revision=settings.get("revision"), adapter=settings.get("adapter"))
-    return fingerprint(folder)
+    modules = Settings(**settings).lora_modules or {}
+    return fingerprint(folder, [open_adapter(modules[name]) for name in sorted(modules)])

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from fastapi import HTTPException
 from fastapi.exceptions import RequestValidationError
 
 from jaxmm.batch import blank
@@ -125,6 +126,6 @@ class Worker:
         try:
             envelope = validated(kind, question.body).translate(service)
             return 200, envelope.whole(join(await collect(envelope.bursts, memory)))
-        except (JaxmmError, RequestValidationError) as error:
+        except (JaxmmError, RequestValidationError, HTTPException) as error:
             response = error_response(error)
             return response.status_code, json.loads(bytes(response.body))

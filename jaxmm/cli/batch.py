@@ -108,7 +108,11 @@ def batch(
 
     inputs: BatchInput
     if prompt is None:
-        inputs = Lines(source, defaults, system)
+        inputs = Lines(source, defaults, system, has_adapters="lora_modules" in settings)
+    elif "lora_modules" in settings:
+        raise SettingsError(
+            "Only a file of requests can choose among --lora-modules. Use --adapter."
+        )
     else:
         selected = PageRanges() if pages is None else PageRanges.parse(pages)
         outputs = out, *tables.values()

@@ -53,6 +53,15 @@ def serve(
         list[str] | None,
         typer.Option(help="Sites whose pages may call the API, or *. Default: none."),
     ] = None,
+    allowed_lora_path: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+            help="Lets clients with the API key load adapters from this folder. Default: none.",
+        ),
+    ] = None,
     max_request_bytes: Annotated[str, typer.Option(help="The largest body.")] = "256MiB",
     max_queued_requests: Annotated[int, typer.Option(min=1, help="Any more get a 429.")] = 4096,
     data_parallel_size: Annotated[
@@ -103,6 +112,8 @@ def serve(
             "This server needs an API key. Set JAXMM_API_KEY, or pass --no-require-api-key to "
             "let in everyone who can reach the port."
         )
+    names = [served_model_name or model, *(other_model_name or ())]
+    _check_adapters(Settings(**settings), names, allowed_lora_path, bool(keys or replica_socket))
     origins = split_list(allowed_origins)
     total_bytes = Settings(**settings).max_queued_bytes or host_bytes() // 4 // data_parallel_size
     request_bytes = parse_bytes("--max-request-bytes", max_request_bytes)
@@ -113,8 +124,7 @@ def serve(
     room = capacity(raise_soft_limit(), max_queued_requests, data_parallel_size)
     limits = QueueLimits(request_bytes, room.requests, body_bytes * data_parallel_size, reply_bytes)
 
-    name = served_model_name or model
-    reporting = _reporting(otlp_traces_endpoint, name, is_replica=replica_socket is not None)
+    reporting = _reporting(otlp_traces_endpoint, names[0], is_replica=replica_socket is not None)
 
     if data_parallel_size > 1:
         from jaxmm_serving.replicas.front import run_front
@@ -122,6 +132,7 @@ def serve(
         own_flags = {
             "served_model_name": served_model_name,
             "other_model_name": other_model_name,
+            "allowed_lora_path": allowed_lora_path,
             "max_request_bytes": request_bytes,
             "max_queued_requests": max_queued_requests,
             "max_queued_bytes": total_bytes,
@@ -143,9 +154,15 @@ def serve(
 
         with reporting as reporter, AsyncLLM(model, **settings) as llm:
             console.print(render(llm.plan))
-            others = other_model_name or ()
             app = create_app(
-                llm, name, keys, origins, limits, other_names=others, reporter=reporter
+                llm,
+                names[0],
+                keys,
+                origins,
+                limits,
+                other_names=names[1:],
+                allowed_lora_path=allowed_lora_path,
+                reporter=reporter,
             )
             run(app, listener, room.connections, Health(lambda: llm.stats.error))
 
@@ -177,6 +194,19 @@ def _reporting(endpoint: str | None, model_name: str, is_replica: bool) -> Itera
                     'pip install ".[otel]"'
                 ) from None
         yield Reporter(all_routes(), tracer, is_replica=is_replica)
+
+
+def _check_adapters(
+    settings: Settings, model_names: list[str], allowed_path: Path | None, has_key: bool
+) -> None:
+    for name in set(model_names) & set(settings.lora_modules or ()):
+        raise SettingsError(f"--lora-modules gives an adapter the model's own name, {name}.")
+    if allowed_path and not (settings.enable_lora or settings.lora_modules):
+        raise SettingsError("--allowed-lora-path needs --enable-lora.")
+    if allowed_path and not has_key:
+        raise SettingsError(
+            "--allowed-lora-path needs --api-key, or anyone could change the models."
+        )
 
 
 def _replica_commands(

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -18,17 +19,18 @@ from starlette.exceptions import HTTPException
 from jaxmm import __version__
 from jaxmm.errors import JaxmmError
 from jaxmm.intake.backlog import Backlog
-from jaxmm.llm import AsyncLLM, tokenizer_info
+from jaxmm.llm import AsyncLLM, adapters_of, tokenizer_info
 from jaxmm_serving.admission import QueueLimits
 from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS
 from jaxmm_serving.guards import guarded
-from jaxmm_serving.protocols import lacking, lightllm, pooling, vllm
+from jaxmm_serving.protocols import adapters, lacking, lightllm, pooling, vllm
 from jaxmm_serving.protocols.anthropic import messages
 from jaxmm_serving.protocols.openai import chat, completions, responses
 from jaxmm_serving.reporting.counts import Routes
 from jaxmm_serving.reporting.metrics import Metrics
 from jaxmm_serving.reporting.reporter import Reporter
+from jaxmm_serving.service import no_such_model
 
 _ROUTERS = (
     chat.router,
@@ -69,6 +71,7 @@ def create_app(
     *,
     other_names: Sequence[str] = (),
     reporter: Reporter | None = None,
+    allowed_lora_path: Path | None = None,
 ) -> FastAPI:
     """Requests may give any of the names and keys. Replies give `name`."""
     # The interactive pages are off because they load scripts from other sites.
@@ -81,6 +84,8 @@ def create_app(
     app.state.metrics = Metrics(llm, name, bodies, replies)
     app.state.reporter = reporter = reporter or Reporter(all_routes())
     app.add_middleware(guarded, api_keys, origins, limits, bodies, replies, reporter)
+    if allowed_lora_path:
+        app.include_router(adapters.router_for(llm, names, allowed_lora_path))
     for router in _ROUTERS:
         app.include_router(router)
     for kind in (JaxmmError, RequestValidationError, HTTPException):
@@ -90,19 +95,22 @@ def create_app(
 
 
 def _add_own_routes(app: FastAPI, llm: AsyncLLM, names: list[str]) -> None:
+    loaded = adapters_of(llm)
     created = int(time.time())
     page = files(__package__).joinpath("page.html").read_text("utf-8")
     policy = _content_security_policy(page)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [await model(name) for name in names]}
+        return {"object": "list", "data": [await model(name) for name in names + loaded.names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name not in names:
-            raise HTTPException(404, f"This server has the model {names[0]!r}, not {name!r:.200}.")
+        if name not in names + loaded.names:
+            raise no_such_model(llm, names, name)
         about = {"id": name, "object": "model", "created": created, "owned_by": "jaxmm"}
+        if name not in names:
+            about["parent"] = names[0]
         return {**about, "max_model_len": llm.plan.max_model_len}
 
     @app.get("/version")

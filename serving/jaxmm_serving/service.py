@@ -13,7 +13,7 @@ from starlette.requests import empty_receive
 from jaxmm.chat.messages import Messages, parse_prompt
 from jaxmm.errors import RequestError
 from jaxmm.intake.pooling_call import PoolingCall
-from jaxmm.llm import AsyncLLM, pooling_bursts, pooling_of, stream_bursts
+from jaxmm.llm import AsyncLLM, adapters_of, pooling_bursts, pooling_of, stream_bursts
 from jaxmm.media.fetch import is_url
 from jaxmm.media.kinds import KINDS
 from jaxmm.media.parts import sources_of
@@ -22,6 +22,7 @@ from jaxmm.media.sources import is_data_url
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply
+from jaxmm.scheduler.request import Adapter
 from jaxmm_serving.body import Body, ModelBody
 from jaxmm_serving.gate import KEY_NUMBER_HEADER
 from jaxmm_serving.options import check_options
@@ -56,6 +57,7 @@ class Service:
         self._llm = llm
         self._names = names
         self._path = path
+        self._adapter: Adapter | None = None
         self._observe = observe
         self._is_small = request is None or request.state.upload.is_small
         self._key_number = request.headers.get(KEY_NUMBER_HEADER) if request else None
@@ -77,23 +79,25 @@ class Service:
         return pooling_of(self._llm)
 
     def check(self, body: Body, needless: Collection[str] = ()) -> None:
-        """Refuses a body that names another model, or a known option that it would ignore."""
-        if isinstance(body, ModelBody) and body.model not in (None, "", *self._names):
-            message = f"This server has the model {self.model_name!r}, not {body.model!r:.200}."
-            raise HTTPException(404, message)
+        """Takes the adapter that a body names. It refuses other models, and ignored options."""
+        if isinstance(body, ModelBody) and body.model and body.model not in self._names:
+            self._adapter = adapters_of(self._llm).get(body.model)
+            if self._adapter is None:
+                raise no_such_model(self._llm, self._names, body.model)
+            self.model_name = body.model
         check_options(body, self._path, needless)
 
     def stream(self, prompts: ClientPrompts, params: SamplingParams, **options: Any) -> Bursts:
         async def start() -> Bursts:
             vetted = await self._on_any_thread(_vet, prompts)
-            return stream_bursts(self._llm, vetted, params, self._salted(options), PING_SECONDS)
+            return stream_bursts(self._llm, vetted, params, self._completed(options), PING_SECONDS)
 
         return self._recorded(start, params.n or 1)
 
     def pool(self, call: PoolingCall[Any]) -> Bursts:
         async def start() -> Bursts:
             await self._on_any_thread(_refuse_local_paths, call.prompts)
-            return pooling_bursts(self._llm, call._replace(options=self._salted(call.options)))
+            return pooling_bursts(self._llm, call._replace(options=self._completed(call.options)))
 
         return self._recorded(start, choices=1)
 
@@ -105,12 +109,13 @@ class Service:
         self.reply_memory.add(len(text))
         return text
 
-    def _salted(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Otherwise a cache hit would tell one key's holder what another has sent."""
-        salt = options.get("cache_salt")
-        if not self._key_number or salt == "":  # which the engine refuses
-            return options
-        return {**options, "cache_salt": repr((self._key_number, salt))}
+    def _completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        options = {**given, "lora_request": self._adapter}
+        salt = given.get("cache_salt")
+        if self._key_number and salt != "":  # which the engine refuses
+            # Otherwise a cache hit would tell one key's holder what another has sent.
+            options["cache_salt"] = repr((self._key_number, salt))
+        return options
 
     async def _on_any_thread(self, work: Callable[[Any], Any], prompts: Any) -> Any:
         return work(prompts) if self._is_small else await asyncio.to_thread(work, prompts)
@@ -121,6 +126,13 @@ class Service:
                 self.usage.add(pieces, choices)
                 self._observe(pieces)
                 yield pieces
+
+
+def no_such_model(llm: AsyncLLM, names: Sequence[str], wanted: str) -> HTTPException:
+    adapters = " Its adapters are at /v1/models." if adapters_of(llm).names else ""
+    return HTTPException(
+        404, f"This server has the model {names[0]!r}, not {wanted!r:.200}.{adapters}"
+    )
 
 
 async def _service(request: Request) -> Service:  # async, or FastAPI would take a thread for it

@@ -12,9 +12,7 @@ _REASONS = {
         "/v1/responses/{rest:path} /v1/conversations{rest:path} /v1/files{rest:path}"
     ),
     "use the command jaxmm batch": "/v1/batches{rest:path} /v1/messages/batches{rest:path}",
-    "one adapter is merged at the start, with --adapter": (
-        "/v1/load_lora_adapter /v1/unload_lora_adapter"
-    ),
+    "start it with --allowed-lora-path": "/v1/load_lora_adapter /v1/unload_lora_adapter",
     "use /v1/chat/completions": "/invocations",
     "use /metrics": "/load",
     "send a new cache_salt to miss the cache": "/reset_prefix_cache",

@@ -67,6 +67,12 @@ class Exchange:
                 await self._receive()
         return b"".join(pieces)
 
+    async def read_all(self) -> bytes:
+        body = b""
+        while not self.has_ended:
+            body += await self.read()
+        return body
+
     async def _send(self, data: bytes | bytearray) -> None:
         if self._writer.is_closing():  # uvloop would raise a RuntimeError
             raise ConnectionResetError
@@ -96,9 +102,7 @@ async def get(socket: Path, path: bytes, seconds: float) -> bytes | None:
     """The body, if the replica answers with a 200 in time."""
     try:
         async with asyncio.timeout(seconds), exchange(socket, Forwarded(path)) as response:
-            body = b""
-            while not response.has_ended:
-                body += await response.read()
+            body = await response.read_all()
             return body if response.status == 200 else None
     except (ReplicaLostError, TimeoutError):
         return None

@@ -22,6 +22,7 @@ from jaxmm_serving.errors import error_response
 from jaxmm_serving.gate import HEALTH_PATHS, KEY_NUMBER_HEADER
 from jaxmm_serving.guards import guarded
 from jaxmm_serving.parsing import BodyDecoder, parse_by_size
+from jaxmm_serving.replicas.adapter_log import LOAD_PATH, UNLOAD_PATH
 from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.exchange import ReplicaLostError, get
 from jaxmm_serving.replicas.joined_metrics import join_metrics
@@ -66,6 +67,10 @@ class Front:
             await self._health()(scope, receive, send)
         elif method == "GET" and path == "/metrics":
             await (await self._metrics())(scope, receive, send)
+        elif method == "POST" and path in (LOAD_PATH, UNLOAD_PATH):
+            # If the client leaves meanwhile, the replicas must still end up alike.
+            changing = self._change_adapters(path, bytes(scope["state"]["upload"].data))
+            await (await asyncio.shield(changing))(scope, receive, send)
         else:
             try:
                 await self._pass_on(scope, receive, send)
@@ -87,6 +92,16 @@ class Front:
             pages = await asyncio.gather(*map(page_of, self._replicas))
         text = join_metrics(pages).encode() + self._reporter.metrics_text()
         return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _change_adapters(self, path: str, body: bytes) -> Response:
+        log = self._replicas[0].adapters
+        async with log.changing:
+            sockets = [each.socket for each in self._replicas if each.has_served]
+            answer = await log.change(sockets, path, body)
+        if answer is None:
+            return error_response(_unavailable("No replica is serving."))
+        media_type = "text/plain" if answer.status == 200 else "application/json"
+        return Response(answer.body, answer.status, media_type=media_type)
 
     async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
         upload: Upload | None = scope["state"].get("upload")

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from jaxmm.common.progress import console
 from jaxmm.errors import EngineError, SettingsError
+from jaxmm_serving.replicas.adapter_log import AdapterLog
 from jaxmm_serving.replicas.exchange import get
 
 PROGRAM: Sequence[str] = ("-m", "jaxmm")  # Python's arguments for the command
@@ -32,14 +33,17 @@ class ReplicaCommand(NamedTuple):
 
 
 class Replica:
-    def __init__(self, number: int, socket: Path, command: ReplicaCommand) -> None:
+    def __init__(
+        self, number: int, socket: Path, command: ReplicaCommand, adapters: AdapterLog
+    ) -> None:
         self.number = number
         self.socket = socket
         self.is_up = False
         self.failed_status: int | None = None  # if its latest start ended before it served
+        self.has_served = False  # since its latest start
+        self.adapters = adapters  # which all the replicas share
         self._command = command
         self._process: subprocess.Popen[bytes] | None = None
-        self._has_served = False
         self._start_at = 0.0
         self._probe: asyncio.Task[None] | None = None
 
@@ -65,7 +69,7 @@ class Replica:
 
     def _start(self) -> None:
         serve = [sys.executable, "-P", *PROGRAM, "serve", f"--replica-socket={self.socket}"]
-        self._has_served = False
+        self.has_served = False
         try:
             self._process = subprocess.Popen(
                 [*serve, *self._command.arguments],
@@ -78,11 +82,15 @@ class Replica:
             self._note_failed_start(1)
 
     async def _ask_health(self, pid: int) -> None:
-        self.is_up = await get(self.socket, b"/health", _HEALTH_SECONDS) is not None
-        if self.is_up and not self._has_served:
-            self._has_served = True
+        is_healthy = await get(self.socket, b"/health", _HEALTH_SECONDS) is not None
+        if is_healthy and not self.has_served:
+            async with self.adapters.changing:
+                for name in await self.adapters.replay(self.socket):
+                    console.print(f"Replica {self.number} could not load the adapter {name!a}.")
+                self.has_served = True
             self.failed_status = None
             console.print(f"Replica {self.number} is ready, as process {pid}.")
+        self.is_up = is_healthy
         await asyncio.sleep(_POLL_SECONDS)
 
     def _note_end(self, status: int) -> None:
@@ -91,7 +99,7 @@ class Replica:
         if self._probe:
             self._probe.cancel()
         self._clear_away()
-        if not self._has_served:
+        if not self.has_served:
             self._note_failed_start(status)
 
     def _note_failed_start(self, status: int) -> None:
@@ -113,8 +121,9 @@ class Replica:
 def running(commands: Sequence[ReplicaCommand]) -> Iterator[list[Replica]]:
     """Yields the replicas once all are ready. Only this user can open their sockets' folder."""
     with tempfile.TemporaryDirectory(prefix="jaxmm-") as folder:
+        adapters = AdapterLog()
         replicas = [
-            Replica(number, Path(folder, str(number)), command)
+            Replica(number, Path(folder, str(number)), command, adapters)
             for number, command in enumerate(commands)
         ]
         try:
