@@ -137,7 +137,7 @@ def test_heads_of_512_have_a_tiling_on_every_card_with_the_most_drafts(card, dty
         assert 1 <= len(backends.choices("triton", site, CARDS[card].chip)) <= 4
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATIONS if op != "decode_attention"])
+@pytest.mark.parametrize("op", sorted({*OPERATIONS} - {"decode_attention", "add_low_rank"}))
 def test_padding_rows_are_never_written(op):
     site = site_of(op, "float32", 64, outputs=64)
     sample = sample_for(site)
@@ -146,6 +146,14 @@ def test_padding_rows_are_never_written(op):
     assert np.isfinite(out[sample.rows]).all()
     padding = np.delete(out, sample.rows, axis=0)
     assert 0 < len(padding) < len(out) and np.isnan(padding).all()
+
+
+def test_a_row_with_no_adapter_keeps_its_value_whatever_its_input():
+    site = Site("add_low_rank", "float32", 64, 2, 16, outputs=64)
+    sample = sample_for(site)
+    y, _, x, slots = sample.args
+    assert np.isnan(x[slots < 0]).all() and (slots < 0).any()
+    np.testing.assert_array_equal(run(site, sample)[slots < 0], y[slots < 0])
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -337,6 +337,10 @@ def check_default(site, card, **variant):
         assert all("mma" in kernel.ptx for kernel in builds)
     elif site.op == "route":
         assert len(builds) == (1 if variant.get("rows") else 2)
+    elif site.op == "add_low_rank":
+        assert len(builds) == 2 and all("mma" in kernel.ptx for kernel in builds)
+        assert "cp.async.cg" in ptx
+        assert "st.global.b16" not in builds[1].ptx
     elif site.op == "sample":
         assert "ld.global.v4.b32" in ptx
         assert "ld.global.nc" not in ptx  # it reads what it has written
