@@ -77,9 +77,11 @@ class Request:
         salt: bytes = b"",
         adapter: Adapter | None = None,
         call: object = None,
+        priority: int = 0,
     ) -> None:
         self.prompt: Final = prompt
         self.adapter: Final = adapter
+        self.priority: Final = priority  # lower is sooner
         self.prompt_length: Final = len(prompt.token_ids)
         self.max_length: Final = max_length  # of prompt and output together
         self.sampling: Final = sampling

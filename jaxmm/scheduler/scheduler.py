@@ -1,8 +1,8 @@
 """Decides what each step computes. It never touches a tensor.
 
 A request has tokens known and tokens computed, and a step spends one budget on the difference,
-oldest request first. Nobody is admitted behind an unfinished prefill, so only the newest running
-request can be in one: decodes never wait for it, and it always finds the image pool unpinned.
+decodes first. Nobody is admitted behind an unfinished prefill, so only one running request can be
+in one: decodes never wait for it, and it always finds the image pool unpinned.
 
 A step counts as computed once it is scheduled. The device runs steps in order, so its pages can be
 shared or reused at once, and the next step can be scheduled before this one's tokens are read.
@@ -10,8 +10,10 @@ Drafts are only more tokens of a decode. Those that prove wrong are taken back w
 """
 
 import time
+from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
@@ -45,7 +47,7 @@ class Scheduler:
         self.drafter = Drafter(limits.drafting) if limits.drafting else None
         self.images = ImageRowPool(limits.image_rows)
         self.waiting = WaitingQueue()
-        self.running: list[Request] = []  # oldest first
+        self.running: list[Request] = []  # the most urgent first, and then the oldest
         self.preemptions = 0
         self.image_hits = 0  # images that were found in the pool
         self.image_encodes = 0
@@ -66,6 +68,7 @@ class Scheduler:
     def schedule(self) -> Step:
         for request in self.cache.outdated(self.running):
             self._preempt(request)
+        self._make_way()
         step = _OpenStep()
         preemptions_before = self.preemptions
         caught_up = self._continue_running(step)
@@ -137,9 +140,16 @@ class Scheduler:
         self.cache = CacheManager(self.limits)
         self.images = ImageRowPool(self.limits.image_rows)
 
+    def _make_way(self) -> None:
+        def has_room(request: Request) -> bool:
+            return bool(self._free_slots and self.cache.find_room(request))
+
+        while request := self.waiting.in_the_way(self.running, self.cache.adapters, has_room):
+            self._preempt(request)
+
     def _continue_running(self, step: _OpenStep) -> bool:
         """Adds the running requests to a step. False if one is left in the midst of a prefill."""
-        caught_up = True
+        prefill = None
         for request in self.running:  # preemption shortens the list from its end, which is safe
             known = request.known
             if known >= request.max_length:
@@ -147,14 +157,14 @@ class Scheduler:
             if request.computed % PAGE == 0 and not self._make_room(request):
                 continue
             if not request.decoding:
-                caught_up = self._add_chunk(request, step)
+                prefill = request
                 continue
             # Decodes are nearly all of the work. Spelt out here, one costs a fifth of a chunk.
             step.decodes.append(request)
             step.tokens += 1
             request.computed = known
             request.tokens_in_flight += 1
-        return caught_up
+        return prefill is None or self._add_chunk(prefill, step)
 
     def _close(self, step: _OpenStep) -> Step:
         unjudged = {request for request in step.decodes if request.drafts_in_flight}
@@ -189,9 +199,9 @@ class Scheduler:
     def _make_room(self, request: Request) -> bool:
         """Finds a page for a request's next token. False if it had to be preempted itself."""
         while not self.cache.turn_page(request):
-            newest = self.running[-1]
-            self._preempt(newest)
-            if newest is request:
+            last = self.running[-1]
+            self._preempt(last)
+            if last is request:
                 return False
         return True
 
@@ -211,7 +221,7 @@ class Scheduler:
             self.waiting.hold_turn()
             return None
         self.waiting.take(request)
-        self.running.append(request)
+        insort(self.running, request, key=attrgetter("priority"))
         request.slot = self._free_slots.pop()
         request.computed = hit.usable * PAGE
         self.cache.admit(request, hit, self.waiting.peek() if self.waiting else None)

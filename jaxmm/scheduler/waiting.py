@@ -1,19 +1,21 @@
-"""The requests that wait for a slot, in an order that makes calls take turns.
+"""The scheduling policy: which waiting request goes next, and which running one makes way for it.
 
-1. The turn belongs to the call with the fewest requests running. So a new call gets the next free
-   slot, however long another's list is, and a call that is alone gets every slot.
-2. Among equals, a call with a preempted request comes first, and then the one that has waited
+1. The most urgent go first, and may displace the less urgent. Usually all have one priority.
+2. Among those, the turn belongs to the call with the fewest requests running. So a new call gets
+   the next free slot, however long another's list is, and a call that is alone gets every slot.
+3. Among equals, a call with a preempted request comes first, and then the one that has waited
    longest.
-3. A request that has the turn but lacks pages keeps it, so smaller ones cannot starve it. Only a
-   preemption reopens the choice.
-4. One that lacks a slot for its adapter keeps it too, but those that cannot delay it may pass.
+4. A request that has the turn but lacks pages keeps it, so smaller ones cannot starve it. Only a
+   preemption or a more urgent request reopens the choice.
+5. One that lacks a slot for its adapter keeps it too, but those that cannot delay it may pass.
 
 Apart from that, a call's own requests keep their order.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, takewhile
+from typing import NamedTuple
 
 from jaxmm.scheduler.cache.adapter_slots import AdapterSlots
 from jaxmm.scheduler.request import Request
@@ -21,13 +23,24 @@ from jaxmm.scheduler.request import Request
 _MOST_TO_PASS = 1024  # which bounds the search in each step
 
 
+class _Call(NamedTuple):
+    """Its requests of each priority count as a call of their own."""
+
+    priority: int
+    identity: object
+
+
+def _call_of(request: Request) -> _Call:
+    return _Call(request.priority, request.call)
+
+
 class WaitingQueue:
     def __init__(self) -> None:
-        self._by_call: dict[object, OrderedDict[Request, None]] = {}
+        self._by_call: dict[_Call, OrderedDict[Request, None]] = {}
         self._preempted: set[Request] = set()  # they stand first in their calls
-        self._running: Counter[object] = Counter()  # by call
-        # For each count of running requests, the calls that have it and are waiting.
-        self._lines: dict[int, OrderedDict[object, None]] = {}
+        self._running: Counter[_Call] = Counter()
+        # For each priority and count of running requests, the calls that have them and are waiting.
+        self._lines: dict[tuple[int, int], OrderedDict[_Call, None]] = {}
         self._turn_holder: Request | None = None
         self._length = 0
 
@@ -36,23 +49,27 @@ class WaitingQueue:
 
     def __iter__(self) -> Iterator[Request]:
         """Call by call, in the order of their turns."""
-        for key in sorted(self._lines):
-            for call in self._lines[key]:
+        for rank in sorted(self._lines):
+            for call in self._lines[rank]:
                 yield from self._by_call[call]
 
     def add(self, request: Request) -> None:
-        is_new_call = request.call not in self._by_call
-        self._by_call.setdefault(request.call, OrderedDict())[request] = None
+        call = _call_of(request)
+        is_new_call = call not in self._by_call
+        self._by_call.setdefault(call, OrderedDict())[request] = None
         self._length += 1
         if is_new_call:
-            self._join_line(request.call)
+            self._join_line(call)
+        if self._turn_holder and request.priority < self._turn_holder.priority:
+            self._turn_holder = None
 
     def add_preempted(self, request: Request) -> None:
         self.add(request)
-        self._by_call[request.call].move_to_end(request, last=False)
+        self._by_call[_call_of(request)].move_to_end(request, last=False)
         self._preempted.add(request)
-        self._count_running(request.call, -1)
-        self._turn_holder = None
+        self._count_running(_call_of(request), -1)
+        if self._turn_holder and request.priority == self._turn_holder.priority:
+            self._turn_holder = None
 
     def peek(self) -> Request:
         """The request whose turn it is."""
@@ -66,7 +83,27 @@ class WaitingQueue:
         if not adapters.has_no_slot_for(first):
             return first
         self.hold_turn()
-        return next(filter(adapters.may_pass, islice(self, _MOST_TO_PASS)), first)
+        equals = takewhile(lambda other: other.priority == first.priority, self)
+        return next(filter(adapters.may_pass, islice(equals, _MOST_TO_PASS)), first)
+
+    def in_the_way(
+        self,
+        running: Sequence[Request],
+        adapters: AdapterSlots,
+        has_room: Callable[[Request], bool],
+    ) -> Request | None:
+        """The next to preempt for the request whose turn it is. The least urgent runs last."""
+        if not self or not running:
+            return None
+        first = self.peek()
+        if running[-1].priority <= first.priority or first.tokens_in_flight:
+            return None
+        prefill = next((request for request in running if not request.decoding), None)
+        if prefill and prefill.priority <= first.priority:
+            return None  # nobody is admitted until it ends
+        if adapters.has_no_slot_for(first):
+            return _of_the_least_used_adapter(running, first.priority)
+        return prefill or (None if has_room(first) else running[-1])
 
     def hold_turn(self) -> None:
         """Keeps the turn for the request that has it, until that is admitted."""
@@ -75,27 +112,28 @@ class WaitingQueue:
     def take(self, request: Request) -> None:
         """For one that is admitted."""
         self._remove(request)
-        self._count_running(request.call, +1)
+        self._count_running(_call_of(request), +1)
 
     def forget(self, request: Request) -> None:
         """For a request that has ended, whether it was waiting or running."""
-        if request in self._by_call.get(request.call, ()):
+        if request in self._by_call.get(_call_of(request), ()):
             self._remove(request)
         else:
-            self._count_running(request.call, -1)
+            self._count_running(_call_of(request), -1)
 
     def _remove(self, request: Request) -> None:
-        requests = self._by_call[request.call]
+        call = _call_of(request)
+        requests = self._by_call[call]
         del requests[request]
         self._preempted.discard(request)
         self._length -= 1
         if request is self._turn_holder:
             self._turn_holder = None
         if not requests:
-            self._leave_line(request.call)
-            del self._by_call[request.call]
+            self._leave_line(call)
+            del self._by_call[call]
 
-    def _count_running(self, call: object, change: int) -> None:
+    def _count_running(self, call: _Call, change: int) -> None:
         """A call that is still waiting moves to its new line."""
         is_waiting = call in self._by_call
         if is_waiting:
@@ -106,14 +144,22 @@ class WaitingQueue:
         if is_waiting:
             self._join_line(call)
 
-    def _join_line(self, call: object) -> None:
-        line = self._lines.setdefault(self._running[call], OrderedDict())
+    def _join_line(self, call: _Call) -> None:
+        line = self._lines.setdefault((call.priority, self._running[call]), OrderedDict())
         line[call] = None
         if next(iter(self._by_call[call])) in self._preempted:
             line.move_to_end(call, last=False)
 
-    def _leave_line(self, call: object) -> None:
-        count = self._running[call]
-        del self._lines[count][call]
-        if not self._lines[count]:
-            del self._lines[count]
+    def _leave_line(self, call: _Call) -> None:
+        rank = call.priority, self._running[call]
+        del self._lines[rank][call]
+        if not self._lines[rank]:
+            del self._lines[rank]
+
+
+def _of_the_least_used_adapter(running: Sequence[Request], priority: int) -> Request | None:
+    """Only an adapter whose requests are all less urgent can be made to give up its slot."""
+    kept = {request.adapter for request in running if request.priority <= priority}
+    others = [request for request in running if request.adapter and request.adapter not in kept]
+    users = Counter(request.adapter for request in others)
+    return min(reversed(others), key=lambda request: users[request.adapter], default=None)

@@ -1,0 +1,101 @@
+"""Urgent requests go first, and what they displace ends as it would have."""
+
+import random
+
+import pytest
+
+from jaxmm.common.units import PAGE
+from jaxmm.scheduler.limits import SchedulerLimits
+from jaxmm.scheduler.request import Request
+from jaxmm.scheduler.scheduler import Scheduler
+from tests.scheduler.test_adapter_slots import ADAPTERS
+from tests.scheduler.test_scheduler import drive, expected_tokens, make_request, random_case
+from tests.scheduler.test_turns import run_step
+
+URGENT = -1
+
+
+def add(scheduler, count=1, prompt=4, new_tokens=200, **options):
+    options.setdefault("call", object())
+    requests = [make_request([[n] * prompt], new_tokens, **options) for n in range(count)]
+    for request in requests:
+        scheduler.add(request)
+    return requests
+
+
+def with_priorities(requests, rng):
+    return [
+        Request(r.prompt, r.max_length, r.sampling, call=r.call, priority=rng.choice([-1, 0, 0, 5]))
+        for r in requests
+    ]
+
+
+@pytest.mark.parametrize(
+    "block", [0, *(pytest.param(n, marks=pytest.mark.matrix) for n in range(1, 12))]
+)
+def test_every_request_finishes_rightly_and_nothing_leaks(block):
+    for seed in range(block * 25, block * 25 + 25):
+        rng = random.Random(seed)
+        limits, requests = random_case(rng)
+        requests = with_priorities(requests, rng)
+        scheduler, aborted = drive(limits, requests, rng, seed % 4 > 0, rng.choice([0, 0.02]))
+        for request in requests:
+            expected = expected_tokens(request, limits.short_context)
+            length = len(request.token_ids) if request in aborted else len(expected)
+            assert request.token_ids == expected[:length], f"seed {seed}"
+        assert scheduler.kv_usage == 0 and not scheduler.waiting._running
+
+
+@pytest.mark.parametrize(
+    ("slots", "pages", "prompt"),
+    [(4, 99, 4), (64, 4, 4), (64, 999, 900)],
+    ids=["no slot", "no page", "a long prefill"],
+)
+def test_an_urgent_request_behind_a_backlog_starts_in_the_next_step(slots, pages, prompt):
+    scheduler = Scheduler(SchedulerLimits(slots, 64, 1, pages, image_rows=1))
+    add(scheduler, 2000 if prompt < PAGE else 50, prompt)
+    for _ in range(3):
+        run_step(scheduler)
+    [urgent] = add(scheduler, priority=URGENT, prompt=5)
+    run_step(scheduler)
+    assert urgent.has_output
+    assert scheduler.preemptions == 1
+
+
+def test_nobody_is_preempted_for_an_equal_or_while_there_is_room():
+    scheduler = Scheduler(SchedulerLimits(3, 64, 1, 99, image_rows=1))
+    add(scheduler, 2)
+    run_step(scheduler)
+    add(scheduler, priority=URGENT)
+    run_step(scheduler)
+    add(scheduler)
+    run_step(scheduler)
+    assert (len(scheduler.running), scheduler.preemptions) == (3, 0)
+
+
+def test_when_pages_run_out_the_least_urgent_gives_way_however_old():
+    scheduler = Scheduler(SchedulerLimits(2, 64, 1, 2, image_rows=1, prefix_caching=False))
+    [old] = add(scheduler, new_tokens=100)
+    run_step(scheduler)
+    add(scheduler, new_tokens=100, priority=URGENT)
+    while not scheduler.preemptions:
+        run_step(scheduler)
+    assert list(scheduler.waiting) == [old]
+
+
+def test_calls_of_one_priority_take_turns_ahead_of_the_rest():
+    scheduler = Scheduler(SchedulerLimits(4, 64, 1, 99, image_rows=1))
+    add(scheduler, 9, call="backlog")
+    add(scheduler, 9, call="first", priority=URGENT)
+    add(scheduler, 9, call="second", priority=URGENT)
+    assert [request.call for request in run_step(scheduler)] == ["first", "second"] * 2
+
+
+def test_an_urgent_request_takes_the_slot_of_the_least_used_adapter():
+    scheduler = Scheduler(SchedulerLimits(9, 64, 1, 99, 1, adapter_slots=2))
+    rare = add(scheduler, 2, adapter=ADAPTERS[0])
+    add(scheduler, 4, adapter=ADAPTERS[1])
+    run_step(scheduler)
+    [urgent] = add(scheduler, priority=URGENT, adapter=ADAPTERS[2])
+    assert run_step(scheduler) == [urgent]
+    assert set(scheduler.waiting) == set(rare)
