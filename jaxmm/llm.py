@@ -30,6 +30,7 @@ from jaxmm.intake.keywords import (
 )
 from jaxmm.intake.mailbox import Inbox, mailbox
 from jaxmm.intake.pooling_call import PoolingCall, embedding_call, scoring_call
+from jaxmm.intake.priority import priorities_of
 from jaxmm.intake.vllm_prompts import raw_prompts, with_prompts, without_vllm_keywords
 from jaxmm.media.kinds.image import ImageSizer
 from jaxmm.memory.plan import Plan
@@ -124,7 +125,16 @@ class _Client:
         """`traits` are the other fields of `CallOptions`."""
         others = dict(keywords)
         find_adapters = self._engine.adapters.finder(others.pop("lora_request", None), len(prompts))
-        options = CallOptions(PromptOptions.parse(others), find_adapters=find_adapters, **traits)
+        with naming_keywords():
+            priorities = priorities_of(
+                others.pop("priority", None), len(prompts), is_allowed=self._engine.has_priorities
+            )
+        options = CallOptions(
+            PromptOptions.parse(others),
+            find_adapters=find_adapters,
+            priorities=priorities,
+            **traits,
+        )
         return self._engine.new_call(prompts, params, options)
 
 

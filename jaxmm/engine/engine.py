@@ -40,6 +40,7 @@ class Engine:
         self.pooling = pooling
         self.adapters = adapters
         self.defaults = defaults
+        self.has_priorities = intake.backlog.has_priorities
         self.image_sizer = intake.image_sizer
         self.tokenizer = intake.tokenizer
         self._intake = intake

@@ -15,6 +15,7 @@ from jaxmm.engine.self_check import NewSuspects, SelfCheck
 from jaxmm.engine.setup import open_model, planner_for, run_trials, trials_for
 from jaxmm.engine.warmup import start_runner
 from jaxmm.errors import ModelError
+from jaxmm.intake.backlog import Backlog
 from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import Builder, Intake
 from jaxmm.intake.job_builder import JobBuilder
@@ -82,7 +83,7 @@ def start_engine(model: Any, settings: Settings) -> Engine:
     intake = Intake(
         builder,
         Fetcher(settings.allowed_media_domains, settings.allowed_local_media_path),
-        settings.max_queued_bytes,
+        Backlog(settings.max_queued_bytes, has_priorities=settings.scheduling_policy == "priority"),
     )
     loop = StepLoop(runner, step_limit, overlap=settings.async_scheduling)
     loop.start()

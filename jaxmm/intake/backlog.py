@@ -6,20 +6,24 @@ from typing import Self
 from jaxmm.common.units import format_bytes
 from jaxmm.errors import OverloadedError
 
+_URGENT_SHARE = 1 / 8
+
 
 class Backlog:
-    def __init__(self, limit: int | None) -> None:
+    def __init__(self, limit: int | None, *, has_priorities: bool = False) -> None:
         self.limit = limit
+        self.has_priorities = has_priorities
         self.held = 0
         self._by_owner: dict[object, int] = {}
+        self._by_priority: dict[int, int] = {}
         self._lock = threading.RLock()  # the collector may release a claim at any time
 
-    def change(self, owner: object, size: int) -> None:
+    def change(self, owner: object, size: int, priority: int = 0) -> None:
         """An owner that is alone is never refused, or it could never be served."""
         with self._lock:
             own = self._by_owner.get(owner, 0)
             is_alone = own == self.held
-            if self.limit and size > 0 and not is_alone and self.held + size > self.limit:
+            if size > 0 and not is_alone and not self._has_room(size, priority):
                 raise OverloadedError(
                     f"The queue holds {format_bytes(self.held)}, and --max-queued-bytes leaves "
                     "no room for this request. Try again shortly."
@@ -27,21 +31,34 @@ class Backlog:
             self.held += size
             if total := self._by_owner.pop(owner, 0) + size:
                 self._by_owner[owner] = total
+            if total := self._by_priority.pop(priority, 0) + size:
+                self._by_priority[priority] = total
+
+    def _has_room(self, size: int, priority: int) -> bool:
+        """The last part is kept for those that are more urgent than most of what is held."""
+        if not self.limit:
+            return True
+        wanted = self.held + size
+        if not self.has_priorities or not self.limit * (1 - _URGENT_SHARE) < wanted <= self.limit:
+            return wanted <= self.limit
+        by_priority = self._by_priority.copy()  # as the collector may change it
+        return 2 * sum(held for other, held in by_priority.items() if other > priority) > self.held
 
 
 class Claim:
     """A part of what one owner holds. It takes nothing more once it has been released."""
 
-    def __init__(self, backlog: Backlog, owner: object = None) -> None:
+    def __init__(self, backlog: Backlog, owner: object = None, priority: int = 0) -> None:
         self._backlog = backlog
         self._owner = owner or object()
+        self._priority = priority
         self._size: int | None = 0  # None once it has been released
         self._lock = threading.RLock()
 
     def add(self, size: int) -> None:
         with self._lock:
             if self._size is not None:
-                self._backlog.change(self._owner, size)
+                self._backlog.change(self._owner, size, self._priority)
                 self._size += size
 
     def release(self) -> None:
@@ -49,7 +66,7 @@ class Claim:
             size = self._size
             self._size = None
         if size:
-            self._backlog.change(self._owner, -size)
+            self._backlog.change(self._owner, -size, self._priority)
 
     def __enter__(self) -> Self:
         return self

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from jaxmm.errors import JaxmmError, RequestError
 from jaxmm.intake.intake import CallOptions, Entry, Intake, parsing
 from jaxmm.intake.mailbox import mailbox
+from jaxmm.intake.sender import Sender
 from jaxmm.media.fetch import has_urls
 from jaxmm.outputs.pooling_job import AnyJob
 from jaxmm.params import PoolingParams, SamplingParams
@@ -87,9 +88,9 @@ class Call:
 
     async def _run(self) -> None:
         entries = await parsing(self._prompts, self._parse)
-        if self.options.find_adapters:
-            adapters = await asyncio.to_thread(self.options.find_adapters)
-            entries = [entry._replace(adapter=adapters[entry.number]) for entry in entries]
+        senders = await self._senders()
+        entries = [entry._replace(sender=senders[entry.number]) for entry in entries]
+        entries.sort(key=lambda entry: entry.sender.priority)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._begin_each(entries, group))
@@ -97,6 +98,14 @@ class Call:
         except ExceptionGroup as failures:
             error = failures.exceptions[0]
             raise error from error.__cause__
+
+    async def _senders(self) -> list[Sender]:
+        count = len(self._prompts)
+        find_adapters = self.options.find_adapters
+        adapters = await asyncio.to_thread(find_adapters) if find_adapters else [None] * count
+        priorities = self.options.priorities or [0] * count
+        call = object()
+        return [Sender(call, *terms) for terms in zip(priorities, adapters, strict=True)]
 
     def _parse(self) -> list[Entry]:
         entries = []

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxmm.chat.messages import Conversation, parse_prompt
@@ -12,6 +12,7 @@ from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.event_loop import EventLoopThread
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.pooling_builder import PoolingBuilder
+from jaxmm.intake.sender import ANYONE, Sender
 from jaxmm.intake.workers import Workers
 from jaxmm.isolation.channel import Cancelled
 from jaxmm.media.fetch import Fetcher
@@ -31,8 +32,7 @@ class CallOptions:
     prompt_noun: str = "conversation"  # for errors
     # Gives each prompt's adapter. It may read files, so it is called on a thread.
     find_adapters: Callable[[], Sequence[Adapter | None]] | None = None
-    # By this the call's memory is counted and its turns are taken.
-    identity: object = field(default_factory=object)
+    priorities: Sequence[int] | None = None  # of each prompt
 
 
 class Entry(NamedTuple):
@@ -42,17 +42,17 @@ class Entry(NamedTuple):
     params: Any  # the kind that the builder takes
     number: int = 0  # its place in the call
     first_index: int = 0  # of its choices, which are numbered through the whole call
-    adapter: Adapter | None = None
+    sender: Sender = ANYONE
 
 
 class Intake:
     """Its coroutines run on `loop`."""
 
-    def __init__(self, builder: Builder, fetcher: Fetcher, max_queued_bytes: int | None) -> None:
+    def __init__(self, builder: Builder, fetcher: Fetcher, backlog: Backlog) -> None:
         self.loop = EventLoopThread()
         self.image_sizer = builder.prompts.image_sizer
         self.tokenizer = builder.tokenizer
-        self.backlog = Backlog(max_queued_bytes)
+        self.backlog = backlog
         self._builder = builder
         self._workers = Workers(fetcher, self.backlog)
 
@@ -65,7 +65,7 @@ class Intake:
     @asynccontextmanager
     async def prepared(self, entry: Entry, options: CallOptions) -> AsyncIterator[Sequence[AnyJob]]:
         """A job for each choice. The prompt's host memory is counted until the block ends."""
-        call = options.identity
+        sender = entry.sender
 
         def build(opened: Conversation, cancelled: Cancelled) -> Sequence[AnyJob]:
             return self._builder.build(
@@ -75,15 +75,14 @@ class Intake:
                 entry.first_index,
                 claim,
                 cancelled,
-                call,
+                sender,
                 options.joins_pieces,
-                entry.adapter,
             )
 
         may_compile = _may_compile(entry.params, options.prompt)
-        with Claim(self.backlog, call) as claim:
+        with Claim(self.backlog, sender.call, sender.priority) as claim:
             yield await self._workers.run(
-                entry.conversation, build, call, decodes=True, may_compile=may_compile
+                entry.conversation, build, sender, decodes=True, may_compile=may_compile
             )
 
     async def check(self, entry: Entry, options: CallOptions) -> None:
@@ -94,7 +93,7 @@ class Intake:
 
         may_compile = _may_compile(entry.params, options.prompt)
         await self._workers.run(
-            entry.conversation, check, options.identity, decodes=False, may_compile=may_compile
+            entry.conversation, check, entry.sender, decodes=False, may_compile=may_compile
         )
 
     async def tokenize(self, prompt: Any, options: PromptOptions) -> list[int]:
@@ -102,7 +101,7 @@ class Intake:
             return self._builder.prompts.measure(opened, options).token_ids
 
         conversation = await parsing([prompt], lambda: self.parse(prompt))
-        return await self._workers.run(conversation, token_ids, object(), decodes=False)
+        return await self._workers.run(conversation, token_ids, Sender(object()), decodes=False)
 
     def close(self) -> None:
         self.loop.close()

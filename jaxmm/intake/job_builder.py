@@ -8,12 +8,13 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Claim
 from jaxmm.intake.defaults import SAMPLER_NUMBERS, Defaults
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
+from jaxmm.intake.sender import ANYONE, Sender
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.outputs.grammar import Grammars
 from jaxmm.outputs.job import Job
 from jaxmm.outputs.token_rules import TokenRules
 from jaxmm.params import PromptOptions, SamplingParams
-from jaxmm.scheduler.request import Adapter, Request, Sampling, kept_apart
+from jaxmm.scheduler.request import Request, Sampling, kept_apart
 
 _MAX_SCORES = 2**21
 _SCORE_BYTES = 250
@@ -67,9 +68,8 @@ class JobBuilder:
         first_index: int = 0,
         claim: Claim | None = None,
         cancelled: Cancelled = never,
-        call: object = None,
+        sender: Sender = ANYONE,
         joins_pieces: bool = False,
-        adapter: Adapter | None = None,
     ) -> list[Job]:
         """A job for each of the `n` choices. They share one prompt, whose memory `claim` counts."""
         params = self._defaults.fill(params)
@@ -78,7 +78,7 @@ class JobBuilder:
         matcher = self._grammars.matcher(params, measured.expected, cancelled, options.cache_salt)
         if claim:
             claim.add(self.prompts.host_bytes(measured, choices) + _score_bytes(measured, params))
-        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, adapter)
+        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, sender.adapter)
         max_length = self._max_length(len(prompt.token_ids), params)
         sampling = self._sampling(params)
         rules = None
@@ -94,8 +94,9 @@ class JobBuilder:
                 own_sampling,
                 score_tops=tops,
                 salt=salt,
-                adapter=adapter,
-                call=call,
+                adapter=sender.adapter,
+                call=sender.call,
+                priority=sender.priority,
             )
 
         return [

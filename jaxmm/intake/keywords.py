@@ -29,6 +29,7 @@ class PromptKeywords(TypedDict, total=False):
 
 class StreamKeywords(PromptKeywords, total=False):
     lora_request: LoRARequests
+    priority: int | Sequence[int] | None
 
 
 class ChatKeywords(StreamKeywords, total=False):
@@ -40,6 +41,7 @@ class PoolingKeywords(TypedDict, total=False):
     """The fields of `PoolingParams`, and those of `PromptOptions` that need no reply."""
 
     lora_request: LoRARequests
+    priority: int | Sequence[int] | None
     instruction: str | None
     prompt_name: str | None
     dimensions: int | None

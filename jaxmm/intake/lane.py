@@ -7,22 +7,25 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from jaxmm.errors import as_request_failure
+from jaxmm.intake.priority import PrioritySemaphore
+from jaxmm.intake.sender import Sender
 
 
 class Lane:
     def __init__(self, threads: int, name: str, threads_per_call: int | None = None) -> None:
         self._executor = ThreadPoolExecutor(threads, name)
-        self._free_threads = asyncio.Semaphore(threads)  # whose waiters are the line
+        self._free_threads = PrioritySemaphore(threads)  # whose waiters are the line
         self._threads_per_call = threads_per_call or threads
         # Both are by call, and last while one of its prompts is here.
         self._shares = WeakValueDictionary[object, asyncio.Semaphore]()
         self._places_in_line = WeakValueDictionary[object, asyncio.Lock]()
 
-    async def run[T](self, call: object, work: Callable[..., T], *arguments: Any) -> T:
-        """A call has one place in the line for a thread, so calls are served in rotation."""
+    async def run[T](self, sender: Sender, work: Callable[..., T], *arguments: Any) -> T:
+        """A call has one place in the line for a thread, so equals are served in rotation."""
+        call = sender.call, sender.priority
         async with self._shares.setdefault(call, asyncio.Semaphore(self._threads_per_call)):
             async with self._places_in_line.setdefault(call, asyncio.Lock()):
-                await self._free_threads.acquire()
+                await self._free_threads.acquire(sender.priority)
             try:
                 result, error = await asyncio.wrap_future(
                     self._executor.submit(_result_or_error, work, arguments)

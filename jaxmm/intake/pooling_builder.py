@@ -8,11 +8,12 @@ from jaxmm.chat.reranking import reranker_turns
 from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Claim
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
+from jaxmm.intake.sender import ANYONE, Sender
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.outputs.pooling_job import PoolingJob
 from jaxmm.params import PoolingParams, PromptOptions
-from jaxmm.scheduler.request import Adapter, Request, Sampling, kept_apart
+from jaxmm.scheduler.request import Request, Sampling, kept_apart
 
 
 class PoolingBuilder:
@@ -42,22 +43,22 @@ class PoolingBuilder:
         first_index: int = 0,
         claim: Claim | None = None,
         cancelled: Cancelled = never,
-        call: object = None,
+        sender: Sender = ANYONE,
         joins_pieces: bool = False,
-        adapter: Adapter | None = None,
     ) -> list[PoolingJob]:
         measured = self._measure(conversation, params, options)
         if claim:
             claim.add(self.prompts.host_bytes(measured, choices=1))
-        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, adapter)
+        prompt, salt = kept_apart(self.prompts.decode(measured), options.salt, sender.adapter)
         request = Request(
             prompt,
             len(prompt.token_ids) + 1,  # its result takes the place of a first token
             Sampling(),
             is_averaged=self._pooling.takes_mean,
             salt=salt,
-            adapter=adapter,
-            call=call,
+            adapter=sender.adapter,
+            call=sender.call,
+            priority=sender.priority,
         )
         return [PoolingJob(request, self._pooling, params, first_index)]
 

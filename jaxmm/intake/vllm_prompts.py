@@ -14,7 +14,6 @@ _OPTIONS = ("mm_processor_kwargs", "cache_salt")  # which vLLM takes for each pr
 # vLLM's keywords of a call, which scripts often pass as None.
 _LACKING = {
     "chat_template": "Give it to the engine, as chat_template=",
-    "priority": "Calls take turns",
     "tokenization_kwargs": "Pass token ids instead",
 }
 

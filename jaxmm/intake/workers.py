@@ -18,6 +18,7 @@ from jaxmm.errors import as_request_failure
 from jaxmm.intake.backlog import Backlog, Claim
 from jaxmm.intake.lane import Lane
 from jaxmm.intake.opening import has_pages, open_part, pixels_to_decode
+from jaxmm.intake.sender import Sender
 from jaxmm.isolation.channel import Cancelled
 from jaxmm.isolation.turns import Turns, pause
 from jaxmm.media.decoders import Decoders
@@ -47,7 +48,7 @@ class Workers:
         self,
         conversation: Conversation,
         work: Callable[[Conversation[OpenedPart], Cancelled], T],
-        call: object,
+        sender: Sender,
         *,
         decodes: bool,
         may_compile: bool = False,
@@ -59,7 +60,8 @@ class Workers:
 
         def attempt(lane: Lane) -> T | Lane:
             """On a thread. It returns a slower lane if the headers show that it belongs there."""
-            with self._turns.taking(ended.is_set) if lane is self._long else nullcontext():
+            taking_turns = self._turns.taking(ended.is_set, sender.priority)
+            with taking_turns if lane is self._long else nullcontext():
                 for part in fetched[len(opened) :]:
                     pause()
                     opened.append(open_part(part, decoders))
@@ -73,14 +75,14 @@ class Workers:
         lane = self._grammars if may_compile else self._usual
         if any(part.kind != IMAGE for part in conversation.media):
             lane = self._long
-        downloads = Claim(self._backlog, call)
+        downloads = Claim(self._backlog, sender.call, sender.priority)
         try:
             with stage("fetch") if has_urls(conversation.media) else nullcontext():
                 fetched = await self._fetcher.fetch(conversation.media, downloads.add)
             result: T | Lane = lane
             with stage("decode" if decodes and fetched else "tokenize"):
                 while isinstance(result, Lane):
-                    result = await result.run(call, attempt, result)
+                    result = await result.run(sender, attempt, result)
             return result
         except Exception as error:
             # A caller may keep many errors, and each would keep its prompt's files and pixels.

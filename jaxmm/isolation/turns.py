@@ -5,7 +5,7 @@ A thread works inside `Turns.taking`. Wherever it could stop, it calls `pause`.
 
 import threading
 import time
-from bisect import bisect
+from bisect import bisect, insort
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
@@ -29,10 +29,11 @@ _current = threading.local()
 class _Work:
     turns: "Turns"
     cancelled: Cancelled
+    priority: int  # lower is sooner
     has_turn: threading.Event = field(default_factory=threading.Event)
     worked_seconds: float = 0.0
     began: float = 0.0  # its turn
-    due: float = 0.0  # of those that wait, the earliest goes next
+    due: float = 0.0  # of the most urgent that wait, the earliest goes next
     lane: list["_Work"] | None = None  # during a long job
 
 
@@ -41,15 +42,15 @@ class Turns:
         """So many threads work `at_once`, and each lane holds `long_jobs`."""
         self._at_once = at_once
         self._long_jobs = long_jobs
-        self._lanes: dict[int, list[_Work]] = defaultdict(list)  # each in order of arrival
+        self._lanes: dict[int, list[_Work]] = defaultdict(list)  # those under way stand first
         self._waiting: list[_Work] = []
         self._working: list[_Work] = []
         self._lock = threading.Lock()
 
     @contextmanager
-    def taking(self, cancelled: Cancelled) -> Iterator[None]:
+    def taking(self, cancelled: Cancelled, priority: int = 0) -> Iterator[None]:
         """Waits for a first turn. Every wait raises CancelledError once `cancelled`."""
-        work = _current.work = _Work(self, cancelled)
+        work = _current.work = _Work(self, cancelled, priority)
         try:
             self._wait(work)
             yield
@@ -63,7 +64,8 @@ class Turns:
     def _in_lane(self, work: _Work, seconds: float) -> Iterator[None]:
         with self._lock:
             lane = work.lane = self._lanes[bisect(_LANE_BOUNDS_SECONDS, seconds)]
-            lane.append(work)
+            under_way = min(len(lane), self._long_jobs)
+            insort(lane, work, lo=under_way, key=attrgetter("priority"))
         try:
             if not self._may_go(work):
                 self._wait(work)
@@ -104,7 +106,8 @@ class Turns:
         now = time.monotonic()
         overdue = sum(now - work.began > _OVERDUE_SECONDS for work in self._working)
         while len(self._working) < self._at_once + min(overdue, _MOST_OVERDUE):
-            work = min(filter(self._may_go, self._waiting), key=attrgetter("due"), default=None)
+            ready = filter(self._may_go, self._waiting)
+            work = min(ready, key=attrgetter("priority", "due"), default=None)
             if work is None:
                 return
             self._waiting.remove(work)

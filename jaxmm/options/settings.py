@@ -141,6 +141,11 @@ class Settings:
         JSON,
         short="-sc",
     )
+    scheduling_policy: str = option(
+        "With priority, a request with a lower priority goes first. Default: fcfs.",
+        one_of("fcfs", "priority"),
+        default="fcfs",
+    )
     async_scheduling: bool = option(
         "Launch each step before reading the one before. Default: on.", SWITCH, default=True
     )

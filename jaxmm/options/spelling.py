@@ -8,7 +8,7 @@ from jaxmm.errors import JaxmmError
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings
 
-_WORDS = "auto|dummy|fp8|int4|bfloat16|float16|float32|pallas|triton|xla"
+_WORDS = "auto|dummy|fp8|int4|bfloat16|float16|float32|pallas|triton|xla|priority"
 _FLAG = re.compile(rf"--(no-)?([a-z]+(?:-[a-z]+)*)(?: (\d+(?:\.\d+)?\w*|(?:{_WORDS})\b))?")
 _commands_running = 0
 

@@ -76,7 +76,6 @@ _LACKING = (
     Lacking("default-chat-template-kwargs", "send chat_template_kwargs, or use --chat-template"),
     Lacking("logprobs-mode", "they are those of the raw logits", ("raw_logprobs",)),
     Lacking("max-logprobs", "a request may ask for 20", tuple(map(str, range(21)))),
-    Lacking("scheduling-policy", "calls take turns, and have no priority", ("fcfs",)),
     Lacking("max-num-queued-reqs", "use --max-queued-requests"),
     Lacking("video-pruning-*", "use --max-video-tokens", ("0", "0.0")),
     Lacking("enable-prompt-embeds enable-mm-embeds", "send text and media, not embeddings"),

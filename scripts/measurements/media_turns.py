@@ -19,10 +19,12 @@ from PIL import Image, ImageDraw
 
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.engine.setup import open_model
+from jaxmm.intake.backlog import Backlog
 from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
+from jaxmm.intake.sender import Sender
 from jaxmm.media.fetch import Fetcher
 from jaxmm.options.settings import Settings
 from jaxmm.params import PromptOptions, SamplingParams
@@ -41,7 +43,8 @@ def one_page():
 
 async def prepare(intake, kind, source):
     conversation = intake.parse([{"role": "user", "content": [{"type": kind, kind: source}]}])
-    async with intake.prepared(Entry(conversation, SamplingParams()), CallOptions(PromptOptions())):
+    entry = Entry(conversation, SamplingParams(), sender=Sender(object()))
+    async with intake.prepared(entry, CallOptions(PromptOptions())):
         pass
 
 
@@ -57,7 +60,7 @@ async def main():
     parser.add_argument("model")
     processors = open_model(parser.parse_args().model, Settings()).processors
     prompts = PromptBuilder(Tokenizer.of_bytes(processors), processors, 262_144, 16_384, {})
-    intake = Intake(JobBuilder(prompts, Defaults({}), 2**18), Fetcher([], None), None)
+    intake = Intake(JobBuilder(prompts, Defaults({}), 2**18), Fetcher([], None), Backlog(None))
     pdf = one_page()
     with tempfile.TemporaryDirectory() as folder:
         minute, clip = Path(folder, "minute.mp4"), Path(folder, "clip.mp4")

@@ -57,6 +57,7 @@ class Body(BaseModel):
 
 
 class ModelBody(Body):
-    """A body that may name the model."""
+    """A body that may name the model, and say how urgent it is."""
 
     model: str | None = None
+    priority: int | None = None

@@ -40,7 +40,6 @@ _LACKING: Unsupported = {
     "logits_processors": ([],),
     "logprob_token_ids": (),
     "mm_payload": ("tensors",),
-    "priority": (0,),
     "return_mm_kwargs": (False,),
     "return_prompt_text": (False,),
     "return_token_ids": (False,),
@@ -60,6 +59,7 @@ _OWN = {
     **{name: each.default for name, each in declared(SamplingParams).items()},
     **{name: each.default for name, each in declared(PromptOptions).items()},
     **dict.fromkeys(_GUIDED),
+    "priority": 0,
 }
 # Those that a route which only counts a prompt's tokens may pass over.
 NOT_OF_THE_PROMPT = frozenset({"cache_salt", *_GUIDED, *declared(SamplingParams)})

@@ -58,6 +58,7 @@ class Service:
         self._names = names
         self._path = path
         self._adapter: Adapter | None = None
+        self._priority: int | None = None
         self._observe = observe
         self._is_small = request is None or request.state.upload.is_small
         self._key_number = request.headers.get(KEY_NUMBER_HEADER) if request else None
@@ -79,7 +80,9 @@ class Service:
         return pooling_of(self._llm)
 
     def check(self, body: Body, needless: Collection[str] = ()) -> None:
-        """Takes the adapter that a body names. It refuses other models, and ignored options."""
+        """Takes a body's adapter and priority. It refuses other models, and ignored options."""
+        if isinstance(body, ModelBody):
+            self._priority = body.priority
         if isinstance(body, ModelBody) and body.model and body.model not in self._names:
             self._adapter = adapters_of(self._llm).get(body.model)
             if self._adapter is None:
@@ -110,7 +113,7 @@ class Service:
         return text
 
     def _completed(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        options = {**given, "lora_request": self._adapter}
+        options = {**given, "lora_request": self._adapter, "priority": self._priority}
         salt = given.get("cache_salt")
         if self._key_number and salt != "":  # which the engine refuses
             # Otherwise a cache hit would tell one key's holder what another has sent.

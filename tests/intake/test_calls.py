@@ -14,6 +14,7 @@ import pytest
 from jaxmm import LLM, AsyncLLM, EngineError, RawPrompt, RequestError, SamplingParams
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.lane import Lane
+from jaxmm.intake.sender import Sender
 from jaxmm.media.picture import Picture
 from jaxmm.outputs.job import Job
 from jaxmm.params import PromptOptions
@@ -21,6 +22,9 @@ from tests.support import SMALL, TINY, assert_same, encoded, is_idle, noise, use
 
 SHORT = SamplingParams(max_tokens=2, temperature=0, logprobs=0, ignore_eos=True)
 CUT_SHORT = user(encoded(noise(99, 99), "JPEG")[:-128])  # its header is whole
+
+
+OF_A_CALL = "return_exceptions", "use_tqdm", "lora_request", "priority"
 
 
 def pictures(count):
@@ -32,9 +36,9 @@ def test_calls_take_turns_on_the_worker_threads():
 
     async def main():
         all_queued = threading.Event()
-        tasks = [asyncio.create_task(lane.run("gate", all_queued.wait, 60))]
+        tasks = [asyncio.create_task(lane.run(Sender("gate"), all_queued.wait, 60))]
         for name in ("a1", "a2", "a3", "b1", "b2", "c1"):
-            tasks.append(asyncio.create_task(lane.run(name[0], order.append, name)))
+            tasks.append(asyncio.create_task(lane.run(Sender(name[0]), order.append, name)))
         await asyncio.sleep(0)
         all_queued.set()
         await asyncio.gather(*tasks)
@@ -137,7 +141,7 @@ def test_both_clients_have_each_method_with_named_keywords():
     for name in ("chat", "generate"):
         sampling, *keywords = methods(LLM)[name][2:]
         assert sampling == "sampling_params"
-        assert set(keywords) == {"return_exceptions", "use_tqdm", *options}
+        assert set(keywords) == {*OF_A_CALL, *options}
 
 
 def test_the_first_bad_conversation_is_named_though_a_later_one_fails_sooner(tiny_llm):

@@ -14,6 +14,7 @@ from jaxmm.chat.messages import parse_prompt
 from jaxmm.intake.backlog import Backlog
 from jaxmm.intake.event_loop import EventLoopThread
 from jaxmm.intake.lane import Lane
+from jaxmm.intake.sender import Sender
 from jaxmm.intake.workers import Workers
 from jaxmm.isolation.channel import never
 from jaxmm.isolation.turns import Turns, long_job, pause
@@ -54,7 +55,7 @@ def workers(monkeypatch):
 
         def submit(conversation, work, decodes):
             run = workers.run(
-                conversation, lambda opened, _: work(opened), object(), decodes=decodes
+                conversation, lambda opened, _: work(opened), Sender(object()), decodes=decodes
             )
             return running.enter_context(loop.running(run))
 
@@ -166,9 +167,11 @@ def test_one_call_takes_only_its_share_of_the_threads():
 
     async def main():
         may_end = threading.Event()
-        first = asyncio.create_task(lane.run("a", lambda: (may_end.wait(60), order.append("a1"))))
-        second = asyncio.create_task(lane.run("a", order.append, "a2"))
-        await asyncio.create_task(lane.run("b", order.append, "b1"))
+        first = asyncio.create_task(
+            lane.run(Sender("a"), lambda: (may_end.wait(60), order.append("a1")))
+        )
+        second = asyncio.create_task(lane.run(Sender("a"), order.append, "a2"))
+        await asyncio.create_task(lane.run(Sender("b"), order.append, "b1"))
         may_end.set()
         await asyncio.gather(first, second)
 

@@ -18,10 +18,12 @@ from jaxmm.chat.formats.json_calls import JsonCalls
 from jaxmm.chat.formats.xml_calls import XmlCalls
 from jaxmm.chat.tokenizer import Tokenizer
 from jaxmm.chat.tools import parse_tools
+from jaxmm.intake.backlog import Backlog
 from jaxmm.intake.defaults import Defaults
 from jaxmm.intake.intake import CallOptions, Entry, Intake
 from jaxmm.intake.job_builder import JobBuilder
 from jaxmm.intake.prompt_builder import PromptBuilder
+from jaxmm.intake.sender import Sender
 from jaxmm.isolation.children import Child, ForkServer
 from jaxmm.media.fetch import Fetcher
 from jaxmm.media.processors import Processors
@@ -140,9 +142,10 @@ def test_compiling_ends_when_its_future_is_cancelled(tokenizer, forks, stopped, 
     builder = JobBuilder(
         PromptBuilder(tokenizer, Processors(), 2048, 0, {}), Defaults({}), tokenizer.size
     )
-    intake = Intake(builder, Fetcher((), None), None)
+    intake = Intake(builder, Fetcher((), None), Backlog(None))
     params = SamplingParams(structured_outputs={"json": SLOW})
-    arguments = Entry(intake.parse(user("Hi")), params), CallOptions(PromptOptions())
+    entry = Entry(intake.parse(user("Hi")), params, sender=Sender(object()))
+    arguments = entry, CallOptions(PromptOptions())
 
     async def prepare():
         async with intake.prepared(*arguments):
