@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 from PIL import Image
 
 from jaxmm.common.units import cdiv
@@ -108,6 +109,11 @@ class Gemma4Processor(ImageProcessor):
 
     def crops(self, image: Image.Image, layout: ImageLayout) -> list[Crop]:
         return [self.cut(image.resize(layout.sizes[0], self.resample))]
+
+    def fixed_crop(self, still: Crop) -> Crop:
+        """A part of it, since even the least budget would not fit in the smallest programs."""
+        count = self.min_crop_patches
+        return Crop(still.pixels[:count], still.places[:count], np.array([count], np.int32))
 
 
 def fenced(tokens: str) -> str:
