@@ -1,10 +1,9 @@
 """Runs the real scheduler with no device, on the cost model's clock."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
 from typing import NamedTuple
 from uuid import uuid4
 
@@ -73,15 +72,30 @@ def blank_audio(processor: AudioProcessor, seconds: int) -> list[MediaUnit]:
     return windows
 
 
-def blank_prompt(images: Sequence[MediaUnit], length: int) -> Prompt:
-    """Its images stand side by side from its start, and pass for new ones, which no cache holds."""
-    fresh = []
-    start = 0
+def blank_prompt(
+    images: Sequence[MediaUnit], length: int, cached: int = 0, text_first: int = 0
+) -> Prompt:
+    """All after its first `cached` tokens passes for new, so that no cache holds it.
+
+    Its images stand side by side, after `text_first` tokens.
+    """
+    placed = []
+    start = text_first
     for image in images:
         indices = start + np.arange(len(image.order))
-        fresh.append(replace(image, digest=uuid4().bytes, indices=indices))
         start += len(indices)
-    return Prompt([0] * length, text_positions(length), fresh)
+        digest = start.to_bytes(8) if start <= cached else uuid4().bytes
+        placed.append(replace(image, digest=digest, indices=indices))
+    token_ids = [0] * length
+    token_ids[cached] = uuid4().int % 2**31
+    return Prompt(token_ids, text_positions(length), placed)
+
+
+def arrival_times(rate: float, count: int) -> list[float]:
+    """As if at random. The gaps are an exponential's quantiles, shuffled, so the rate is exact."""
+    gaps = -np.log1p(-(np.arange(count) + 0.5) / count)
+    shuffled = np.random.default_rng(0).permutation(gaps / gaps.mean())
+    return (np.cumsum(shuffled) / rate).tolist()
 
 
 class Simulation:
@@ -98,21 +112,38 @@ class Simulation:
 
     def run(self, prompts: Iterable[Prompt], tokens: int, clients: int) -> Iterator[Answered]:
         """Each client sends the next prompt as soon as it has `tokens` of reply to its last."""
+        due = deque([0.0] * clients)
+        for answered in self._answers(iter(prompts), tokens, due):
+            due.append(answered.finished)
+            yield answered
+
+    def run_arrivals(
+        self, prompts: Iterable[Prompt], tokens: int, times: Iterable[float]
+    ) -> Iterator[Answered]:
+        """The prompts arrive at these times, however busy the server is."""
+        return self._answers(iter(prompts), tokens, deque(times))
+
+    def _answers(
+        self, prompts: Iterator[Prompt], tokens: int, due: deque[float]
+    ) -> Iterator[Answered]:
         scheduler = self._scheduler
-        unsent = iter(prompts)
         now = 0.0
         arrived: dict[Request, float] = {}
         first_token: dict[Request, float] = {}
 
-        def send(count: int) -> None:
-            for prompt in islice(unsent, count):
-                request = Request(prompt, len(prompt.token_ids) + tokens, Sampling())
-                arrived[request] = now
-                scheduler.add(request)
+        def send_those_due() -> None:
+            while due and due[0] <= now:
+                time = due.popleft()
+                if prompt := next(prompts, None):
+                    request = Request(prompt, len(prompt.token_ids) + tokens, Sampling())
+                    arrived[request] = time
+                    scheduler.add(request)
 
-        send(clients)
         in_flight: list[Request] = []
-        while arrived:
+        while arrived or due:
+            if not arrived:
+                now = max(now, due[0])
+                send_those_due()
             # As in the engine, a step is scheduled before the tokens of the last are read.
             step = scheduler.schedule()
             for request in in_flight:
@@ -121,7 +152,7 @@ class Simulation:
                 if len(request.token_ids) == request.max_length:
                     scheduler.finish(request)
                     yield Answered(arrived.pop(request), first_token.pop(request), now)
-                    send(1)
+            send_those_due()
             in_flight = step.sampling
             for activity, seconds in self._times(step, len(in_flight)).items():
                 self.seconds_by_activity[activity] += seconds

@@ -71,6 +71,7 @@ def test_a_refusal_marks_the_budget_and_gives_the_shortfall():
     ("workload", "image_tokens", "requests", "limit"),
     [
         ("image=1920x1080,in=200,out=300", 1000, 41, "the KV cache"),  # 24 of 1,000 pages each
+        ("in=6400,cached=6000,out=640", 0, 53, "the KV cache"),  # 93 pages once, and 17 each
         ("in=60, out=4", 0, 256, "--max-num-seqs"),
         ("9x640x480", 9000, 0, "the context"),
         ("image=6x64x64,image=5x32x32", 44, 0, "--limit-mm-per-prompt"),
@@ -82,7 +83,29 @@ def test_requests_at_once(workload, image_tokens, requests, limit):
     assert (found.requests, found.limited_by) == (requests, limit)
 
 
-@pytest.mark.parametrize("workload", ["", "big", "image=0x5", "in=-1", "1920x1080,200"])
+@pytest.mark.parametrize("workload", ["", "big", "image=0x5", "in=-1", "1920x1080,200", "rate=0"])
 def test_a_wrong_workload_gets_an_example(workload):
     with pytest.raises(SettingsError, match="is like image=1920x1080"):
+        RequestShape.parse(workload)
+
+
+def test_without_a_prefix_cache_nothing_is_shared():
+    plan = replace(PLAN, prefix_caching=False)
+    found = occupancy(plan, RequestShape.parse("in=6400,cached=6000"), {}, {}, Paging(), 1)
+    assert (found.requests, found.cached_tokens) == (10, 0)
+
+
+@pytest.mark.parametrize(
+    ("workload", "message"),
+    [
+        ("n=100000", "write total=100000"),
+        ("hours=8", "hours= needs total="),
+        ("first_token=1.5", "first_token= needs rate="),
+        ("n=4,rate=2", "both n= and rate="),
+        ("total=9,rate=2", "both total= and rate="),
+        ("total=9,hours=.5,n=2", "both n= and hours="),
+    ],
+)
+def test_traffic_that_makes_no_sense_is_refused(workload, message):
+    with pytest.raises(SettingsError, match=message):
         RequestShape.parse(workload)
