@@ -40,7 +40,10 @@ def profile(
     ] = None,
     workload: Annotated[
         list[str] | None,
-        _several(f"A request's shape, and with n=50 how many at once. Default: {EXAMPLE}."),
+        _several(
+            "A request's shape, and its traffic, like n=50, total=100000,hours=8 or "
+            f"rate=2,first_token=1.5. Default: {EXAMPLE}."
+        ),
     ] = None,
     price: Annotated[
         list[str] | None, _several("A card's price for an hour, like h100=2.50.")

@@ -1,11 +1,12 @@
 """Finds the fewest cards that hold a count of requests: by tensor parallelism, replicas or both."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxmm.common.units import cdiv
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES, Planner
-from jaxmm.memory.workload import RequestShape
+from jaxmm.memory.workload import Occupancy, RequestShape, shared_pages
 
 _MOST_REQUESTS = 1024  # to which an unset --max-num-seqs is raised; one host streams no more
 
@@ -30,20 +31,23 @@ def deploy(planner: Planner, plan: Plan, shape: RequestShape) -> Deployment | No
         held = planner.occupancy(plan, shape).requests
         return Deployment(planner, plan, 1, held) if held else None
     best = _replicated(planner, plan, shape, shape.at_once)
-    if plan.tensor_parallel_size > 1:  # the user has chosen it
-        return best
-    for size in planner.blueprint.device_counts[1:]:
-        if size > MOST_DEVICES or (best and size >= best.cards):
+    for divided in divided_planners(planner):
+        if best and divided.blueprint.devices >= best.cards:
             break
-        divided = planner.changed(tensor_parallel_size=size)
-        if divided is None or not _may_beat(best, divided, shape, shape.at_once):
-            continue
-        if not divided.should_fit():
+        if not (_may_beat(best, divided, shape, shape.at_once) and divided.should_fit()):
             continue
         found = _replicated(divided, divided.plan(), shape, shape.at_once)
         if found and (best is None or found.cards < best.cards):
             best = found
     return best
+
+
+def divided_planners(planner: Planner) -> Iterator[Planner]:
+    """Over ever more cards, unless the user has chosen how many."""
+    if planner.blueprint.devices == 1:
+        for size in planner.blueprint.device_counts[1:]:
+            if size <= MOST_DEVICES and (divided := planner.changed(tensor_parallel_size=size)):
+                yield divided
 
 
 def _replicated(planner: Planner, plan: Plan, shape: RequestShape, count: int) -> Deployment | None:
@@ -54,7 +58,7 @@ def _replicated(planner: Planner, plan: Plan, shape: RequestShape, count: int) -
     replicas = cdiv(count, held.requests)
     if planner.settings.max_num_seqs is None:
         room = plan.kv_cache_bytes + plan.max_num_seqs * planner.programs.request_bytes
-        most = room // _request_bytes(planner, held.tokens)
+        most = room // _request_bytes(planner, held)
         most = min(most, plan.max_num_batched_tokens, _MOST_REQUESTS)
         while most > held.requests and (fewer := cdiv(count, most)) < replicas:
             each = cdiv(count, fewer)
@@ -74,11 +78,13 @@ def _may_beat(best: Deployment | None, planner: Planner, shape: RequestShape, co
         return True
     target = planner.target
     room = (target.budget_bytes or 0) - planner.programs.fixed_bytes - target.reserve_bytes
-    tokens = planner.occupancy(best.plan, shape).tokens
-    most = room // _request_bytes(planner, tokens)
+    most = room // _request_bytes(planner, planner.occupancy(best.plan, shape))
     return most > 0 and planner.blueprint.devices * cdiv(count, most) < best.cards
 
 
-def _request_bytes(planner: Planner, tokens: int) -> int:
+def _request_bytes(planner: Planner, held: Occupancy) -> int:
     programs = planner.programs
-    return programs.paging.pages_for(tokens) * programs.page_bytes + programs.request_bytes
+    pages = programs.paging.pages_for(held.tokens) - shared_pages(
+        programs.paging, held.cached_tokens
+    )
+    return pages * programs.page_bytes + programs.request_bytes

@@ -1,12 +1,15 @@
 """The ranked table and the sentences that the terminal and the page share."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from jaxmm.common.units import format_bytes
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES
+from jaxmm.memory.workload import RequestShape
+from jaxmm.profiling.figures import duration, figure, money, whole
+from jaxmm.profiling.speed import Speed
 from jaxmm.profiling.study import CardOutcome, Replica, Study
 
 ESTIMATES = (
@@ -43,15 +46,58 @@ class Row(NamedTuple):
         return f"{self.study.name} {marks}".strip()
 
 
+def _of_speed(field: str, show: Callable[[Any], str]) -> Callable[[Row], str]:
+    return lambda row: show(getattr(row.outcome.speed, field, None))
+
+
+def _cost(row: Row, value: float | None, show: Callable[[float | None], str]) -> str:
+    return "no price" if row.outcome.speed and value is None else show(value)
+
+
+def _limit(row: Row) -> str:
+    if row.outcome.speed:
+        return row.outcome.speed.limited_by
+    return "-" if row.outcome.cards else _obstacle(row)
+
+
+def _obstacle(row: Row) -> str:
+    """Why no count of cards would do."""
+    occupancy = row.outcome.occupancy
+    if not occupancy.requests:
+        return occupancy.limited_by
+    return "the time of one request" if row.study.has_speeds else "want of an estimate"
+
+
+_CELLS: dict[str, Callable[[Row], str]] = {
+    "Cards": lambda row: whole(row.outcome.cards),
+    "At once": lambda row: whole(row.outcome.occupancy.requests),
+    "Hourly cost": lambda row: money(row.outcome.cost_per_hour),
+    "Requests a second": _of_speed("requests_per_second", figure),
+    "Items a second": _of_speed("requests_per_second", figure),
+    "First token": _of_speed("first_token_seconds", duration),
+    "Time for each": _of_speed("first_token_seconds", duration),
+    "95th percentile": _of_speed("first_token_p95_seconds", duration),
+    "Next tokens": _of_speed("token_seconds", duration),
+    "Hours": lambda row: figure(row.outcome.hours),
+    "Total cost": lambda row: _cost(row, row.outcome.total_cost, money),
+    "Cost of 1,000 requests": lambda row: _cost(row, row.outcome.cost_per_1000_requests, figure),
+    "Cost of 1,000 items": lambda row: _cost(row, row.outcome.cost_per_1000_requests, figure),
+    "Limited by": _limit,
+}
+
+
 class Ranking(NamedTuple):
     """One workload on every card and precision, the best first."""
 
     rows: list[Row]
 
     @property
+    def shape(self) -> RequestShape:
+        return self.rows[0].outcome.shape
+
+    @property
     def title(self) -> str:
-        shape = self.rows[0].outcome.shape
-        return f"{shape}, {shape.at_once:,} at once" if shape.at_once else str(shape)
+        return f"{self.shape}, {traffic(self.shape)}" if traffic(self.shape) else str(self.shape)
 
     @property
     def is_priced(self) -> bool:
@@ -59,39 +105,42 @@ class Ranking(NamedTuple):
 
     @property
     def exact_headings(self) -> list[str]:
-        count = "Cards" if self.rows[0].outcome.shape.at_once else "At once"
-        return [count, "Hourly cost"] if self.is_priced else [count]
+        return [heading for heading, is_exact in self._columns() if is_exact]
 
     @property
     def estimated_headings(self) -> list[str]:
-        if self.rows[0].study.plan.task != "generate":
-            cost = ["Cost of 1,000 items"] if self.is_priced else []
-            return ["Items a second", "Time for each", *cost, "Limited by"]
-        cost = ["Cost of 1,000 requests"] if self.is_priced else []
-        return ["Requests a second", "First token", "Next tokens", *cost, "Limited by"]
+        return [heading for heading, is_exact in self._columns() if not is_exact]
 
     def cells(self, row: Row) -> list[str]:
         """Under the exact headings, and then the estimated ones."""
-        outcome = row.outcome
-        speed = outcome.speed
-        count = outcome.cards if outcome.shape.at_once else outcome.occupancy.requests
-        cells = [f"{count:,}" if count else "-"]
+        return [_CELLS[heading](row) for heading, _ in self._columns()]
+
+    def _columns(self) -> list[tuple[str, bool]]:
+        """Each one's heading, and whether its figures are exact."""
+        shape = self.shape
+        generates = self.rows[0].study.plan.task == "generate"
+        per_second = "Requests a second" if generates else "Items a second"
+        waits = ["First token", "Next tokens"] if generates else ["Time for each"]
+        if shape.total:
+            estimates, cost = [per_second, "Hours"], ["Total cost"]
+        elif shape.rate:
+            estimates, cost = [waits[0], "95th percentile", *waits[1:]], []
+        else:
+            estimates = [per_second, *waits]
+            cost = ["Cost of 1,000 requests" if generates else "Cost of 1,000 items"]
+        size = ["Cards" if shape.asks_for_cards else "At once"]
         if self.is_priced:
-            cells.append(money(outcome.cost_per_hour))
-        if speed is None:
-            reason = "-" if outcome.cards else outcome.occupancy.limited_by
-            return [*cells, *["-"] * (len(self.estimated_headings) - 1), reason]
-        cells += [figure(speed.requests_per_second), duration(speed.first_token_seconds)]
-        if row.study.plan.task == "generate":
-            cells.append(duration(speed.token_seconds))
-        if self.is_priced:
-            cost = outcome.cost_per_1000_requests
-            cells.append("no price" if cost is None else figure(cost))
-        return [*cells, speed.limited_by]
+            size.append("Hourly cost")
+            estimates += cost
+        is_size_exact = not (shape.deadline_hours or shape.rate)
+        estimates.append("Limited by")
+        return [(each, is_size_exact) for each in size] + [(each, False) for each in estimates]
 
     def legend(self) -> Iterator[str]:
         if self.is_priced:
-            yield "Ranked by the cost of 1,000 requests, then by requests a second on each card."
+            cost = "cost of an hour" if self.shape.rate else "cost of 1,000 requests"
+            cost = "total cost" if self.shape.total else cost
+            yield f"Ranked by the {cost}, then by requests a second on each card."
             yield from self._prices()
         else:
             yield "Ranked by requests a second on each card."
@@ -124,7 +173,7 @@ def rankings(studies: Sequence[Study]) -> list[Ranking]:
 
 def _rank(row: Row) -> tuple[bool, bool, float, float]:
     outcome = row.outcome
-    cost = outcome.cost_per_1000_requests
+    cost = outcome.total_cost if outcome.shape.total else outcome.cost_per_1000_requests
     per_card = outcome.speed.requests_per_second / (outcome.cards or 1) if outcome.speed else 0
     return (
         not outcome.cards,
@@ -134,12 +183,27 @@ def _rank(row: Row) -> tuple[bool, bool, float, float]:
     )
 
 
+def traffic(shape: RequestShape) -> str:
+    parts = []
+    if shape.total:
+        deadline = f" within {shape.deadline_hours:,g} h" if shape.deadline_hours else ""
+        parts.append(f"{shape.total:,} in all{deadline}")
+    if shape.at_once:
+        parts.append(f"{shape.at_once:,} at once")
+    if shape.rate:
+        parts.append(f"{shape.rate:,g} a second")
+    if shape.first_token_seconds:
+        parts.append(f"95% started within {shape.first_token_seconds:,g} s")
+    return ", ".join(parts)
+
+
 def deployment(row: Row) -> str:
-    """How many cards hold a workload that has a count. That is exact."""
+    """How many cards a workload needs. For a count at once, that is exact."""
     outcome = row.outcome
-    wanted = f"{outcome.shape.at_once:,} at once"
+    wanted = traffic(outcome.shape)
     if outcome.cards is None:
-        return f"No count of {row.study.name} holds {wanted}, for {outcome.occupancy.limited_by}."
+        verb = "holds" if outcome.shape.at_once else "is known to serve"
+        return f"No count of {row.study.name} {verb} {wanted}, for {_obstacle(row)}."
     text = f"For {wanted}, use {outcome.cards:,} x {row.study.name}"
     if outcome.replicas != 1:
         size = outcome.tensor_parallel_size
@@ -152,6 +216,15 @@ def deployment(row: Row) -> str:
     if outcome.cards > MOST_DEVICES:
         text += ". Few machines have so many, so spread the replicas over several"
     return f"{text}:"
+
+
+def as_a_batch(row: Row) -> str | None:
+    if not (row.outcome.shape.total and row.outcome.replicas):
+        return None
+    text = "For files on disk, give the same flags to jaxmm batch"
+    if row.outcome.replicas > 1:
+        text += f", with --ray auto --ray-workers {row.outcome.replicas} for --data-parallel-size"
+    return f"{text}."
 
 
 def cards_of(plan: Plan) -> str:
@@ -177,40 +250,34 @@ def estimate(row: Row) -> str:
     assert speed
     generates = row.study.plan.task == "generate"
     items, wait = ("requests", "The first token") if generates else ("items", "Each")
-    text = (
-        f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} {items} a "
-        f"second. {wait} takes {duration(speed.first_token_seconds)}"
-    )
-    if speed.at_once > 1:
+    text = ""
+    if not outcome.shape.rate:
+        text += f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} "
+        text += f"{items} a second. "
+    if outcome.hours is not None:
+        text += f"All {outcome.shape.total:,} take {figure(outcome.hours)} hours"
+    else:
+        text += f"{wait} takes {_waits(speed)}"
+    text += f". The limit is {speed.limited_by}, with {speed.share:.0%} of the time."
+    if outcome.cost_per_hour is None:
+        return text
+    text += f" At your price of {money(outcome.card_price_per_hour)} for a card's hour, it costs "
+    text += f"{money(outcome.cost_per_hour)} an hour, "
+    if outcome.shape.rate:
+        text += "busy or not"
+    elif outcome.shape.total:
+        text += f"or {money(outcome.total_cost)} in all"
+    else:
+        text += f"or {figure(outcome.cost_per_1000_requests)} for 1,000 {items}"
+    return f"{text}, in the same currency."
+
+
+def _waits(speed: Speed) -> str:
+    text = duration(speed.first_token_seconds)
+    if speed.first_token_p95_seconds:
+        text += f", or {duration(speed.first_token_p95_seconds)} at the 95th percentile"
+    elif speed.at_once > 1:
         text += f", or up to {duration(speed.burst_seconds)} if all arrive together"
     if speed.token_seconds is not None:
         text += f", and each next one {duration(speed.token_seconds)}"
-    text += f". The limit is {speed.limited_by}, with {speed.share:.0%} of the time."
-    if outcome.cost_per_1000_requests is not None:
-        text += (
-            f" At your price of {money(outcome.card_price_per_hour)} for a card's hour, it costs "
-            f"{money(outcome.cost_per_hour)} an hour, or {figure(outcome.cost_per_1000_requests)} "
-            f"for 1,000 {items}, in the same currency."
-        )
     return text
-
-
-def money(value: float | None) -> str:
-    """With two decimals, or more if its first three digits need them."""
-    if value is None:
-        return "-"
-    return f"{value:,.2f}" if value >= 1 or value == round(value, 2) else figure(value)
-
-
-def figure(value: float | None) -> str:
-    """To three digits, with no exponent."""
-    if value is None:
-        return "-"
-    decimals = max(0, 2 - math.floor(math.log10(value))) if value else 0
-    return f"{value:,.{decimals}f}"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return f"{figure(seconds)} s" if seconds >= 1 else f"{figure(1000 * seconds)} ms"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxmm.common.units import cdiv
 from jaxmm.cost.rates import rates_of, timed_card
+from jaxmm.errors import SettingsError
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import Occupancy, RequestShape
@@ -14,6 +15,7 @@ from jaxmm.ops.backends import LOOPED_IN_XLA
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings, as_flags
 from jaxmm.profiling.deployment import Deployment, deploy
+from jaxmm.profiling.sizing import HOUR, size
 from jaxmm.profiling.speed import Speed, SpeedModel
 
 _CURVE_FACTOR = 4  # between the counts of requests at which a curve has points
@@ -49,6 +51,7 @@ class CardOutcome(NamedTuple):
     curve: Sequence[Speed] = ()  # with fewer requests at once, and then `speed`
     replica: Replica | None = None
     card_price_per_hour: float | None = None
+    hours: float | None = None  # for a backlog
 
     @property
     def cards(self) -> int | None:
@@ -62,12 +65,20 @@ class CardOutcome(NamedTuple):
             return None
         return self.cards * self.card_price_per_hour
 
+    @property
+    def total_cost(self) -> float | None:
+        if self.hours is None or self.cost_per_hour is None:
+            return None
+        return self.hours * self.cost_per_hour
+
     def to_dict(self) -> dict[str, Any]:
         speed = self.speed._asdict() if self.speed else {}
         estimates = ("requests_per_second", "first_token_seconds", "token_seconds", "burst_seconds")
         return {
             **self.occupancy._asdict(),
             "n": self.shape.at_once,
+            "total": self.shape.total,
+            "rate": self.shape.rate,
             "image_scaled_down": self.image_scaled_down,
             "context_cut": self.context_cut,
             "cards": self.cards,
@@ -75,9 +86,12 @@ class CardOutcome(NamedTuple):
             "data_parallel_size": self.replicas,
             "command": self.command,
             **{name: speed.get(name) for name in estimates},
+            "first_token_p95_seconds": speed.get("first_token_p95_seconds"),
             "speed_limited_by": speed.get("limited_by"),
             "cost_per_1000_requests": self.cost_per_1000_requests,
             "cost_per_hour": self.cost_per_hour,
+            "hours": self.hours,
+            "total_cost": self.total_cost,
         }
 
 
@@ -87,6 +101,7 @@ class Study(NamedTuple):
     precision: str = ""  # as --precisions names it; empty for that of the command itself
     caveat: str | None = None  # about this card's estimates, or why it has none
     kv_by_image_cap: Mapping[int, int] = {}
+    has_speeds: bool = True
 
     @property
     def name(self) -> str:
@@ -103,12 +118,14 @@ def study(question: Question, planner: Planner, precision: str = "") -> Study:
         shapes = [shape._replace(output_tokens=0) for shape in shapes]
     outcomes = [_outcome(question, planner, plan, shape) for shape in shapes]
     curve = planner.solver.kv_by_image_cap() if question.with_curves else {}
-    return Study(plan, outcomes, precision, _caveat(planner, plan), curve)
+    has_speeds = planner.target.card is not None and not _has_loops(plan)
+    return Study(plan, outcomes, precision, _caveat(planner, plan), curve, has_speeds)
 
 
 def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
     occupancy = planner.occupancy(plan, shape)
-    deployment = deploy(planner, plan, shape)
+    _check_cached(planner, shape)
+    deployment, curve, hours = _deployed(question, planner, plan, shape)
     served = deployment.plan if deployment else plan
     image_tokens = planner.image_tokens(shape, served.max_image_tokens)
     is_scaled_down = image_tokens < planner.image_tokens(shape, None)
@@ -128,14 +145,46 @@ def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestSha
         command=_command(question, deployment),
         replica=Replica(served, deployment.planner.occupancy(served, shape)),
     )
-    curve = _speeds(question, deployment, shape)
     if not curve:
         return outcome
     cost = None
     if outcome.cost_per_hour is not None:
-        hours = 1000 / curve[-1].requests_per_second / 3600
-        cost = hours * outcome.cost_per_hour
-    return outcome._replace(speed=curve[-1], cost_per_1000_requests=cost, curve=curve)
+        cost = 1000 / curve[-1].requests_per_second / HOUR * outcome.cost_per_hour
+    outcome = outcome._replace(speed=curve[-1], cost_per_1000_requests=cost, hours=hours)
+    return outcome if shape.rate else outcome._replace(curve=curve)
+
+
+def _check_cached(planner: Planner, shape: RequestShape) -> None:
+    """A clip's tokens depend on the plan, so a shape with one is not judged."""
+    prompt = shape.input_tokens + planner.image_tokens(shape, None)
+    if shape.cached_tokens > prompt and not (shape.videos or shape.audio_seconds):
+        raise SettingsError(
+            f"In --workload, cached={shape.cached_tokens} is more than the prompt's {prompt:,} "
+            "tokens. Count the cached text in in= too."
+        )
+
+
+def _deployed(
+    question: Question, planner: Planner, plan: Plan, shape: RequestShape
+) -> tuple[Deployment | None, list[Speed], float | None]:
+    """Also its speeds, of which the last is at its full load, and the hours for any backlog."""
+    card = planner.target.card
+    if card is None or _has_loops(plan):  # then there can be no estimate
+        needs_speed = shape.deadline_hours or shape.rate
+        return None if needs_speed else deploy(planner, plan, shape), [], None
+    if shape.asks_for_cards and not shape.at_once:
+        sized = size(planner, plan, shape, rates_of(card))
+        return (sized.deployment, [sized.speed], sized.hours) if sized else (None, [], None)
+    deployment = deploy(planner, plan, shape)
+    if deployment is None:
+        return None, [], None
+    model = SpeedModel(deployment.planner, deployment.plan, rates_of(card))
+    curve = _speeds(model, deployment, shape, question.with_curves)
+    if shape.total is None:
+        return deployment, curve, None
+    of_one = model.speed(shape, cdiv(deployment.at_once, deployment.replicas))
+    seconds = model.backlog_seconds(shape, of_one, cdiv(shape.total, deployment.replicas))
+    return deployment, curve, seconds / HOUR
 
 
 def _is_thinned(planner: Planner, plan: Plan, shape: RequestShape) -> bool:
@@ -153,15 +202,12 @@ def _is_thinned(planner: Planner, plan: Plan, shape: RequestShape) -> bool:
     return any(served.embeddings < wanted.embeddings for served, wanted in pairs)
 
 
-def _speeds(question: Question, deployment: Deployment, shape: RequestShape) -> list[Speed]:
-    """The last is with all the deployment's requests. Empty if there can be no estimate."""
-    planner, plan, replicas, at_once = deployment
-    card = planner.target.card
-    if card is None or _has_loops(plan):
-        return []
-    model = SpeedModel(planner, plan, rates_of(card))
-    counts = [at_once]
-    while question.with_curves and counts[0] > replicas:
+def _speeds(
+    model: SpeedModel, deployment: Deployment, shape: RequestShape, with_fewer: bool
+) -> list[Speed]:
+    replicas = deployment.replicas
+    counts = [deployment.at_once]
+    while with_fewer and counts[0] > replicas:
         counts.insert(0, max(replicas, counts[0] // _CURVE_FACTOR))
     speeds = []
     for count in counts:

@@ -26,9 +26,9 @@ def _alone(study: Study) -> Iterator[RenderableType]:
     yield report.render(study.plan, [outcome.occupancy for outcome in study.outcomes])
     for table in ranking.rankings([study]):
         (row,) = table.rows
-        if row.outcome.speed or row.outcome.shape.at_once:
+        if row.outcome.speed or row.outcome.shape.asks_for_cards:
             yield Text(f"\n{table.title}", "bold")
-        if row.outcome.shape.at_once:
+        if row.outcome.shape.asks_for_cards:
             yield from _deployment(row)
         if row.outcome.speed:
             yield Text(f"Estimated: {ranking.estimate(row)}")
@@ -46,7 +46,7 @@ def _compared(studies: Sequence[Study]) -> Iterator[RenderableType]:
         yield Text(f"\n{table.title}", "bold")
         yield _table(table)
         yield from (Text(line, "dim") for line in table.legend())
-        if table.rows[0].outcome.shape.at_once:
+        if table.rows[0].outcome.shape.asks_for_cards:
             yield from _deployment(table.rows[0])
     if any(outcome.speed for study in studies for outcome in study.outcomes):
         yield Text(f"\n~ {ranking.ESTIMATES}", "dim")
@@ -74,5 +74,5 @@ def _deployment(row: Row) -> Iterator[RenderableType]:
     yield Text(ranking.deployment(row))
     if row.outcome.command:
         yield Text(f"  {row.outcome.command}", "cyan", no_wrap=True, overflow="ignore")
-    if memory := ranking.memory(row):
-        yield Text(memory, "dim")
+    for note in filter(None, (ranking.as_a_batch(row), ranking.memory(row))):
+        yield Text(note, "dim")

@@ -24,7 +24,7 @@ class FakePlanner:
         self.blueprint = SimpleNamespace(device_counts=[1, 2, 4, 8, 16], devices=cards)
         self.target = SimpleNamespace(budget_bytes=8 * size, reserve_bytes=0)
         self.programs = SimpleNamespace(
-            weights_bytes=8 * WEIGHTS // cards,
+            fixed_bytes=8 * WEIGHTS // cards,
             page_bytes=8 // cards,
             request_bytes=0,
             paging=Paging(),

@@ -110,6 +110,25 @@ def test_the_terminal_gives_prices_and_costs_within_80_columns():
     assert "1.25 for a card's hour, it costs 2.50 an hour, or 0.174 for 1,000 requests" in alone
 
 
+def with_traffic(study, workload, **changes):
+    (outcome,) = study.outcomes
+    speed = outcome.speed._replace(first_token_p95_seconds=1.2)
+    outcome = outcome._replace(shape=RequestShape.parse(workload), speed=speed, **changes)
+    return study._replace(outcomes=[outcome])
+
+
+def test_a_backlog_is_priced_in_all_and_arrivals_by_the_hour():
+    backlog = [with_traffic(each, "total=100000,hours=8", hours=6.0) for each in PRICED]
+    assert re.search(r"l4 +3 +1\.3\d +1\.00 +6\.00 +8\.19 .*\n(.*\n)*.*rtx-pro", shown(backlog))
+    alone = " ".join(shown(backlog[:1]).split())
+    assert "For 100,000 in all within 8 h, use 2 x" in alone and "--ray-workers 2" in alone
+    assert "take 6.00 hours" in alone and "2.50 an hour, or 15.00 in all" in alone
+    arrivals = [with_traffic(each, "rate=2,first_token=1.5") for each in PRICED]
+    assert re.search(r"rtx-pro-6000 +2 +2\.50 +650 ms +1\.20 s +57\.0 ms", shown(arrivals))
+    assert "2.50 an hour, busy or not" in " ".join(shown(arrivals[:1]).split())
+    assert "Total cost" in render_page(backlog) and "95th percentile" in render_page(arrivals)
+
+
 def test_the_terminal_says_which_cards_its_memory_is_for():
     pair = " ".join(shown([on_a_pair()]).split())
     assert "above is for 1 x l40s" in pair and "10.00 GiB of weights and 40.00 GiB of KV" in pair

@@ -3,9 +3,12 @@
 import json
 import random
 from dataclasses import replace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
+from jaxmm import SettingsError
 from jaxmm.cost.rates import rates_of
 from jaxmm.cost.step_cost import StepModel, calls_of
 from jaxmm.engine.setup import open_model, set_up_planner
@@ -135,3 +138,65 @@ def test_the_command_for_a_target_holds_it_and_one_card_fewer_does_not(folder):
     served = profile("in=7900,out=100", *row["command"].split()[3:])
     assert served["tensor_parallel_size"] == 2 and served["workloads"][0]["requests"] >= 40
     assert found["other_precisions"]["fp8-kv"]["kv_cache_dtype"] == "fp8"
+
+
+def outcome_of(planner, workload, price=2.0):
+    question = Question("m", {}, [RequestShape.parse(workload)], {"l40s": price})
+    with patch.object(planner, "changed", return_value=None):  # or it would compile for two cards
+        found = study(question, planner)
+    return found.to_dict()["workloads"][0]
+
+
+def test_a_backlog_takes_as_long_as_its_prefills_and_a_deadline_gets_the_fewest_cards(planned):
+    planner, plan = planned
+    steps = StepModel(planner.programs, plan.limits, rates_of(CARDS["l40s"]))
+    prefill = steps.cost(Load(chunks=((4096, 4096),))).total.seconds
+    hours = 100_000 * prefill / 3600
+    alone = outcome_of(planner, "in=4096,out=1,total=100000")
+    assert alone["cards"] == 1 and alone["hours"] == pytest.approx(hours, rel=0.02)
+    assert alone["total_cost"] == pytest.approx(2 * alone["hours"])
+    few = outcome_of(planner, "in=4096,out=1,total=3")
+    assert few["hours"] * 3600 == pytest.approx(3 * prefill, rel=0.02)
+    hurried = outcome_of(planner, f"in=4096,out=1,total=100000,hours={hours / 4.5:.6f}")
+    assert hurried["cards"] == 5 and hurried["command"].endswith("--data-parallel-size 5")
+    assert hurried["hours"] == pytest.approx(hours / 5, rel=0.02)
+    assert outcome_of(planner, f"in=4096,total=9,hours={prefill / 7200:.6f}")["cards"] is None
+
+
+def test_arrivals_wait_as_in_a_queue_with_a_fixed_service_time(planned):
+    """Lindley's recursion gives that queue's waits. The step that is scheduled ahead adds none."""
+    planner, plan = planned
+    model = SpeedModel(planner, plan, rates_of(CARDS["l40s"]))
+    shape = RequestShape.parse("in=4096,out=1")
+    service = model.speed(shape, 1).first_token_seconds
+    waits = [0.0]
+    for gap in np.random.default_rng(1).exponential(service / 0.6, 100_000):
+        waits.append(max(0.0, waits[-1] + service - gap))
+    p95 = service + np.percentile(waits, 95)
+    found = model.arrivals(shape, 0.6 / service).first_token_p95_seconds
+    assert found == pytest.approx(p95, rel=0.2)
+
+    rate, target = 2 / service, 2.5 * service
+    row = outcome_of(planner, f"in=4096,out=1,rate={rate:.3f},first_token={target:.4f}")
+    assert row["first_token_p95_seconds"] <= target
+    assert model.arrivals(shape, rate / (row["cards"] - 1)).first_token_p95_seconds > target
+    assert row["cost_per_hour"] == 2 * row["cards"]
+    assert row["cost_per_1000_requests"] == pytest.approx(row["cost_per_hour"] / rate / 3.6, 1e-3)
+    assert outcome_of(planner, f"in=4096,rate=1,first_token={service / 2:.4f}")["cards"] is None
+
+
+def test_a_cached_prefix_is_neither_computed_nor_encoded(planned):
+    planner, plan = planned
+    rates = rates_of(CARDS["l40s"])
+    steps = StepModel(planner.programs, plan.limits, rates)
+    model = SpeedModel(planner, plan, rates)
+    rest = steps.cost(Load(chunks=((4096, 6144),))).total.seconds
+    found = model.speed(RequestShape.parse("in=6144,cached=2048"), 1)
+    assert found.first_token_seconds == pytest.approx(rest, rel=0.01)
+    one, last_of_three = (
+        model.speed(RequestShape.parse(text), 1).first_token_seconds
+        for text in ("1024x1024,in=2176,cached=2176", "3x1024x1024,in=128,cached=2176")
+    )
+    assert last_of_three == pytest.approx(one)
+    with pytest.raises(SettingsError, match="more than the prompt's 200 tokens"):
+        outcome_of(planner, "in=200,cached=6000")
