@@ -3,11 +3,13 @@
     scripts/run python -m scripts.measurements.check_forecast
 
 It times single operations, fits the cost model's constants to those as it does for a card, and
-forecasts two workloads of SmolVLM. Then it runs them as `jaxmm bench throughput` does.
+forecasts two workloads of SmolVLM. Then it runs them as `jaxmm bench throughput` does. It does the
+same for a backlog, and for requests that arrive at random.
 """
 
 import asyncio
 import os
+import random
 import time
 from functools import partial
 
@@ -17,19 +19,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmm import AsyncLLM
+from jaxmm import AsyncLLM, SamplingParams
 from jaxmm.bench.load import run_library
-from jaxmm.bench.workloads import sessions
+from jaxmm.bench.workloads import Session, photo_part, sessions
 from jaxmm.common.units import PAGE
 from jaxmm.cost.rates import Rates
-from jaxmm.cost.simulation import Simulation
+from jaxmm.cost.simulation import Simulation, arrival_times
 from jaxmm.cost.step_cost import StepModel
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.memory.cards import CARDS
+from jaxmm.memory.workload import RequestShape
 from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.work import Work, least_work
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
+from jaxmm.profiling.speed import SpeedModel
 from scripts.measurements.fit_rates import Timing, fit_from
 from scripts.measurements.session_forecast import measured_prompts, tokens_per_second
 
@@ -37,6 +41,11 @@ LIMITS = {"max_image_tokens": 64, "max_model_len": 512}
 WORKLOADS = ("captioning", "documents")
 CLIENTS = 8
 RUNS = 3  # of each workload, with other images
+PHOTO = 640, 480
+SHORT_REPLY = 16  # tokens, in the backlog and the arrivals
+BACKLOG = 48
+ARRIVALS = 60
+ARRIVING_LOAD = 0.5  # of the full speed
 DTYPE = "bfloat16"
 START = Rates(10, 0.1, 0.05, 0.05, 0.1, 0.1, 10, 10, 100, 100, 10, 10, 10, 1)
 PAST_THE_CACHE_BYTES = 2**28
@@ -99,17 +108,74 @@ def simulation_of(plan, rates):
     return blueprint, partial(Simulation, steps, here.buckets(plan.limits), limits, 0)
 
 
+class CpuSpeedModel(SpeedModel):
+    def __init__(self, plan, rates):
+        self.blueprint, self._simulation = simulation_of(plan, rates)
+        planner = set_up_planner(self.blueprint, Settings(**plan.limits._asdict()), "l4")
+        super().__init__(planner, plan, rates)
+
+    def simulation(self, *, prefix_caching=False):
+        return self._simulation()
+
+
+def photo_sessions(count, seed):
+    rng = random.Random(seed)
+    question = {"type": "text", "text": "Describe this image."}
+    return [Session([[photo_part(rng, *PHOTO), question]], SHORT_REPLY) for _ in range(count)]
+
+
+async def first_token_waits(llm, work, times):
+    async def ask(session, due):
+        await asyncio.sleep(due)
+        began = time.perf_counter()
+        messages = [{"role": "user", "content": session.turns[0]}]
+        params = SamplingParams(max_tokens=session.output_tokens, ignore_eos=True)
+        arrivals = [time.perf_counter() async for _ in llm.stream(messages, params)]
+        return arrivals[0] - began
+
+    return await asyncio.gather(*map(ask, work, times))
+
+
+def compare(name, forecast, measured):
+    error = forecast / measured - 1
+    print(f"{name}: forecast {forecast:.2f} s, measured {measured:.2f}, {error:+.0%}", flush=True)
+
+
+def check_jobs(llm, model):
+    work = photo_sessions(BACKLOG, seed=0)
+    [size] = asyncio.run(measured_prompts(llm, work[:1]))
+    text_tokens = size.tokens - llm.plan.max_image_tokens
+    shape = RequestShape(((1, *PHOTO),), text_tokens, SHORT_REPLY)
+    steady = model.speed(shape, CLIENTS)
+    measured = asyncio.run(run_library(llm, work, CLIENTS))["seconds"]
+    compare(f"A backlog of {BACKLOG}", model.backlog_seconds(shape, steady, BACKLOG), measured)
+
+    times = arrival_times(ARRIVING_LOAD * steady.requests_per_second, ARRIVALS)
+    simulation, prompts, tokens = model._warmed(shape)
+    answered = simulation.run_arrivals(prompts, tokens, times)
+    forecast = [each.first_token - each.arrived for each in answered]
+    waits = asyncio.run(first_token_waits(llm, photo_sessions(ARRIVALS, seed=1), times))
+    for percentile in (50, 95):
+        name = f"First tokens of {ARRIVALS} arrivals, {percentile}th percentile"
+        compare(name, np.percentile(forecast, percentile), np.percentile(waits, percentile))
+
+
 def main():
     rates = fit_from(START, [*products(), *other_operations()])
     print(rates, flush=True)
     with AsyncLLM(**LIMITS) as llm:
-        blueprint, simulation = simulation_of(llm.plan, rates)
+        model = CpuSpeedModel(llm.plan, rates)
         for name in WORKLOADS:
             runs = [sessions(name, CLIENTS, seed, output_tokens=None) for seed in range(RUNS)]
             work = runs[0]
             prompts = asyncio.run(measured_prompts(llm, work))
             forecast = tokens_per_second(
-                simulation(), blueprint, llm.plan, prompts, work[0].output_tokens, CLIENTS
+                model.simulation(),
+                model.blueprint,
+                llm.plan,
+                prompts,
+                work[0].output_tokens,
+                CLIENTS,
             )
             each = [
                 asyncio.run(run_library(llm, run, CLIENTS))["tokens_per_second"] for run in runs
@@ -120,6 +186,7 @@ def main():
                 f"error {forecast / measured - 1:+.0%} from their median",
                 flush=True,
             )
+        check_jobs(llm, model)
 
 
 if __name__ == "__main__":
