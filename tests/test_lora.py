@@ -76,7 +76,7 @@ def test_eight_adapters_share_three_slots_and_nothing_compiles(dense, caplog):
         (DATA / "tiny-qwen3.5", 1),
         (QUANTISED / "qwen2-vl+awq", 1),
         (DENSE, 2),
-        (DATA / "tiny-qwen3.5", 2),
+        (DATA / "tiny-qwen3-vl-moe", 2),
         (QUANTISED / "qwen2-vl+awq", 2),
     ],
     ids=lambda value: getattr(value, "name", value),

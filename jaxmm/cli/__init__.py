@@ -12,6 +12,7 @@ from jaxmm.cli.bench import bench
 from jaxmm.cli.convert import convert
 from jaxmm.cli.doctor import doctor
 from jaxmm.cli.generate import generate
+from jaxmm.cli.options import EngineCommand
 from jaxmm.cli.profile import profile
 from jaxmm.cli.serve import serve
 from jaxmm.cli.vllm_line import ServeCommand
@@ -36,7 +37,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # rich's tables cut long flags short in a narrow terminal
 )
 for command in (generate, profile, serve, batch, convert, doctor):
-    app.command(cls=ServeCommand if command is serve else None)(command)
+    app.command(cls=ServeCommand if command is serve else EngineCommand)(command)
 app.add_typer(bench, name="bench")
 
 

@@ -7,15 +7,15 @@ import typer
 from rich.console import Console
 
 from jaxmm.cli import bench_load, bench_step
-from jaxmm.cli.options import AsJson
+from jaxmm.cli.options import AsJson, EngineCommand
 from jaxmm.errors import KernelError
 
 bench = typer.Typer(
     help="Measure speed on this machine, or model it for a card.", no_args_is_help=True
 )
-bench.command()(bench_load.throughput)
+bench.command(cls=EngineCommand)(bench_load.throughput)
 bench.command()(bench_load.serve)
-bench.command()(bench_step.step)
+bench.command(cls=EngineCommand)(bench_step.step)
 
 
 @bench.command()

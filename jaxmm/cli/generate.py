@@ -47,6 +47,8 @@ def generate(
             f"{words[0]} looks like a model, so give a PROMPT after it. If it is your prompt, "
             "give a MODEL before it."
         )
+    if "lora_modules" in settings:
+        raise SettingsError("One prompt cannot choose among --lora-modules. Use --adapter.")
     model = words[0] if len(words) == 2 else DEFAULT_MODEL
     prompt = words[-1]
     params = SamplingParams(

@@ -6,15 +6,30 @@ from functools import wraps
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from jaxmm.options.declaration import declared
 from jaxmm.options.settings import Settings, flag
 from jaxmm.options.spelling import keeping_flags
 
+_MODULES = flag("lora_modules")
+
 type Command = Callable[..., None]
 
 ModelArgument = Annotated[str, typer.Argument(help="A hub name or a folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+class EngineCommand(TyperCommand):
+    """Takes several values after --lora-modules, as `jaxmm serve` does. Typer wants a flag each."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            follows_a_module = len(words) > 1 and words[-2].replace("_", "-") == _MODULES
+            is_module = not word.startswith("-") and ("=" in word or word.startswith("{"))
+            words += [_MODULES, word] if follows_a_module and is_module else [word]
+        return super().parse_args(ctx, words)
 
 
 def with_engine_flags(command: Command, only: tuple[str, ...] = ()) -> Command:

@@ -40,15 +40,17 @@ class AdaptedDevice(Device):
 
 
 @pytest.mark.parametrize(
-    "block", [0, *(pytest.param(n, marks=pytest.mark.matrix) for n in range(1, 8))]
+    "block",
+    [pytest.param(n, marks=pytest.mark.matrix if n else pytest.mark.slow) for n in range(6)],
 )
 def test_each_request_answers_as_it_would_alone(block):
     hits = preemptions = 0
-    for seed in range(block * 12, block * 12 + 12):
+    for seed in range(block * 20, block * 20 + 20):
         rng = random.Random(seed)
         limits, plain = random_case(rng)
         limits = limits._replace(adapter_slots=rng.randint(1, 3), drafting=None)
-        requests = [adapted(each, rng.choice([None, *ADAPTERS])) for each in plain]
+        some = rng.sample([None, *ADAPTERS], limits.adapter_slots + 1)
+        requests = [adapted(each, rng.choice(some)) for each in plain]
         restarts = rng.sample(range(150), rng.choice([0, 3]))
         scheduler, _ = drive(limits, requests, rng, restarts=restarts, make_device=AdaptedDevice)
         for original, request in zip(plain, requests, strict=True):
