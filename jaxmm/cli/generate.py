@@ -10,6 +10,7 @@ import typer
 
 from jaxmm.cli.options import with_engine_flags
 from jaxmm.common.progress import console
+from jaxmm.errors import SettingsError
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
 from jaxmm.params import SamplingParams
 
