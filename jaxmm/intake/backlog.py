@@ -21,9 +21,7 @@ class Backlog:
     def change(self, owner: object, size: int, priority: int = 0) -> None:
         """An owner that is alone is never refused, or it could never be served."""
         with self._lock:
-            own = self._by_owner.get(owner, 0)
-            is_alone = own == self.held
-            if size > 0 and not is_alone and not self._has_room(size, priority):
+            if size > 0 and not self._has_room(self._by_owner.get(owner, 0), size, priority):
                 raise OverloadedError(
                     f"The queue holds {format_bytes(self.held)}, and --max-queued-bytes leaves "
                     "no room for this request. Try again shortly."
@@ -34,15 +32,26 @@ class Backlog:
             if total := self._by_priority.pop(priority, 0) + size:
                 self._by_priority[priority] = total
 
-    def _has_room(self, size: int, priority: int) -> bool:
-        """The last part is kept for those that are more urgent than most of what is held."""
+    def _has_room(self, own: int, size: int, priority: int) -> bool:
         if not self.limit:
             return True
-        wanted = self.held + size
-        if not self.has_priorities or not self.limit * (1 - _URGENT_SHARE) < wanted <= self.limit:
-            return wanted <= self.limit
-        by_priority = self._by_priority.copy()  # as the collector may change it
-        return 2 * sum(held for other, held in by_priority.items() if other > priority) > self.held
+        reserve = self.limit * _URGENT_SHARE if self.has_priorities else 0
+        if own == self.held or self.held + size <= self.limit - reserve:
+            return True
+        # The reserve is for those that are more urgent than most of what is held.
+        usual, urgent_bytes = self._median_priority()
+        if priority < usual:
+            return urgent_bytes + size <= reserve
+        return own == self.held - urgent_bytes  # it is alone but for them
+
+    def _median_priority(self) -> tuple[int, int]:
+        """Also the bytes of the more urgent."""
+        urgent_bytes = 0
+        for priority, held in sorted(self._by_priority.items()):
+            if 2 * (urgent_bytes + held) > self.held:
+                return priority, urgent_bytes
+            urgent_bytes += held
+        return 0, 0
 
 
 class Claim:

@@ -12,9 +12,12 @@ from jaxmm.intake.sender import Sender
 
 
 class Lane:
-    def __init__(self, threads: int, name: str, threads_per_call: int | None = None) -> None:
-        self._executor = ThreadPoolExecutor(threads, name)
-        self._free_threads = PrioritySemaphore(threads)  # whose waiters are the line
+    def __init__(
+        self, threads: int, name: str, threads_per_call: int | None = None, for_urgent: int = 0
+    ) -> None:
+        """It has `for_urgent` more threads, for a lane whose work holds them long."""
+        self._executor = ThreadPoolExecutor(threads + for_urgent, name)
+        self._free_threads = PrioritySemaphore(threads, for_urgent)  # whose waiters are the line
         self._threads_per_call = threads_per_call or threads
         # Both are by call, and last while one of its prompts is here.
         self._shares = WeakValueDictionary[object, asyncio.Semaphore]()
@@ -31,7 +34,7 @@ class Lane:
                     self._executor.submit(_result_or_error, work, arguments)
                 )
             finally:
-                self._free_threads.release()
+                self._free_threads.release(sender.priority)
         if error:
             raise as_request_failure(error)
         return result

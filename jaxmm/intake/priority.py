@@ -21,30 +21,42 @@ def priorities_of(given: Any, prompts: int, *, is_allowed: bool) -> list[int]:
 
 
 class PrioritySemaphore:
-    """Waiters of equal priority keep their order."""
+    """Waiters of equal priority keep their order.
 
-    def __init__(self, places: int) -> None:
-        self._free = places
+    The `spare` places are only for those that are more urgent than someone who holds a place.
+    """
+
+    def __init__(self, places: int, spare: int = 0) -> None:
+        self._places = places
+        self._spare = spare
+        self._holders: list[int] = []  # their priorities
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._arrivals = count()
 
     async def acquire(self, priority: int) -> None:
-        if self._free:
-            self._free -= 1
-            return
         place: asyncio.Future[None] = asyncio.Future()
         heapq.heappush(self._waiters, (priority, next(self._arrivals), place))
+        self._give_places()
         try:
             await place
         except asyncio.CancelledError:
             if not place.cancelled():  # it had just been given one
-                self.release()
+                self.release(priority)
             raise
 
-    def release(self) -> None:
-        while self._waiters:
-            *_, place = heapq.heappop(self._waiters)
+    def release(self, priority: int) -> None:
+        self._holders.remove(priority)
+        self._give_places()
+
+    def _give_places(self) -> None:
+        while self._waiters and self._has_place_for(self._waiters[0][0]):
+            priority, _, place = heapq.heappop(self._waiters)
             if not place.cancelled():
+                self._holders.append(priority)
                 place.set_result(None)
-                return
-        self._free += 1
+
+    def _has_place_for(self, priority: int) -> bool:
+        taken = len(self._holders)
+        if taken < self._places:
+            return True
+        return taken < self._places + self._spare and priority < max(self._holders)

@@ -41,7 +41,7 @@ class Workers:
         self._usual = Lane(_THREADS, "jaxmm-intake")
         self._heavy = Lane(_THREADS // 2, "jaxmm-heavy-intake")
         self._grammars = Lane(2 * _THREADS, "jaxmm-grammar-intake")
-        self._long = Lane(_TURN_TAKERS, "jaxmm-clip-intake", _TURNS)
+        self._long = Lane(_TURN_TAKERS, "jaxmm-clip-intake", _TURNS, for_urgent=2 * _TURNS)
         self._turns = Turns(_TURNS, _LONG_JOBS)
 
     async def run[T](

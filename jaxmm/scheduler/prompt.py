@@ -29,6 +29,11 @@ class Prompt(NamedTuple):
                 return image.start
         return length
 
+    def next_cut(self, length: int) -> int:
+        """The first place after this one at which a chunk may end."""
+        spans = (image for image in self.images_in(length, length + 1) if image.is_span)
+        return next((image.end for image in spans), length + 1)
+
     def salted(self, salt: bytes, adapter: object = None) -> "Prompt":
         """The same prompt, whose embeddings are shared only with those that have this salt."""
         images = [

@@ -1,8 +1,8 @@
 """Decides what each step computes. It never touches a tensor.
 
 A request has tokens known and tokens computed, and a step spends one budget on the difference,
-decodes first. Nobody is admitted behind an unfinished prefill, so only one running request can be
-in one: decodes never wait for it, and it always finds the image pool unpinned.
+decodes first. Nobody is admitted behind an unfinished prefill, so each priority has at most one.
+Decodes do not wait for them, and the most urgent always finds the image pool unpinned.
 
 A step counts as computed once it is scheduled. The device runs steps in order, so its pages can be
 shared or reused at once, and the next step can be scheduled before this one's tokens are read.
@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache.manager import CacheManager
+from jaxmm.scheduler.displacement import in_the_way
 from jaxmm.scheduler.drafter import Drafter, Verdict
 from jaxmm.scheduler.image_rows import ImageRowPool
 from jaxmm.scheduler.limits import SchedulerLimits
@@ -68,16 +69,15 @@ class Scheduler:
     def schedule(self) -> Step:
         for request in self.cache.outdated(self.running):
             self._preempt(request)
-        self._make_way()
+        while in_way := in_the_way(self.waiting, self.running, self.cache, self.limits):
+            self._preempt(in_way)
         step = _OpenStep()
         preemptions_before = self.preemptions
-        caught_up = self._continue_running(step)
-        # Nobody is admitted behind an unfinished prefill, or just after pages have run out.
-        while caught_up and self.preemptions == preemptions_before:
-            admitted = self._admit(step)
-            if admitted is None:
+        prefills = self._add_decodes(step)
+        may_admit = self.preemptions == preemptions_before  # not just after pages have run out
+        while request := self._next_prefill(prefills, step, may_admit):
+            if not self._add_chunk(request, step):
                 break
-            caught_up = self._add_chunk(admitted, step)
         self.images.unpin_all()
         return self._close(step)
 
@@ -140,31 +140,45 @@ class Scheduler:
         self.cache = CacheManager(self.limits)
         self.images = ImageRowPool(self.limits.image_rows)
 
-    def _make_way(self) -> None:
-        def has_room(request: Request) -> bool:
-            return bool(self._free_slots and self.cache.find_room(request))
-
-        while request := self.waiting.in_the_way(self.running, self.cache.adapters, has_room):
-            self._preempt(request)
-
-    def _continue_running(self, step: _OpenStep) -> bool:
-        """Adds the running requests to a step. False if one is left in the midst of a prefill."""
-        prefill = None
+    def _add_decodes(self, step: _OpenStep) -> list[Request]:
+        """Returns the running requests that are in a prefill, the most urgent first."""
+        prefills = []
+        most = self._most_decodes()
         for request in self.running:  # preemption shortens the list from its end, which is safe
             known = request.known
             if known >= request.max_length:
                 continue
+            if request.decoding and step.tokens == most:
+                continue
             if request.computed % PAGE == 0 and not self._make_room(request):
                 continue
             if not request.decoding:
-                prefill = request
+                prefills.append(request)
                 continue
             # Decodes are nearly all of the work. Spelt out here, one costs a fifth of a chunk.
             step.decodes.append(request)
             step.tokens += 1
             request.computed = known
             request.tokens_in_flight += 1
-        return prefill is None or self._add_chunk(prefill, step)
+        return prefills
+
+    def _most_decodes(self) -> int:
+        """All of them, unless some must sit out a step for a span to fit in it."""
+        prefill = next((request for request in self.running if not request.decoding), None)
+        if prefill is None:
+            return self.limits.step_tokens
+        end = prefill.prompt.next_cut(prefill.computed)
+        kept = end - prefill.computed if end <= self.cache.next_stop(prefill) else 0
+        return self.limits.step_tokens - kept
+
+    def _next_prefill(
+        self, prefills: list[Request], step: _OpenStep, may_admit: bool
+    ) -> Request | None:
+        """Only a more urgent request is admitted ahead of an unfinished one."""
+        is_next_waiting = not prefills or self.waiting.outranks(prefills[0])
+        if may_admit and is_next_waiting and (admitted := self._admit(step)):
+            return admitted
+        return prefills.pop(0) if prefills else None
 
     def _close(self, step: _OpenStep) -> Step:
         unjudged = {request for request in step.decodes if request.drafts_in_flight}

@@ -1,6 +1,6 @@
-"""The scheduling policy: which waiting request goes next, and which running one makes way for it.
+"""The requests that wait for a slot, in the order of the scheduling policy.
 
-1. The most urgent go first, and may displace the less urgent. Usually all have one priority.
+1. The most urgent go first, and may displace others, as `displacement.py` says.
 2. Among those, the turn belongs to the call with the fewest requests running. So a new call gets
    the next free slot, however long another's list is, and a call that is alone gets every slot.
 3. Among equals, a call with a preempted request comes first, and then the one that has waited
@@ -13,7 +13,7 @@ Apart from that, a call's own requests keep their order.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -78,32 +78,24 @@ class WaitingQueue:
         call = next(iter(self._lines[min(self._lines)]))
         return next(iter(self._by_call[call]))
 
+    def most_urgent(self) -> Iterator[Request]:
+        """The request whose turn it is, and then the others of its priority."""
+        first = self.peek()
+        yield first
+        for other in takewhile(lambda other: other.priority == first.priority, self):
+            if other is not first:
+                yield other
+
+    def outranks(self, request: Request) -> bool:
+        """Whether a more urgent one is waiting."""
+        return bool(self) and self.peek().priority < request.priority
+
     def next_to_admit(self, adapters: AdapterSlots) -> Request:
         first = self.peek()
         if not adapters.has_no_slot_for(first):
             return first
         self.hold_turn()
-        equals = takewhile(lambda other: other.priority == first.priority, self)
-        return next(filter(adapters.may_pass, islice(equals, _MOST_TO_PASS)), first)
-
-    def in_the_way(
-        self,
-        running: Sequence[Request],
-        adapters: AdapterSlots,
-        has_room: Callable[[Request], bool],
-    ) -> Request | None:
-        """The next to preempt for the request whose turn it is. The least urgent runs last."""
-        if not self or not running:
-            return None
-        first = self.peek()
-        if running[-1].priority <= first.priority or first.tokens_in_flight:
-            return None
-        prefill = next((request for request in running if not request.decoding), None)
-        if prefill and prefill.priority <= first.priority:
-            return None  # nobody is admitted until it ends
-        if adapters.has_no_slot_for(first):
-            return _of_the_least_used_adapter(running, first.priority)
-        return prefill or (None if has_room(first) else running[-1])
+        return next(filter(adapters.may_pass, islice(self.most_urgent(), _MOST_TO_PASS)), first)
 
     def hold_turn(self) -> None:
         """Keeps the turn for the request that has it, until that is admitted."""
@@ -155,11 +147,3 @@ class WaitingQueue:
         del self._lines[rank][call]
         if not self._lines[rank]:
             del self._lines[rank]
-
-
-def _of_the_least_used_adapter(running: Sequence[Request], priority: int) -> Request | None:
-    """Only an adapter whose requests are all less urgent can be made to give up its slot."""
-    kept = {request.adapter for request in running if request.priority <= priority}
-    others = [request for request in running if request.adapter and request.adapter not in kept]
-    users = Counter(request.adapter for request in others)
-    return min(reversed(others), key=lambda request: users[request.adapter], default=None)

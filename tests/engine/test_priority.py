@@ -93,3 +93,29 @@ def test_a_backlog_that_fills_the_queue_leaves_room_for_the_urgent():
     Claim(backlog, priority=-1).add(100)
     with pytest.raises(OverloadedError):
         Claim(backlog, priority=-1).add(1)
+
+
+def test_a_lone_list_and_urgent_requests_do_not_refuse_each_other():
+    backlog = Backlog(800, has_priorities=True)
+    backlog.change("list", 800, priority=1)
+    backlog.change("urgent", 50, priority=0)
+    backlog.change("list", 10, priority=1)
+    with pytest.raises(OverloadedError):
+        backlog.change("another list", 1, priority=1)
+
+
+def test_spare_threads_are_for_the_more_urgent_alone():
+    lane, order = Lane(1, "test", for_urgent=1), []
+
+    async def main():
+        may_end = threading.Event()
+        long = asyncio.create_task(lane.run(Sender("long"), may_end.wait, 60))
+        equal = asyncio.create_task(lane.run(Sender("equal"), order.append, "equal"))
+        await asyncio.create_task(lane.run(Sender("urgent", -1), order.append, "urgent"))
+        assert order == ["urgent"]
+        may_end.set()
+        await asyncio.gather(long, equal)
+
+    asyncio.run(main())
+    lane.close()
+    assert order == ["urgent", "equal"]

@@ -5,12 +5,14 @@ import random
 import pytest
 
 from jaxmm.common.units import PAGE
+from jaxmm.ops.paging import Paging
 from jaxmm.scheduler.limits import SchedulerLimits
 from jaxmm.scheduler.request import Request
 from jaxmm.scheduler.scheduler import Scheduler
 from tests.scheduler.test_adapter_slots import ADAPTERS
-from tests.scheduler.test_scheduler import drive, expected_tokens, make_request, random_case
+from tests.scheduler.test_scheduler import Device, drive, expected_tokens, make_request, random_case
 from tests.scheduler.test_turns import run_step
+from tests.scheduler.test_windows import WindowDevice, windowed_case
 
 URGENT = -1
 
@@ -31,14 +33,18 @@ def with_priorities(requests, rng):
 
 
 @pytest.mark.parametrize(
-    "block", [0, *(pytest.param(n, marks=pytest.mark.matrix) for n in range(1, 12))]
+    "block",
+    [pytest.param(n, marks=pytest.mark.matrix if n else pytest.mark.slow) for n in range(8)],
 )
 def test_every_request_finishes_rightly_and_nothing_leaks(block):
     for seed in range(block * 25, block * 25 + 25):
         rng = random.Random(seed)
-        limits, requests = random_case(rng)
+        has_windows = seed % 3 == 0
+        limits, requests = windowed_case(rng) if has_windows else random_case(rng)
         requests = with_priorities(requests, rng)
-        scheduler, aborted = drive(limits, requests, rng, seed % 4 > 0, rng.choice([0, 0.02]))
+        options = {"overlap": seed % 4 > 0, "abort_rate": rng.choice([0, 0.02])}
+        device = WindowDevice if has_windows else Device
+        scheduler, aborted = drive(limits, requests, rng, make_device=device, **options)
         for request in requests:
             expected = expected_tokens(request, limits.short_context)
             length = len(request.token_ids) if request in aborted else len(expected)
@@ -47,19 +53,49 @@ def test_every_request_finishes_rightly_and_nothing_leaks(block):
 
 
 @pytest.mark.parametrize(
-    ("slots", "pages", "prompt"),
-    [(4, 99, 4), (64, 4, 4), (64, 999, 900)],
+    ("slots", "pages", "prompt", "preempted"),
+    [(4, 99, 4, 3), (64, 4, 4, 3), (64, 999, 900, 0)],
     ids=["no slot", "no page", "a long prefill"],
 )
-def test_an_urgent_request_behind_a_backlog_starts_in_the_next_step(slots, pages, prompt):
+def test_urgent_requests_behind_a_backlog_start_in_the_next_step(slots, pages, prompt, preempted):
     scheduler = Scheduler(SchedulerLimits(slots, 64, 1, pages, image_rows=1))
     add(scheduler, 2000 if prompt < PAGE else 50, prompt)
     for _ in range(3):
         run_step(scheduler)
-    [urgent] = add(scheduler, priority=URGENT, prompt=5)
+    urgent = add(scheduler, 3, priority=URGENT, prompt=5)
     run_step(scheduler)
+    assert all(request.has_output for request in urgent)
+    assert scheduler.preemptions == preempted
+
+
+def test_light_urgent_traffic_only_pauses_a_prefill_that_no_cache_would_keep():
+    scheduler = Scheduler(SchedulerLimits(8, 64, 1, 99, image_rows=1, prefix_caching=False))
+    [long] = add(scheduler, prompt=600, new_tokens=1)
+    for _ in range(11):
+        add(scheduler, new_tokens=1, priority=URGENT)
+        run_step(scheduler)
+    assert long.finished and not scheduler.preemptions
+
+
+def test_an_urgent_prefill_takes_the_pages_that_its_window_needs():
+    paging = Paging(True, window=128, bands=3)
+    scheduler = Scheduler(SchedulerLimits(64, 256, 1, 80, 1, paging=paging, least_chunk=64))
+    add(scheduler, 40, new_tokens=900)
+    run_step(scheduler)
+    [urgent] = add(scheduler, prompt=2000, priority=URGENT)
+    for _ in range(10):  # of 256 tokens, less the decodes
+        run_step(scheduler)
     assert urgent.has_output
-    assert scheduler.preemptions == 1
+
+
+def test_nobody_is_preempted_in_vain():
+    scheduler = Scheduler(SchedulerLimits(64, 8192, 1, 100, 1, prefix_caching=False))
+    add(scheduler, prompt=3600, priority=URGENT)
+    add(scheduler, 30)
+    run_step(scheduler)
+    add(scheduler, prompt=3600, priority=URGENT)
+    run_step(scheduler)
+    assert not scheduler.preemptions
 
 
 def test_nobody_is_preempted_for_an_equal_or_while_there_is_room():

@@ -170,3 +170,16 @@ def test_pages_that_were_given_back_are_withdrawn_after_nan():
     alone(scheduler, [1] * 640, may_hold_nan=True)
     assert alone(scheduler, [1] * 200)[0] == 0
     assert alone(scheduler, [1] * 200)[0] == 192
+
+
+def test_a_decode_sits_out_one_step_for_a_span_as_long_as_the_step():
+    request = make_request([(0, 4), [1]], 1)
+    [image] = request.prompt.images
+    request.prompt.images[0] = replace(image, is_span=True)
+    scheduler = Scheduler(SchedulerLimits(2, image.end, 999, 99, image_rows=99))
+    scheduler.add(talker := make_request([[1]], 900))
+    scheduler.add(request)
+    for _ in range(3):
+        for each in scheduler.schedule().sampling:
+            scheduler.append(each, 1)
+    assert request.has_output and len(talker.token_ids) == 1 + 2

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from jaxmm.common.units import PAGE
 from jaxmm.scheduler.cache.adapter_slots import AdapterSlots
 from jaxmm.scheduler.cache.full_attention import FullAttention
-from jaxmm.scheduler.cache.group import CacheGroup, Hit
+from jaxmm.scheduler.cache.group import CacheGroup, Hit, Need
 from jaxmm.scheduler.cache.hashes import PageHashes
 from jaxmm.scheduler.cache.pages import PagePool
 from jaxmm.scheduler.cache.recurrent import RecurrentState
@@ -42,21 +42,19 @@ class CacheManager:
 
     def find_room(self, request: Request) -> Hit | None:
         """The prefix from which a request would go on, or None if it must wait for room."""
-        if self._has_outgrown_its_table(request):
-            self._long_context.add(request)
-            self._hashes[request] = PageHashes(request, long_context=True)
-        elif request not in self._hashes:
-            self._hashes[request] = PageHashes(request)
-        hashes = self._hashes[request]
-        # The last token is always computed, since its logits are needed.
-        most = 0 if request.needs_every_token else (request.known - 1) // PAGE
-        found = self._groups[0].longest_hit(hashes, most)
-        hit = Hit(hashes, self._usable(request, hashes, found), found)
+        hit = self._hit(request)
         needs = [group.need(request, hit) for group in self._groups]
         if any(need.must_wait for need in needs):
             return None
-        cached = [page for need in needs for page in need.cached]
-        return hit if self.pool.can_take(sum(need.fresh for need in needs), cached) else None
+        return hit if self._cost_of(needs) <= self.pool.available else None
+
+    def pages_to_admit(self, request: Request) -> int:
+        hit = self._hit(request)
+        return self._cost_of([group.need(request, hit) for group in self._groups])
+
+    def lacks_pages(self, prefill: Request, end: int) -> bool:
+        """Whether its chunk could not reach `end`. Only windows take their pages as it goes."""
+        return bool(self.window and self.window.next_stop(prefill) < min(end, prefill.known))
 
     def admit(self, request: Request, hit: Hit, next_in_line: Request | None) -> None:
         # Only the first group takes fresh pages, which could evict those of the others' hits.
@@ -128,11 +126,28 @@ class CacheManager:
             self.adapters.take_loads(),
         )
 
+    def _hit(self, request: Request) -> Hit:
+        if self._has_outgrown_its_table(request):
+            self._long_context.add(request)
+            self._hashes[request] = PageHashes(request, long_context=True)
+        elif request not in self._hashes:
+            self._hashes[request] = PageHashes(request)
+        hashes = self._hashes[request]
+        # The last token is always computed, since its logits are needed.
+        most = 0 if request.needs_every_token else (request.known - 1) // PAGE
+        found = self._groups[0].longest_hit(hashes, most)
+        return Hit(hashes, self._usable(request, hashes, found), found)
+
+    def _cost_of(self, needs: Sequence[Need]) -> int:
+        cached = [page for need in needs for page in need.cached]
+        return self.pool.cost_of(sum(need.fresh for need in needs), cached)
+
     def _usable(self, request: Request, hashes: PageHashes, found: int) -> int:
         """The longest hit that every group has, and that ends inside no span."""
         usable = found
         while True:
             shorter = request.prompt.last_cut(usable * PAGE) // PAGE
+            # The first group has just found this hit, and need not walk its pages again.
             for group in self._groups[1:] if shorter == found else self._groups:
                 shorter = group.longest_hit(hashes, shorter)
             if shorter == usable:

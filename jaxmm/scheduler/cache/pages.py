@@ -26,8 +26,11 @@ class PagePool:
         return pages
 
     def can_take(self, fresh: int, cached: Sequence[int] = ()) -> bool:
-        idle_hits = [page for page in cached if page in self._idle]
-        return fresh + len(idle_hits) <= self.available
+        return self.cost_of(fresh, cached) <= self.available
+
+    def cost_of(self, fresh: int, cached: Sequence[int]) -> int:
+        """By how many `take` would lower those available."""
+        return fresh + len([page for page in cached if page in self._idle])
 
     def take(self, fresh: int, cached: Sequence[int] = ()) -> list[int]:
         """Holds the cached pages, then `fresh` more, evicting the oldest if none is blank."""
