@@ -20,6 +20,7 @@ from tests.pooling_checkpoints import INPUTS, POOLING, QUERY, SENTENCES, VIDEO_S
 from tests.support import DATA, GIVEN_POOL, SMALL, jaxmm_in_process, user
 
 EXPECTED = json.loads((POOLING / "expected.json").read_text())
+PICTURE = {"type": "image", "image": INPUTS["image"]["image"]}
 LIMITS = {**SMALL, **GIVEN_POOL}
 AS_IN_VLLM = {
     "architectures": ["Qwen3VLForSequenceClassification"],
@@ -91,6 +92,14 @@ def test_embeddings_in_chunks_in_a_batch_after_a_hit_and_after_preemption(
         assert llm.stats.compilations_after_ready == llm.stats.generated_tokens == 0
 
 
+async def check_cuts(llm):
+    """A token is a letter here. The longest text gives way, wherever it stands."""
+    for document in "abc", {"content": [{"type": "text", "text": "abc"}, PICTURE]}:
+        [short] = await llm.score("q" * 9, document)
+        [cut] = await llm.score("q" * 90, document, truncate_prompt_tokens=short.prompt_tokens)
+        assert list(cut.prompt_token_ids) == list(short.prompt_token_ids)
+
+
 @pytest.mark.slow
 def test_scores_share_their_query(tmp_path, monkeypatch):
     expected = EXPECTED["reranker"]
@@ -107,6 +116,7 @@ def test_scores_share_their_query(tmp_path, monkeypatch):
         assert llm.stats.preemptions
         [by_image] = await llm.score(given["image"], given["text"], use_activation=False)
         assert_close(1 / (1 + np.exp(-by_image.score)), expected["image_query"])
+        await check_cuts(llm)
         with pytest.raises(RequestError, match="is a reranker"):
             await llm.embed("Hello")
         with pytest.raises(RequestError, match="2 queries for 3 documents"):

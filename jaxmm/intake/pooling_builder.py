@@ -9,6 +9,7 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Claim
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
 from jaxmm.intake.sender import ANYONE, Sender
+from jaxmm.intake.truncation import differing, ends_to_drop, with_each_text_replaced
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.outputs.pooling_job import PoolingJob
@@ -81,7 +82,7 @@ class PoolingBuilder:
         context = self.prompts.max_model_len
         limit = context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         if limit and len(measured.token_ids) > limit:
-            measured = self._cut(measured, limit, self._ending(conversation, params, options))
+            measured = self._cut(measured, limit, conversation, params, options)
         if len(measured.token_ids) > context:
             raise RequestError(
                 f"This model's maximum context length is {context} tokens. The input has "
@@ -114,26 +115,36 @@ class PoolingBuilder:
             ids = ([] if has_start else start) + ids + tokenizer.end_ids
         return measured._replace(token_ids=ids)
 
-    def _ending(
-        self, conversation: Conversation, params: PoolingParams, options: PromptOptions
-    ) -> int:
-        """How many tokens follow the caller's text. The result is read from them, so they stay."""
-        if _has_ids(conversation):
-            return 0
-        one, other = (self._whole(_with_more(conversation, text), params, options) for text in "01")
-        from_the_end = zip(reversed(one.token_ids), reversed(other.token_ids), strict=False)
-        return next((count for count, (a, b) in enumerate(from_the_end) if a != b), 0)
-
-    def _cut(self, measured: MeasuredPrompt, limit: int, ending: int) -> MeasuredPrompt:
+    def _cut(
+        self,
+        measured: MeasuredPrompt,
+        limit: int,
+        conversation: Conversation,
+        params: PoolingParams,
+        options: PromptOptions,
+    ) -> MeasuredPrompt:
+        """Only the caller's text is cut. The result is read from the template's ending."""
         ids = measured.token_ids
-        dropped = slice(limit - ending, len(ids) - ending)
+        if conversation.raw:
+            end_ids = self.tokenizer.end_ids
+            has_end = ids[len(ids) - len(end_ids) :] == end_ids
+            spans = [range(len(ids) - len(end_ids) if has_end else len(ids))]
+        else:
+            spans = [
+                differing(ids, [self._whole(each, params, options).token_ids for each in others])
+                for others in with_each_text_replaced(conversation)
+            ]
+        dropped = ends_to_drop(spans, len(ids) - limit)
         slot_ids = set(self.tokenizer.slot_ids.values()) if measured.media else set()
-        if limit <= ending or not slot_ids.isdisjoint(ids[dropped]):
+        if dropped is None or any(ids[at] in slot_ids for at in dropped):
             raise RequestError(
                 f"The input has {len(ids)} tokens, and cannot be cut to {limit}: only text is cut, "
-                "and not media or the template's ending. Lower max_image_tokens, or allow more."
+                "and some of it must stay beside the instruction, the template and any media. "
+                "Allow more, or lower max_image_tokens."
             )
-        return measured._replace(token_ids=ids[: dropped.start] + ids[dropped.stop :])
+        return measured._replace(
+            token_ids=[each for at, each in enumerate(ids) if at not in dropped]
+        )
 
     def _check_ids(self, ids: list[int]) -> None:
         if max(ids) >= self._vocab:
@@ -157,14 +168,3 @@ class PoolingBuilder:
 
 def _has_ids(conversation: Conversation) -> bool:
     return conversation.raw is not None and not isinstance(conversation.raw.text, str)
-
-
-def _with_more(conversation: Conversation, text: str) -> Conversation:
-    """With this after the last of its text."""
-    if raw := conversation.raw:
-        return conversation._replace(raw=replace(raw, text=f"{raw.text}{text}"))
-    turns = list(conversation.turns)
-    filled = [at for at, turn in enumerate(turns) if turn["content"] != [text_part("")]]
-    last = filled[-1] if filled else -1
-    turns[last] = {**turns[last], "content": [*turns[last]["content"], text_part(text)]}
-    return conversation._replace(turns=turns)

@@ -31,7 +31,7 @@ def embedding_call(
     def results(replies: list[Reply]) -> list[Embedding]:
         return [Embedding(_values(each).tolist(), *_usage(each)) for each in replies]
 
-    prompts = embedding_prompts(pooling, inputs, params)
+    prompts = embedding_prompts(pooling, inputs, _with_instruction(params, options))
     return PoolingCall(prompts, params, _with_defaults(pooling, options), results)
 
 
@@ -44,9 +44,7 @@ def scoring_call(
 ) -> PoolingCall[Score]:
     pooling = _required(pooling)
     pairs = scored_pairs(queries, documents)
-    variables = options.get("chat_template_kwargs")
-    if isinstance(variables, Mapping) and params.instruction is None:  # where vLLM's users put it
-        params = replace(params, instruction=variables.get("instruction"))
+    params = _with_instruction(params, options)
     options = _with_defaults(pooling, options)
     if pooling.task == "embed":
         return _by_cosine(pooling, listed(queries), listed(documents), params, options)
@@ -67,16 +65,12 @@ def _by_cosine(
 ) -> PoolingCall[Score]:
     """An embedder's scores. An instruction is for the queries."""
 
-    def prompts(role: str, inputs: list[Any], given: PoolingParams) -> list[Any]:
-        if given.prompt_name is None and role in pooling.prompts:
-            given = replace(given, prompt_name=role)
-        return embedding_prompts(pooling, inputs, given)
-
     def results(replies: list[Reply]) -> list[Score]:
         pairs = scored_pairs(replies[: len(queries)], replies[len(queries) :])
         return [Score(float(_values(one) @ _values(other)), *_usage(other)) for one, other in pairs]
 
-    both = prompts("query", queries, params) + prompts("document", documents, PoolingParams())
+    both = embedding_prompts(pooling, queries, params, "query")
+    both += embedding_prompts(pooling, documents, PoolingParams(), "document")
     normalised = replace(params, use_activation=True)
     return PoolingCall(both if documents else [], normalised, options, results)
 
@@ -88,6 +82,14 @@ def _required(pooling: Pooling | None) -> Pooling:
             "trained for that, or start this one with --runner pooling."
         )
     return pooling
+
+
+def _with_instruction(params: PoolingParams, options: Mapping[str, Any]) -> PoolingParams:
+    """vLLM's users give it as a variable of the template."""
+    variables = options.get("chat_template_kwargs")
+    if isinstance(variables, Mapping) and params.instruction is None:
+        return replace(params, instruction=variables.get("instruction"))
+    return params
 
 
 def _with_defaults(pooling: Pooling, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,10 +16,12 @@ _KEYS = ("video", "image", "file", "audio", "text")  # in the order of Qwen's ow
 
 
 def embedding_prompts(
-    pooling: Pooling, inputs: Any, params: PoolingParams
+    pooling: Pooling, inputs: Any, params: PoolingParams, role: str = ""
 ) -> list[Messages | RawPrompt]:
-    instruction = _instruction(pooling, params)
-    return [_embedding_prompt(pooling, each, instruction) for each in listed(inputs)]
+    """The checkpoint may have an instruction for their `role`, such as query."""
+    is_asked = params.instruction is not None or params.prompt_name is not None
+    instruction = (not is_asked and pooling.prompts.get(role)) or _instruction(pooling, params)
+    return [_embedding_prompt(pooling, each, instruction, is_asked) for each in listed(inputs)]
 
 
 def scored_pairs(queries: Any, documents: Any) -> list[tuple[Any, Any]]:
@@ -45,17 +47,23 @@ def listed(inputs: Any) -> list[Any]:
     return [inputs] if is_one else list(inputs)
 
 
-def _embedding_prompt(pooling: Pooling, given: Any, instruction: str) -> Messages | RawPrompt:
+def _embedding_prompt(
+    pooling: Pooling, given: Any, instruction: str, is_asked: bool
+) -> Messages | RawPrompt:
     is_vllms = isinstance(given, Mapping) and bool(given.keys() & {"prompt", "prompt_token_ids"})
     if is_vllms or _is_ids(given) or isinstance(given, RawPrompt):
         [raw], options = raw_prompts([given])
         if options:
             raise RequestError(f"Give {min(options)} as a keyword of the call.")
+        if is_asked:
+            raise RequestError("A raw prompt is taken as it is, so it takes no instruction.")
         return raw
     if isinstance(given, str) and not pooling.uses_template:
         return RawPrompt(instruction + given)
     messages = given if _is_messages(given) else [{"role": "user", "content": _content(given)}]
     has_own = messages[0].get("role") in ("system", "developer")
+    if has_own and is_asked:
+        raise RequestError("The system message is the instruction. Give only one of the two.")
     return list(messages) if has_own else [*_system(instruction), *messages]
 
 

@@ -78,7 +78,7 @@ def _from_files(folder: ModelFolder) -> Pooling:
     if names == _RERANKER:
         return _reranker(folder, config, pooling)
     takes_mean = _mode(config) == "mean"
-    if takes_mean and pooling.prompts and not pooling.uses_template:
+    if takes_mean and any(pooling.prompts.values()) and not pooling.uses_template:
         require("a mean", config, include_prompt=True)
     is_qwen = folder.read("config.json").get("model_type") == "qwen3_vl"
     if is_qwen and not _modalities(folder) and not pooling.default_instruction:
@@ -94,7 +94,7 @@ def _prompting(folder: ModelFolder) -> Pooling:
     template = dict(processing.pop("chat_template", None) or {})
     if others := {*processing, *template} - {"chat_template", "add_generation_prompt"}:
         raise ModelError(f"jaxmm does not implement {min(others)!r:.40} in processing_kwargs.")
-    prompts = {name: text for name, text in (about.get("prompts") or {}).items() if text}
+    prompts = {name: text or "" for name, text in (about.get("prompts") or {}).items()}
     # Files that name no modalities are older than sentence-transformers' support for images. A
     # model with a tower was then prompted by its authors' code, as in a chat.
     modalities = _modalities(folder)

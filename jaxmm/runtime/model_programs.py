@@ -68,7 +68,9 @@ class ModelPrograms:
         return self.weights_bytes + self.adapters_bytes
 
     def caches_prefixes(self, snapshots: int) -> bool:
-        """Pages alone cannot bring back a recurrent state."""
+        """Pages alone cannot bring back a recurrent state, or the tokens that a mean needs."""
+        if self.blueprint.pooling and self.blueprint.pooling.takes_mean:
+            return False
         return self._settings.enable_prefix_caching and (snapshots > 0 or not self.request_bytes)
 
     def drafting(self, limits: Limits) -> Drafting | None:

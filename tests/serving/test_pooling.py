@@ -84,6 +84,15 @@ def test_messages_as_vllms_recipe_sends_them_and_as_they_are(embedder):
     assert_close(both, [LAST["image"], LAST["text"]])
 
 
+INSTRUCTED = [{"role": "system", "content": "Find."}, *user("a")]
+
+
+def test_an_instruction_may_be_a_variable_of_the_template(embedder):
+    body = {"input": INPUTS["text"], "chat_template_kwargs": {"instruction": "Find a page."}}
+    [found] = embedder.post("/v1/embeddings", json=body).json()["data"]
+    assert_close(found["embedding"], LAST["query"])
+
+
 def test_a_long_input_is_cut_only_on_request(embedder):
     body = {"input": "word " * 400}
     refused = embedder.post("/v1/embeddings", json=body).json()["error"]
@@ -102,7 +111,10 @@ def test_a_long_input_is_cut_only_on_request(embedder):
         ("/v1/embeddings", {"input": [[9, 8, 7]]}, "check_embedding_ctx_length"),
         ("/v1/embeddings", {"input": [115, 999]}, "token id above"),
         ("/v1/embeddings", {"input": "a", "dimensions": 65}, "at most 64"),
-        ("/v1/embeddings", {"input": "a", "prompt_name": "b"}, "has: default, query"),
+        ("/v1/embeddings", {"input": "a", "prompt_name": "b"}, "has: default, document, query"),
+        ("/v1/embeddings", {"input": "hello", "truncate_prompt_tokens": 30}, "must stay"),
+        ("/v1/embeddings", {"input": {"prompt": "a"}, "instruction": "b"}, "no instruction"),
+        ("/v1/embeddings", {"messages": INSTRUCTED, "prompt_name": "query"}, "only one of"),
         ("/v1/embeddings", {"input": "a", "max_tokens": 5}, "max_tokens"),
         ("/v1/embeddings", {"input": "a", "truncation_side": "left"}, "truncation_side"),
         (
