@@ -61,7 +61,7 @@ def _translate(words: list[str], own: OwnFlags) -> list[str]:
     ]
     if not positionals and all(option.name != "model" for option in (*from_files, *options)):
         positionals = _model_among_values(options)
-    options = _with_objects([*from_files, *options])
+    options = _with_objects([_as_runner(option) for option in (*from_files, *options)])
     positionals += [_value(option) for option in options if option.name == "model"]
 
     ours = [option for option in options if option.name in own]
@@ -159,6 +159,11 @@ def _read_config(path: str, own: OwnFlags) -> Iterator[_Given]:
                 each if isinstance(each, str) else json.dumps(each, default=str) for each in values
             ]
             yield _Given(option.name, texts, option.keys)
+
+
+def _as_runner(option: _Given) -> _Given:
+    asks_to_pool = vllm_options.asks_to_pool(option.name, " ".join(option.values))
+    return _Given("runner", ["pooling"]) if asks_to_pool else option
 
 
 def _with_objects(options: list[_Given]) -> list[_Given]:

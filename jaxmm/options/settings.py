@@ -240,6 +240,8 @@ class Settings:
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """The settings for a caller's keywords, among which may be vLLM's."""
         known = declared(Settings)
+        if pooling := [name for name in given if vllm_options.asks_to_pool(name, given[name])]:
+            given = {"runner": "pooling"} | {k: v for k, v in given.items() if k not in pooling}
         others = {name.replace("_", "-"): given[name] for name in given if name not in known}
         for name in given:
             if name not in known and not vllm_options.is_known(name.replace("_", "-")):

@@ -52,7 +52,7 @@ _LACKING = (
     Lacking("spec-* speculative-model num-speculative-tokens", "use --speculative-config"),
     Lacking(
         "task convert pooler-config",
-        "the checkpoint's files say how to pool. Without them, use --runner pooling",
+        "leave it out. The checkpoint's files say how to pool, or else it is by the last token",
         ("auto", "generate"),
     ),
     Lacking(
@@ -145,6 +145,11 @@ def is_known(name: str) -> bool:
 
 def is_switch(name: str) -> bool:
     return _matches(name, _SWITCHES)
+
+
+def asks_to_pool(name: str, value: Any) -> bool:
+    """Whether an option is one of vLLM's other ways to say --runner pooling."""
+    return name in ("task", "convert") and value in ("embed", "embedding", "score")
 
 
 def accept(given: Mapping[str, Any], other_refusals: Sequence[str] = ()) -> None:

@@ -84,6 +84,11 @@ def test_all_refusals_come_at_once_with_what_to_use_and_no_secret():
     assert "s3cret" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("flags", ["--task embed", "--runner pooling --convert embed"])
+def test_vllms_other_ways_to_ask_for_an_embedder(flags):
+    assert parsed(f"M {flags}")["runner"] == Settings.parse({"task": "embed"}).runner == "pooling"
+
+
 def test_a_config_file_gives_way_to_the_line(tmp_path):
     config = tmp_path / "serve.yaml"
     config.write_text(
