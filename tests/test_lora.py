@@ -121,8 +121,8 @@ OTHER_FAMILIES = "idefics3", "qwen3-omni-audio", "gemma3", "gemma4-e2b", "gemma4
 def test_every_family_answers_as_with_the_adapter_merged(family, tmp_path):
     folder = DATA / f"tiny-{family}"
     write_adapter(tmp_path, "all", linear_layers(folder))
-    settings = {**GIVEN_POOL, "dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 64}
-    settings["max_image_tokens"] = 64
+    settings = {**GIVEN_POOL, "dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 72}
+    settings["max_image_tokens"] = 72
     messages = CASES["one_image"]["messages"]
     short = replace(GREEDY, max_tokens=6)
     with LLM(folder, **settings, adapter=tmp_path) as llm:
@@ -228,6 +228,14 @@ def test_saved_modules_variants_high_ranks_and_infinities_are_refused(tmp_path):
     save_file({name: 1e6 * x for name, x in load_file(file).items()}, file)
     with pytest.raises(ModelError, match="not finite in float16"):
         load(DENSE, good, dtype="float16")
+
+
+def test_an_adapter_may_be_of_the_inner_model_as_sentence_transformers_trains_it(tmp_path):
+    whole, inner = (
+        load(DENSE, write_adapter(tmp_path / name, "all", {name: (96, 64)}))
+        for name in (LAYER, LAYER.removeprefix("model."))
+    )
+    np.testing.assert_equal(inner.factors, whole.factors)
 
 
 def test_a_tower_that_is_off_needs_no_factors(tmp_path):

@@ -14,4 +14,4 @@ def weights_of(model: str, settings: Mapping[str, Any]) -> str | None:
         return None
     folder = ModelFolder(model, revision=settings.get("revision"), adapter=settings.get("adapter"))
     modules = Settings(**settings).lora_modules or {}
-    return fingerprint(folder, [open_adapter(modules[name]) for name in sorted(modules)])
+    return fingerprint(folder, {name: open_adapter(path) for name, path in modules.items()})

@@ -108,7 +108,8 @@ def batch(
 
     inputs: BatchInput
     if prompt is None:
-        inputs = Lines(source, defaults, system, has_adapters="lora_modules" in settings)
+        has_adapters = bool(settings.get("lora_modules") or settings.get("enable_lora"))
+        inputs = Lines(source, defaults, system, has_adapters=has_adapters)
     elif "lora_modules" in settings:
         raise SettingsError(
             "Only a file of requests can choose among --lora-modules. Use --adapter."

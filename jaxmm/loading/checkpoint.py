@@ -141,12 +141,13 @@ def _find_tensors(blueprint: Blueprint, files: list[Path]) -> dict[str, Stored]:
 
 
 def adapted_name(blueprint: Blueprint, found: Collection[str], name: str) -> str:
-    """An adapter may have been trained on the whole model, or on its decoder alone."""
+    """An adapter may have been trained on the whole model, its inner model, or its decoder."""
     canonical = blueprint.model.canonical_name(name)
     decoder = blueprint.model.decoder
     inside = decoder.end_tensors[1].removesuffix("embed_tokens.weight")
     in_decoder = inside + name.removeprefix("model.")
-    return in_decoder if canonical not in found and in_decoder in found else canonical
+    in_inner = blueprint.model.canonical_name(f"model.{name}")
+    return next((each for each in (canonical, in_decoder, in_inner) if each in found), canonical)
 
 
 def _has_own_head(blueprint: Blueprint, found: dict[str, Stored]) -> bool:

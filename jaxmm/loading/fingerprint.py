@@ -1,7 +1,7 @@
 """A digest of a model's weights, which changes when they are trained again and not when copied."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,17 +11,18 @@ from jaxmm.model_files.files import Files
 from jaxmm.model_files.folder import ADAPTER_CONFIG, ModelFolder, adapter_weights
 
 
-def fingerprint(folder: ModelFolder, unmerged: Sequence[Files] = ()) -> str | None:
-    """Of the weights and any adapters. None if they have not been fetched."""
+def fingerprint(folder: ModelFolder, unmerged: Mapping[str, Files] = {}) -> str | None:
+    """Of the weights and any adapters by name. None if they have not been fetched."""
     files = folder.all_weights_at_hand()
-    for adapter in unmerged if files else ():
-        files += [adapter.path / ADAPTER_CONFIG, adapter_weights(adapter)]
+    names = sorted(unmerged)
+    for name in names if files else ():
+        files += [unmerged[name].path / ADAPTER_CONFIG, adapter_weights(unmerged[name])]
     try:
         with ThreadPoolExecutor() as threads:
             digests = b"".join(threads.map(file_digest, files))
     except OSError as error:
         raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return hashlib.sha256(digests).hexdigest()[:24] if files else None
+    return hashlib.sha256(digests + "\n".join(names).encode()).hexdigest()[:24] if files else None
 
 
 def file_digest(file: Path) -> bytes:

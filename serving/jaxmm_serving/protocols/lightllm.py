@@ -13,7 +13,7 @@ from jaxmm.media.picture import SizeOnly
 from jaxmm.media.sources import is_data_url
 from jaxmm.params import RawPrompt, SamplingParams
 from jaxmm.reply import Reply, TokenLogprob
-from jaxmm_serving.body import Body, Unsupported
+from jaxmm_serving.body import Body, ModelBody, Unsupported
 from jaxmm_serving.delivery import Json, event, send_result, send_stream, send_whole
 from jaxmm_serving.options import NOT_OF_THE_PROMPT, body_fields
 from jaxmm_serving.parsing import JsonRoute
@@ -128,7 +128,7 @@ class Media(NullableBody):
     images: list[Image] = Field(default_factory=list)
 
 
-class PromptBody(NullableBody):
+class PromptBody(NullableBody, ModelBody):
     parameters: Parameters = Parameters()
     multimodal_params: Media = Media()
 
