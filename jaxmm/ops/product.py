@@ -23,7 +23,9 @@ type _Multiply = Callable[[Array, Array, DTypeLike], Array]
 def product(x: Array, weight: Array, *, dtype: DTypeLike | None = None) -> Array:
     """`x[rows, in]` times `weight[*out, in]`, as `[rows, *out]` in `dtype` or else that of `x`."""
     dtype = dtype or x.dtype
-    if dtype == jnp.float32 and _one_row_copies_weights(x):
+    # For one row of float16, every version of XLA would first widen the whole weight.
+    is_widened = _one_row_copies_weights(x) or (len(x) == 1 and x.dtype == jnp.float16)
+    if dtype == jnp.float32 and is_widened:
         return product(_with_second_row(x), weight, dtype=dtype)[:1]
     return _product_with(_dot, x, weight, dtype)
 
