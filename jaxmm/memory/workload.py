@@ -65,6 +65,9 @@ class RequestShape(NamedTuple):
                     f"It cannot hold {item!r:.40}."
                 )
         _check_traffic(numbers)
+        has_size = images or videos or audio or numbers["in"] or numbers["out"]
+        if numbers.keys() & {"total", "rate"} and not has_size:
+            raise SettingsError(f"--workload also needs the size of a request, like {EXAMPLE}.")
         return cls(
             images=tuple(images),
             input_tokens=numbers["in"],

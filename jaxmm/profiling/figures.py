@@ -26,3 +26,7 @@ def duration(seconds: float | None) -> str:
 
 def whole(count: int | None) -> str:
     return f"{count:,}" if count else "-"
+
+
+def long_duration(hours: float) -> str:
+    return f"{figure(hours)} hours" if hours >= 0.1 else duration(3600 * hours)

@@ -8,7 +8,7 @@ from jaxmm.common.units import format_bytes
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import MOST_DEVICES
 from jaxmm.memory.workload import RequestShape
-from jaxmm.profiling.figures import duration, figure, money, whole
+from jaxmm.profiling.figures import duration, figure, long_duration, money, whole
 from jaxmm.profiling.speed import Speed
 from jaxmm.profiling.study import CardOutcome, Replica, Study
 
@@ -55,17 +55,12 @@ def _cost(row: Row, value: float | None, show: Callable[[float | None], str]) ->
 
 
 def _limit(row: Row) -> str:
-    if row.outcome.speed:
-        return row.outcome.speed.limited_by
-    return "-" if row.outcome.cards else _obstacle(row)
-
-
-def _obstacle(row: Row) -> str:
-    """Why no count of cards would do."""
-    occupancy = row.outcome.occupancy
-    if not occupancy.requests:
-        return occupancy.limited_by
-    return "the time of one request" if row.study.has_speeds else "want of an estimate"
+    outcome = row.outcome
+    if outcome.speed:
+        return outcome.speed.limited_by
+    if not (outcome.cards or outcome.occupancy.requests):
+        return outcome.occupancy.limited_by
+    return "latency" if row.study.has_speeds and not outcome.cards else "-"
 
 
 _CELLS: dict[str, Callable[[Row], str]] = {
@@ -201,10 +196,15 @@ def deployment(row: Row) -> str:
     """How many cards a workload needs. For a count at once, that is exact."""
     outcome = row.outcome
     wanted = traffic(outcome.shape)
+    name = row.study.name
+    if outcome.cards is None and not outcome.occupancy.requests:
+        held = wanted if outcome.shape.at_once else "such a request"
+        return f"No count of {name} holds {held}, for {outcome.occupancy.limited_by}."
+    if outcome.cards is None and not row.study.has_speeds:
+        return f"With no estimate of its speed, {name} cannot be sized for {wanted}."
     if outcome.cards is None:
-        verb = "holds" if outcome.shape.at_once else "is known to serve"
-        return f"No count of {row.study.name} {verb} {wanted}, for {_obstacle(row)}."
-    text = f"For {wanted}, use {outcome.cards:,} x {row.study.name}"
+        return f"More of {name} would not help: each request is too slow for {wanted}."
+    text = f"For {wanted}, use {outcome.cards:,} x {name}"
     if outcome.replicas != 1:
         size = outcome.tensor_parallel_size
         each = f", each over {size}" if size != 1 else ""
@@ -219,7 +219,7 @@ def deployment(row: Row) -> str:
 
 
 def as_a_batch(row: Row) -> str | None:
-    if not (row.outcome.shape.total and row.outcome.replicas):
+    if not (row.outcome.shape.total and row.outcome.replicas) or row.study.plan.task == "score":
         return None
     text = "For files on disk, give the same flags to jaxmm batch"
     if row.outcome.replicas > 1:
@@ -255,10 +255,12 @@ def estimate(row: Row) -> str:
         text += f"With {speed.at_once:,} at once, about {figure(speed.requests_per_second)} "
         text += f"{items} a second. "
     if outcome.hours is not None:
-        text += f"All {outcome.shape.total:,} take {figure(outcome.hours)} hours"
+        text += f"The whole backlog takes {long_duration(outcome.hours)}"
     else:
         text += f"{wait} takes {_waits(speed)}"
     text += f". The limit is {speed.limited_by}, with {speed.share:.0%} of the time."
+    if outcome.shape.cached_tokens and not row.replica.plan.prefix_caching:
+        text += " This plan has no prefix cache, so every token is computed."
     if outcome.cost_per_hour is None:
         return text
     text += f" At your price of {money(outcome.card_price_per_hour)} for a card's hour, it costs "

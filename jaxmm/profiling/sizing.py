@@ -14,8 +14,8 @@ from jaxmm.profiling.deployment import Deployment, divided_planners
 from jaxmm.profiling.speed import Speed, SpeedModel
 
 HOUR = 3600
-_MOST_LOAD = 0.9  # of a replica's full speed, above which its queue would take very long to settle
-_MOST_REPLICAS = 10**6
+_MOST_LOAD = 0.8  # of a replica's full speed, above which its queue would take very long to settle
+_MOST_SPARE = 16  # times the replicas that would just keep up
 
 
 class Sized(NamedTuple):
@@ -61,9 +61,7 @@ def _for_a_backlog(one: Deployment, model: SpeedModel, shape: RequestShape) -> S
     if deadline := shape.deadline_hours:
         if hours(total) > deadline:
             return None
-        replicas = _fewest(lambda count: hours(count) <= deadline, least=1)
-        if hours(replicas) > deadline:
-            return None
+        replicas = _fewest(lambda count: hours(count) <= deadline, 1, total)
     deployment = one._replace(replicas=replicas, at_once=replicas * speed.at_once)
     return Sized(deployment, speed.times(replicas), hours(replicas))
 
@@ -83,19 +81,20 @@ def _for_arrivals(one: Deployment, model: SpeedModel, shape: RequestShape) -> Si
         return not target or (speed(replicas).first_token_p95_seconds or 0) <= target
 
     most_rate = _MOST_LOAD * model.speed(shape, one.at_once).requests_per_second
-    replicas = _fewest(is_enough, least=int(rate / most_rate) + 1)
+    least = int(rate / most_rate) + 1
+    replicas = _fewest(is_enough, least, _MOST_SPARE * least)
     if not is_enough(replicas):
         return None
     deployment = one._replace(replicas=replicas, at_once=replicas * one.at_once)
     return Sized(deployment, speed(replicas).times(replicas))
 
 
-def _fewest(is_enough: Callable[[int], bool], least: int) -> int:
-    """Each try is a simulation, so it starts from the least, in growing strides."""
-    most = least
+def _fewest(is_enough: Callable[[int], bool], least: int, most: int) -> int:
+    """Or else `most`. Each try is a simulation, so it starts from the least, in growing strides."""
+    tried = least
     stride = 1
-    while most < _MOST_REPLICAS and not is_enough(most):
-        least = most + 1
-        most += stride
+    while tried < most and not is_enough(tried):
+        least = tried + 1
+        tried = min(most, tried + stride)
         stride *= 2
-    return least + bisect_left(range(least, most), True, key=is_enough)
+    return least + bisect_left(range(least, tried), True, key=is_enough)

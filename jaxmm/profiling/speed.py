@@ -29,7 +29,7 @@ from jaxmm.scheduler.prompt import Prompt
 # For each array that a step is given. docs/internals/performance.md has the measurement.
 _LAUNCH_SECONDS_PER_ARRAY = 5e-6
 _LEAST_ARRIVALS = 100
-_MOST_ARRIVALS = 1000
+_MOST_ARRIVALS = 2000
 _STEPS_OF_ARRIVALS = 30_000  # about so many are simulated, which takes a few seconds
 
 

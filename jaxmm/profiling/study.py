@@ -124,7 +124,8 @@ def study(question: Question, planner: Planner, precision: str = "") -> Study:
 
 def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
     occupancy = planner.occupancy(plan, shape)
-    _check_cached(planner, shape)
+    if plan.fits and not _is_thinned(planner, plan, shape):
+        _check_cached(planner, shape, occupancy)
     deployment, curve, hours = _deployed(question, planner, plan, shape)
     served = deployment.plan if deployment else plan
     image_tokens = planner.image_tokens(shape, served.max_image_tokens)
@@ -154,10 +155,11 @@ def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestSha
     return outcome if shape.rate else outcome._replace(curve=curve)
 
 
-def _check_cached(planner: Planner, shape: RequestShape) -> None:
-    """A clip's tokens depend on the plan, so a shape with one is not judged."""
-    prompt = shape.input_tokens + planner.image_tokens(shape, None)
-    if shape.cached_tokens > prompt and not (shape.videos or shape.audio_seconds):
+def _check_cached(planner: Planner, shape: RequestShape, held: Occupancy) -> None:
+    """Images count at their full size, since only some of the cards may have to shrink them."""
+    clips = held.video_tokens + held.audio_tokens
+    prompt = shape.input_tokens + planner.image_tokens(shape, None) + clips
+    if shape.cached_tokens > prompt:
         raise SettingsError(
             f"In --workload, cached={shape.cached_tokens} is more than the prompt's {prompt:,} "
             "tokens. Count the cached text in in= too."

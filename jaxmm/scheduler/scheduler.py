@@ -75,8 +75,8 @@ class Scheduler:
         preemptions_before = self.preemptions
         prefills = self._add_decodes(step)
         may_admit = self.preemptions == preemptions_before  # not just after pages have run out
-        while request := self._next_prefill(prefills, step, may_admit):
-            if not self._add_chunk(request, step):
+        while prefill := self._next_prefill(prefills, step, may_admit):
+            if not self._add_chunk(prefill, step):
                 break
         self.images.unpin_all()
         return self._close(step)

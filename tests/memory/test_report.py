@@ -99,6 +99,7 @@ def test_without_a_prefix_cache_nothing_is_shared():
     ("workload", "message"),
     [
         ("n=100000", "write total=100000"),
+        ("total=9", "needs the size of a request"),
         ("hours=8", "hours= needs total="),
         ("first_token=1.5", "first_token= needs rate="),
         ("n=4,rate=2", "both n= and rate="),

@@ -118,12 +118,12 @@ def with_traffic(study, workload, **changes):
 
 
 def test_a_backlog_is_priced_in_all_and_arrivals_by_the_hour():
-    backlog = [with_traffic(each, "total=100000,hours=8", hours=6.0) for each in PRICED]
+    backlog = [with_traffic(each, "in=1,total=100000,hours=8", hours=6.0) for each in PRICED]
     assert re.search(r"l4 +3 +1\.3\d +1\.00 +6\.00 +8\.19 .*\n(.*\n)*.*rtx-pro", shown(backlog))
     alone = " ".join(shown(backlog[:1]).split())
     assert "For 100,000 in all within 8 h, use 2 x" in alone and "--ray-workers 2" in alone
-    assert "take 6.00 hours" in alone and "2.50 an hour, or 15.00 in all" in alone
-    arrivals = [with_traffic(each, "rate=2,first_token=1.5") for each in PRICED]
+    assert "takes 6.00 hours" in alone and "2.50 an hour, or 15.00 in all" in alone
+    arrivals = [with_traffic(each, "in=1,rate=2,first_token=1.5") for each in PRICED]
     assert re.search(r"rtx-pro-6000 +2 +2\.50 +650 ms +1\.20 s +57\.0 ms", shown(arrivals))
     assert "2.50 an hour, busy or not" in " ".join(shown(arrivals[:1]).split())
     assert "Total cost" in render_page(backlog) and "95th percentile" in render_page(arrivals)
