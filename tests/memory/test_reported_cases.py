@@ -60,6 +60,20 @@ def test_fp8_weights_and_kv_hold_many_pages_of_documents(model, card, requests, 
     assert pages["requests"] >= requests and plan["kv_cache_tokens"] >= kv_tokens
 
 
+def test_gemma_4_keeps_only_its_windows():
+    plan = profile("gemma-4-31B-it", "--gpu", "h100", "--workload", "in=16000,out=500")
+    assert plan["max_model_len"] >= 131_072 and plan["workloads"][0]["requests"] >= 6
+    assert profile("gemma-4-E4B-it", "--gpu", "l4")["max_model_len"] == 131_072
+
+
+def test_an_embedder_is_forecast_in_items():
+    workload = "--workload", "image=1654x2339,in=30,total=1000"
+    plan = profile("Qwen3-VL-2B-Instruct", "--gpu", "l4", "--runner", "pooling", *workload)
+    [pages] = plan["workloads"]
+    assert plan["task"] == "embed" and pages["token_seconds"] is None
+    assert pages["hours"] * 3600 == pytest.approx(1000 / pages["requests_per_second"], rel=0.1)
+
+
 def test_qwen3_vl_8b_on_an_h100():
     plan = profile("Qwen3-VL-8B-Instruct", "--gpu", "h100")
     assert plan["fits"] and plan["kv_cache_tokens"] >= 400_000
