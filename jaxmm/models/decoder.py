@@ -15,7 +15,7 @@ from jaxmm.models.kv_layout import KvLayout, kv_layout
 from jaxmm.models.matrix import Matrix, matrix, multiply
 from jaxmm.models.repeat import Repeater
 from jaxmm.models.spec import DecoderSpec
-from jaxmm.models.splits import ALIGNED, Split
+from jaxmm.models.splits import TokenSplit
 from jaxmm.models.step import Tokens
 from jaxmm.models.weights import Scope, Weight
 from jaxmm.ops.calls import Cache, Ops
@@ -28,7 +28,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, scope: Scope, head_scope: Scope, spec: DecoderSpec, *, tied: bool) -> None:
         """`tied` says that the embedding is also the output layer."""
-        by_token = Split(0, ALIGNED)
+        by_token = TokenSplit()
         shape = (spec.vocab, spec.width)
         self.spec = spec
         self.embedding = scope.split(by_token).weight("embed_tokens.weight", *shape)

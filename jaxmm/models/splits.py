@@ -35,6 +35,18 @@ class Split:
 
 
 @dataclass(frozen=True)
+class TokenSplit(Split):
+    """For an output layer. It is padded on one device too, or XLA would pad a copy every step."""
+
+    axis: int = 0
+    unit: int = ALIGNED
+
+    def shape(self, whole: tuple[int, ...], devices: int) -> tuple[int, ...]:
+        size = cdiv(whole[self.axis], devices * self.unit) * self.unit
+        return (*whole[: self.axis], size, *whole[self.axis + 1 :])
+
+
+@dataclass(frozen=True)
 class HeadSplit(Split):
     """For `[kv_heads, members, ...]` from `axis` on: each KV head's queries, key and value.
 

@@ -29,6 +29,8 @@ MTP = {"speculative_config": {"method": "mtp"}}
 NGRAM = {"speculative_config": {"method": "ngram"}}
 # These are applied to each token, element by element, so every result holds them.
 VECTORS = re.compile(r"bias|norm|taps|rates|kv_scales|scalar|bounds|beside-gains")
+# A patch of 14 by 14 pixels has 588 values, which XLA pads to 592. That is 1.5 MB a vision call.
+PATCH_WEIGHTS = ("embed-project-weight", "video-project-weight")
 
 QWEN3_5_9B = {
     "model_type": "qwen3_5_text",
@@ -132,7 +134,7 @@ def watched(program, blueprint):
         argument = f"arguments[{place}]"
         if name == "weights":
             for index, weight in enumerate(blueprint.names):
-                if not VECTORS.search(weight):
+                if not (VECTORS.search(weight) or weight in PATCH_WEIGHTS):
                     found[f"{argument}[{index}]"] = weight
         elif name == "caches":
             for index, _ in enumerate(blueprint.caches):

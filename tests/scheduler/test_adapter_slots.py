@@ -45,7 +45,7 @@ class AdaptedDevice(Device):
 )
 def test_each_request_answers_as_it_would_alone(block):
     hits = preemptions = 0
-    for seed in range(block * 20, block * 20 + 20):
+    for seed in range(block * 40, block * 40 + 40):
         rng = random.Random(seed)
         limits, plain = random_case(rng)
         limits = limits._replace(adapter_slots=rng.randint(1, 3), drafting=None)
@@ -60,7 +60,7 @@ def test_each_request_answers_as_it_would_alone(block):
         assert not scheduler.cache.adapters._users
         hits += sum(bool(request.cached_tokens) for request in requests)
         preemptions += scheduler.preemptions
-    assert hits and (preemptions or block)  # the first block is known to reach both
+    assert hits and preemptions
 
 
 def add(scheduler, adapter, new_tokens=5, call=None):
