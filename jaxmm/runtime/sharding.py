@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct as Shape
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxmm.models.families import Blueprint
-from jaxmm.models.splits import Split
+from jaxmm.models.splits import Split, padded_to, part_shape
 from jaxmm.ops.calls import AXIS
 from jaxmm.runtime.program import Program
 
@@ -53,7 +53,9 @@ def over_mesh(
 
 def place(whole: np.ndarray, split: Split | None, mesh: Mesh) -> jax.Array:
     """Sends each device its own part, and no more."""
-    split = split if mesh.size > 1 else None
+    if mesh.size == 1:
+        whole = padded_to(whole, part_shape(split, whole.shape, devices=1))
+        split = None
     parts = [
         jax.device_put(split.part(whole, index, mesh.size) if split else whole, device)
         for index, device in enumerate(mesh.devices.flat)

@@ -28,7 +28,7 @@ CONFIGS = SHARED / "model-configs"
 MTP = {"speculative_config": {"method": "mtp"}}
 NGRAM = {"speculative_config": {"method": "ngram"}}
 # These are applied to each token, element by element, so every result holds them.
-VECTORS = re.compile(r"bias|norm|taps|rates|kv_scales|scalar|bounds|beside-gains")
+VECTORS = re.compile(r"bias|norm|taps|rates|kv_scales|scalar|bounds|beside-gains|^token-")
 # A patch of 14 by 14 pixels has 588 values, which XLA pads to 592. That is 1.5 MB a vision call.
 PATCH_WEIGHTS = ("embed-project-weight", "video-project-weight")
 
