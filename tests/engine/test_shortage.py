@@ -152,7 +152,8 @@ def fail_vision(monkeypatch, how, fails):
         if not name.startswith("vision"):
             return False
         pixels, buffer = inputs
-        tried.append(int(vision_layout(len(pixels), rows=0).split(buffer)["crops"].max()))
+        layout = vision_layout(len(pixels), rows=0, has_adapters=False)
+        tried.append(int(layout.split(buffer)["crops"].max()))
         return fails(tried[-1], pixels)
 
     monkeypatch.setattr(DeviceState, "call", failing_call(vision_fails, how))

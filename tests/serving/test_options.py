@@ -91,19 +91,22 @@ class Probe:
         monkeypatch.setattr(service, "stream_bursts", self._answer)
         llm = MagicMock(generation_config={"do_sample": True})
         llm.plan.max_model_len = 100
+        llm._engine.adapters.get.return_value = None
         monkeypatch.setattr("jaxmm_serving.app.Metrics", MagicMock())
         self._transport = httpx.ASGITransport(create_app(llm, "tiny"))
         self.asked = None
 
     async def _answer(self, llm, prompts, params, keywords, patience_seconds):
-        self.asked = prompts, params, PromptOptions.parse(keywords)
+        of_the_call = keywords.pop("lora_request"), keywords.pop("priority")
+        self.asked = prompts, params, PromptOptions.parse(keywords), of_the_call
         logprobs = None if params.logprobs is None else [TokenLogprob(1, b"a", -1.0)]
         yield [Reply("a", [1], 1, "stop", reasoning="Hm.", logprobs=logprobs)]
 
-    def post(self, path, **fields):
+    def post(self, path, beside=None, **fields):
+        """LightLLM's `fields` are its parameters, and others stand `beside` those."""
         given = {"parameters": fields} if path == LIGHTLLM else fields
         client = httpx.AsyncClient(transport=self._transport, base_url="http://localhost")
-        return asyncio.run(client.post(path, json=BODIES.get(path, {}) | given))
+        return asyncio.run(client.post(path, json=BODIES.get(path, {}) | given | (beside or {})))
 
     def outcome(self, path, fields):
         """What the engine is asked and what the client gets, but for ids and echoed options."""
@@ -262,3 +265,9 @@ def test_a_small_body_of_tools_cannot_become_a_huge_prompt(probe):
     assert str(probe.asked[0]).count(tool["description"]) == 1
     long = {"type": "namespace", "name": "n" * 251, "tools": []}
     assert "over 250 characters" in probe.post(RESPONSES, tools=[long]).text
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_every_route_passes_on_a_priority(probe, path):
+    assert probe.post(path, beside={"priority": -3}).status_code == 200
+    assert probe.asked[-1] == (None, -3)

@@ -8,6 +8,7 @@ import pytest
 
 from jaxmm.errors import EngineError
 from jaxmm_serving.replicas import supervisor
+from jaxmm_serving.replicas.adapter_log import AdapterLog
 from jaxmm_serving.replicas.supervisor import Replica, ReplicaCommand, failure, running, watch
 
 
@@ -24,7 +25,8 @@ def test_the_front_outlives_it_and_tries_again_after_a_wait(
 ):
     monkeypatch.setattr(supervisor, "_RETRY_SECONDS", retry_seconds)
     lost, other = (
-        Replica(number, tmp_path / "socket", ReplicaCommand([], {})) for number in range(2)
+        Replica(number, tmp_path / "socket", ReplicaCommand([], {}), AdapterLog())
+        for number in range(2)
     )
     for _ in range(3):
         watch([lost])
