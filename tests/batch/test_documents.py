@@ -387,7 +387,7 @@ def test_through_kills_and_changes_each_page_has_one_result_and_none_is_stale(
         if job.returncode == 0:
             break
         if job.returncode > 0:  # the user deletes the results that it names
-            named = {name.split("#")[0] for name in re.findall(r"for (\S+), but of", said)}
+            named = {name.split("#")[0] for name in re.findall(r"\d+\.(?:png|pdf|tif)\S*", said)}
             assert named, said
             kept = [each for each in records(out) if each["file"]["name"] not in named]
             out.write_text("".join(json.dumps(each) + "\n" for each in kept))

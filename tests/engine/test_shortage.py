@@ -85,7 +85,7 @@ def test_retries_are_bounded_and_leave_nothing_behind(monkeypatch):
 @pytest.mark.slow
 def test_a_retry_never_lowers_an_explicit_limit(monkeypatch):
     tried = fail_above(monkeypatch, 28)
-    with pytest.raises(PlanError, match=r"Out of memory.*does not fit.*--max-model-len"):
+    with pytest.raises(PlanError, match=r"Out of memory.*does not fit.*max_model_len="):
         LLM(TINY, **ONE_BUCKET, max_model_len=2048)
     assert tried == [32]
 

@@ -32,7 +32,7 @@ def start(model=TINY, **settings):
 def test_a_new_process_compiles_nothing_and_damaged_entries_are_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
     reply, first_plan, compiled = start()
-    assert compiled > len(first_plan.programs)
+    assert compiled == len(first_plan.programs)
 
     script = f"""
 import jax, jaxmm
