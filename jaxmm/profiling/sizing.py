@@ -11,7 +11,7 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import RequestShape
 from jaxmm.profiling.deployment import Deployment, divided_planners
-from jaxmm.profiling.speed import Speed, SpeedModel
+from jaxmm.profiling.speed import Speed, SpeedModel, decoding_seconds
 
 HOUR = 3600
 _MOST_LOAD = 0.8  # of a replica's full speed, above which its queue would take very long to settle
@@ -70,7 +70,7 @@ def _for_arrivals(one: Deployment, model: SpeedModel, shape: RequestShape) -> Si
     rate = shape.rate
     assert rate
     target = shape.first_token_seconds
-    if target and model.speed(shape, at_once=1).first_token_seconds > target:
+    if target and model.speed(shape, 1).first_token_seconds + decoding_seconds(shape) > target:
         return None
 
     @cache

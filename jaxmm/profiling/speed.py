@@ -28,6 +28,7 @@ from jaxmm.scheduler.prompt import Prompt
 
 # For each array that a step is given. docs/internals/performance.md has the measurement.
 _LAUNCH_SECONDS_PER_ARRAY = 5e-6
+_DECODING_SECONDS_PER_PIXEL = 25e-9  # of an image as it is sent; that page has this one too
 _LEAST_ARRIVALS = 100
 _MOST_ARRIVALS = 2000
 _STEPS_OF_ARRIVALS = 30_000  # about so many are simulated, which takes a few seconds
@@ -102,7 +103,10 @@ class SpeedModel:
         at_once = math.ceil(rate * mean(each.finished - each.arrived for each in answered))
         p95 = np.percentile([each.first_token - each.arrived for each in answered], 95)
         speed = _speed_of(simulation, answered, tokens, at_once, rate)
-        return speed._replace(first_token_p95_seconds=float(p95))
+        return speed._replace(
+            first_token_seconds=speed.first_token_seconds + decoding_seconds(shape),
+            first_token_p95_seconds=float(p95) + decoding_seconds(shape),
+        )
 
     def _simulate_backlog(self, shape: RequestShape, at_once: int, count: int) -> float:
         simulation, prompts, tokens = self._warmed(shape)
@@ -134,6 +138,12 @@ class SpeedModel:
         length = max(1, sum(len(image.indices) for image in images) + shape.input_tokens)
         while True:
             yield blank_prompt(images, length, cached, text_first=min(cached, shape.input_tokens))
+
+
+def decoding_seconds(shape: RequestShape) -> float:
+    """For the host to prepare a request's images, even those that then hit the cache."""
+    pixels = sum(count * width * height for count, width, height in shape.images)
+    return pixels * _DECODING_SECONDS_PER_PIXEL
 
 
 def _speed_of(

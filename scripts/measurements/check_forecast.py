@@ -33,7 +33,7 @@ from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.work import Work, least_work
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
-from jaxmm.profiling.speed import SpeedModel
+from jaxmm.profiling.speed import SpeedModel, decoding_seconds
 from scripts.measurements.fit_rates import Timing, fit_from
 from scripts.measurements.session_forecast import measured_prompts, tokens_per_second
 
@@ -45,7 +45,7 @@ PHOTO = 640, 480
 SHORT_REPLY = 16  # tokens, in the backlog and the arrivals
 BACKLOG = 48
 ARRIVALS = 60
-ARRIVING_LOAD = 0.5  # of the full speed
+ARRIVING_LOAD = 0.5  # of the backlog's measured speed
 DTYPE = "bfloat16"
 START = Rates(10, 0.1, 0.05, 0.05, 0.1, 0.1, 10, 10, 100, 100, 10, 10, 10, 1)
 PAST_THE_CACHE_BYTES = 2**28
@@ -148,16 +148,17 @@ def check_jobs(llm, model):
     shape = RequestShape(((1, *PHOTO),), text_tokens, SHORT_REPLY)
     steady = model.speed(shape, CLIENTS)
     measured = asyncio.run(run_library(llm, work, CLIENTS))["seconds"]
-    compare(f"A backlog of {BACKLOG}", model.backlog_seconds(shape, steady, BACKLOG), measured)
+    forecast = model.backlog_seconds(shape, steady, BACKLOG)
+    compare(f"A backlog of {BACKLOG}", forecast, measured)
 
-    times = arrival_times(ARRIVING_LOAD * steady.requests_per_second, ARRIVALS)
+    times = arrival_times(ARRIVING_LOAD * BACKLOG / measured, ARRIVALS)
+    waits = asyncio.run(first_token_waits(llm, photo_sessions(ARRIVALS, seed=1), times))
     simulation, prompts, tokens = model._warmed(shape)
     answered = simulation.run_arrivals(prompts, tokens, times)
-    forecast = [each.first_token - each.arrived for each in answered]
-    waits = asyncio.run(first_token_waits(llm, photo_sessions(ARRIVALS, seed=1), times))
+    simulated = [each.first_token - each.arrived + decoding_seconds(shape) for each in answered]
     for percentile in (50, 95):
         name = f"First tokens of {ARRIVALS} arrivals, {percentile}th percentile"
-        compare(name, np.percentile(forecast, percentile), np.percentile(waits, percentile))
+        compare(name, np.percentile(simulated, percentile), np.percentile(waits, percentile))
 
 
 def main():
