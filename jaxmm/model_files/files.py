@@ -64,12 +64,14 @@ class Files:
             raise ModelError(f"Cannot read {file} of {self.name}: {error}") from error
 
     def fetch(self, patterns: list[str], large: bool = False) -> None:
+        """Large files get a progress bar, unless they are here already."""
         if self.on_hub:
+            shows_bar = large and not all(map(self.has, patterns))
             # A snapshot's folder is named after its commit, so all files come from one version.
-            self._download(patterns, self.path.name, large)
+            self._download(patterns, self.path.name, shows_bar)
 
     def fetch_weights(self) -> None:
-        self.fetch([_INDEX, _WHOLE], large=True)
+        self.fetch([_INDEX, _WHOLE], large=not self.has(_INDEX, _WHOLE))
         if self._indexed() and self._is_index_current():
             self.fetch([glob.escape(name) for name in self._indexed()], large=True)
         if not self.has(_WHOLE, *map(glob.escape, self._indexed())):
@@ -105,8 +107,8 @@ class Files:
         """Saving as one file may leave an older index behind. transformers prefers that file."""
         return _WHOLE in self._indexed() or not self.has(_WHOLE)
 
-    def _download(self, patterns: list[str], revision: str | None, large: bool = False) -> Path:
-        bar = None if large else _NoBar
+    def _download(self, patterns: list[str], revision: str | None, shows_bar: bool = False) -> Path:
+        bar = None if shows_bar else _NoBar
         try:
             return Path(
                 snapshot_download(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from fnmatch import fnmatch
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -49,6 +50,15 @@ def hub(tmp_path, monkeypatch):
 
     monkeypatch.setattr(files, "snapshot_download", download)
     return repository
+
+
+def test_only_weights_that_are_missing_get_a_progress_bar(hub, monkeypatch):
+    download = MagicMock(wraps=files.snapshot_download)
+    monkeypatch.setattr(files, "snapshot_download", download)
+    for bars in (1, 0):
+        download.reset_mock()
+        files.Files("someone/model", None, []).fetch_weights()
+        assert [call.kwargs["tqdm_class"] for call in download.call_args_list].count(None) == bars
 
 
 @pytest.mark.parametrize("where", ["folder", "hub"])
