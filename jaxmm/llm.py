@@ -6,7 +6,8 @@ import os
 import queue
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sequence
-from contextlib import aclosing, closing
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, aclosing, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack, cast, overload
@@ -116,8 +117,17 @@ class _Client:
     def _new_pooling_call(self, call: PoolingCall[Any]) -> Call:
         params = [call.params] * len(call.prompts)
         return self._checked_call(
-            call.prompts, params, call.options, is_list=True, prompt_noun="input"
+            call.prompts, params, call.options, is_list=True, prompt_names=call.names
         )
+
+    def _tokenizing(
+        self, prompt: Any, keywords: Mapping[str, Any]
+    ) -> AbstractContextManager[Future[list[int]]]:
+        pooling = self._engine.pooling
+        if pooling and pooling.task == "embed":
+            call = embedding_call(pooling, [prompt], PoolingParams(), keywords)
+            prompt, keywords = call.prompts[0], call.options
+        return self._engine.tokenizing(prompt, PromptOptions.parse(keywords))
 
     def _checked_call(
         self, prompts: Prompts, params: Sequence[Any], keywords: Mapping[str, Any], **traits: Any
@@ -235,10 +245,7 @@ class LLM(_Client):
     @spelled_out
     def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
         """The prompt's ids, however long it is. Of each image, only the header is read."""
-        with (
-            naming_keywords(),
-            self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids,
-        ):
+        with naming_keywords(), self._tokenizing(messages, options) as token_ids:
             return token_ids.result()
 
     def close(self) -> None:
@@ -353,10 +360,7 @@ class AsyncLLM(_Client):
 
     @spelled_out
     async def tokenize(self, messages: PromptInput, **options: Unpack[PromptKeywords]) -> list[int]:
-        with (
-            naming_keywords(),
-            self._engine.tokenizing(messages, PromptOptions.parse(options)) as token_ids,
-        ):
+        with naming_keywords(), self._tokenizing(messages, options) as token_ids:
             # Awaiting it outright would pass a closing engine off as this task's own cancelling.
             await asyncio.gather(asyncio.wrap_future(token_ids), return_exceptions=True)
             return token_ids.result()

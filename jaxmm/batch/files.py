@@ -23,6 +23,7 @@ from jaxmm.batch.inputs import (
     system_turns,
 )
 from jaxmm.batch.listing import files_under, kind_of
+from jaxmm.chat.messages import Placed
 from jaxmm.common.units import MIB, format_bytes
 from jaxmm.errors import OverloadedError, RequestError, SettingsError
 from jaxmm.media.clip import has_video
@@ -115,7 +116,7 @@ class Documents:
             return Question(item.source, problem=str(error).removesuffix("."))
         except OSError as error:
             return Question(item.source, problem=error.strerror or str(error))
-        parts = [{"type": kind, kind: media}]
+        parts: list[dict[str, Any]] = [Placed(item.source, {"type": kind, kind: media})]
         if self.prompt or not (self.markdown or self.route == EMBEDDING_ROUTE):
             parts.append({"type": "text", "text": self.prompt})
         messages = [*system_turns(self.system), {"role": "user", "content": parts}]

@@ -46,10 +46,8 @@ def result(item: Item, question: Question, status: int = 400, body: Any = None) 
     if question.problem:
         error = {"code": "invalid_request", "message": f"{item.source}: {question.problem}."}
     elif status != 200:
-        error = {
-            "code": body["error"]["type"],
-            "message": f"{item.source}: {body['error']['message']}",
-        }
+        cause = body["error"]["message"].removeprefix(f"{item.source}: ")
+        error = {"code": body["error"]["type"], "message": f"{item.source}: {cause}"}
     response = {"status_code": status, "request_id": item.id, "body": body}
     record = {
         "id": item.id,

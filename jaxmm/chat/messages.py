@@ -1,6 +1,7 @@
 """Checks OpenAI-style messages, and separates their media from their text."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 from jaxmm.chat.history import parse_calls
@@ -35,6 +36,23 @@ class Conversation[Media](NamedTuple):
         return Conversation(self.turns, media, self.raw)
 
 
+class Placed(dict[str, Any]):
+    """A message or a part that jaxmm made. An error names it by its place in what was sent."""
+
+    def __init__(self, where: str, fields: Mapping[str, Any]) -> None:
+        super().__init__(fields)
+        self.where = where
+
+
+def with_places(messages: Messages) -> list[tuple[str, Any]]:
+    """An index counts only the messages that are as the caller sent them."""
+    indices = count()
+    return [
+        (each.where if isinstance(each, Placed) else f"messages[{next(indices)}]", each)
+        for each in messages
+    ]
+
+
 def parse_prompt(prompt: Any) -> Conversation[MediaPart]:
     if isinstance(prompt, RawPrompt):
         return _raw(prompt)
@@ -47,7 +65,7 @@ def parse_prompt(prompt: Any) -> Conversation[MediaPart]:
         raise RequestError(
             f"The messages have {parts:,} parts and tool calls; the limit is {_MAX_PARTS:,}."
         )
-    checked = [_message(message, f"messages[{index}]") for index, message in enumerate(prompt)]
+    checked = [_message(message, where) for where, message in with_places(prompt)]
     messages = list(with_results_in_order(checked))
     media = [part for message in messages for part in message.media]
     return Conversation([message.turn for message in messages], media)
@@ -103,7 +121,7 @@ def _message(message: Any, where: str) -> Message:
     media = []
     thoughts = []
     for index, part in enumerate(_content(message, where)):
-        place = f"{where}.content[{index}]"
+        place = part.where if isinstance(part, Placed) else f"{where}.content[{index}]"
         type_name = part.get("type") if isinstance(part, Mapping) else None
         if type_name == "text" or (type_name == "refusal" and role == "assistant"):
             parts.append(text_part(_text(part, type_name, place)))

@@ -199,7 +199,9 @@ class Call:
         """Ends the call with a prompt's error, or keeps it to be returned in the prompt's place."""
         cause = error.__cause__
         if self.options.is_list and isinstance(error, RequestError):
-            error = RequestError(f"{error} (In {self.options.prompt_noun} {number}.)")
+            names = self.options.prompt_names
+            name = names[number] if names else f"conversation {number}"
+            error = RequestError(f"{error} (In {name}.)")
         if not self.options.return_exceptions:
             raise error from cause
         self.failures[number] = error

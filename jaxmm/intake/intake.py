@@ -29,7 +29,7 @@ class CallOptions:
     is_list: bool = False  # then an error says which conversation it is about
     return_exceptions: bool = False  # a prompt's error is kept, and the rest go on
     joins_pieces: bool = False  # when the host is busy, a piece may hold several tokens
-    prompt_noun: str = "conversation"  # for errors
+    prompt_names: Sequence[str] | None = None  # for errors, if they are not conversations
     # Gives each prompt's adapter. It may read files, so it is called on a thread.
     find_adapters: Callable[[], Sequence[Adapter | None]] | None = None
     priorities: Sequence[int] | None = None  # of each prompt
@@ -98,7 +98,7 @@ class Intake:
 
     async def tokenize(self, prompt: Any, options: PromptOptions) -> list[int]:
         def token_ids(opened: Conversation, _: Cancelled) -> list[int]:
-            return self._builder.prompts.measure(opened, options).token_ids
+            return self._builder.token_ids(opened, options)
 
         conversation = await parsing([prompt], lambda: self.parse(prompt))
         return await self._workers.run(conversation, token_ids, Sender(object()), decodes=False)

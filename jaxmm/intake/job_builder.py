@@ -49,6 +49,9 @@ class JobBuilder:
         self._end_tokens = self._find_end_tokens(defaults.generation_config.get("eos_token_id"))
         self._grammars = Grammars(self.tokenizer, vocab, self._end_tokens)
 
+    def token_ids(self, conversation: Conversation, options: PromptOptions) -> list[int]:
+        return self.prompts.measure(conversation, options).token_ids
+
     def check(
         self,
         conversation: Conversation,

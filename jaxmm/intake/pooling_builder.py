@@ -27,6 +27,11 @@ class PoolingBuilder:
         self._vocab = vocab
         self._width = width
 
+    def token_ids(self, conversation: Conversation, options: PromptOptions) -> list[int]:
+        if self._pooling.scored_tokens:  # a reranker's own prompts are pairs, and this is none
+            return self.prompts.measure(conversation, options).token_ids
+        return self._whole(conversation, PoolingParams(), options).token_ids
+
     def check(
         self,
         conversation: Conversation,
@@ -101,7 +106,8 @@ class PoolingBuilder:
         adds_special_tokens = params.add_special_tokens
         if adds_special_tokens is None:
             # As in transformers, a processor adds them after a template, and a tokenizer does not.
-            is_processed = raw is not None or self.prompts.processors.image is not None
+            has_processor = self.prompts.processors.image is not None
+            is_processed = raw.add_special_tokens if raw else has_processor
             adds_special_tokens = self._pooling.has_files and is_processed
         elif raw is not None:
             conversation = conversation._replace(

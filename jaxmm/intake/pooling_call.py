@@ -1,6 +1,6 @@
 """A call of `embed` or `score`: its prompts, and the results that their replies make."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from jaxmm.reply import Embedding, Reply, Score
 
 class PoolingCall[Result](NamedTuple):
     prompts: list[Messages | RawPrompt]
+    names: list[str]  # of the prompts, for errors
     params: PoolingParams
     options: Mapping[str, Any]  # the keywords of `PromptOptions`
     results: Callable[[list[Reply]], list[Result]]
@@ -32,7 +33,8 @@ def embedding_call(
         return [Embedding(_values(each).tolist(), *_usage(each)) for each in replies]
 
     prompts = embedding_prompts(pooling, inputs, _with_instruction(params, options))
-    return PoolingCall(prompts, params, _with_defaults(pooling, options), results)
+    names = _names("input", prompts)
+    return PoolingCall(prompts, names, params, _with_defaults(pooling, options), results)
 
 
 def scoring_call(
@@ -53,7 +55,7 @@ def scoring_call(
         return [Score(float(_values(each)[0]), *_usage(each)) for each in replies]
 
     prompts = [pair_prompt(pooling, query, document, params) for query, document in pairs]
-    return PoolingCall(list(prompts), params, options, results)
+    return PoolingCall(list(prompts), _names("pair", pairs), params, options, results)
 
 
 def _by_cosine(
@@ -72,7 +74,12 @@ def _by_cosine(
     both = embedding_prompts(pooling, queries, params, "query")
     both += embedding_prompts(pooling, documents, PoolingParams(), "document")
     normalised = replace(params, use_activation=True)
-    return PoolingCall(both if documents else [], normalised, options, results)
+    names = _names("query", queries) + _names("document", documents)
+    return PoolingCall(both if documents else [], names, normalised, options, results)
+
+
+def _names(noun: str, items: Sized) -> list[str]:
+    return [f"{noun} {number}" for number in range(len(items))]
 
 
 def _required(pooling: Pooling | None) -> Pooling:

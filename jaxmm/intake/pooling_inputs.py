@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL.Image import Image
 
-from jaxmm.chat.messages import Messages, text_part
+from jaxmm.chat.messages import Messages, Placed
 from jaxmm.errors import RequestError
 from jaxmm.intake.vllm_prompts import raw_prompts
 from jaxmm.model_files.pooling import Pooling
@@ -21,7 +21,10 @@ def embedding_prompts(
     """The checkpoint may have an instruction for their `role`, such as query."""
     is_asked = params.instruction is not None or params.prompt_name is not None
     instruction = (not is_asked and pooling.prompts.get(role)) or _instruction(pooling, params)
-    return [_embedding_prompt(pooling, each, instruction, is_asked) for each in listed(inputs)]
+    return [
+        _embedding_prompt(pooling, each, role or "input", instruction, is_asked)
+        for each in listed(inputs)
+    ]
 
 
 def scored_pairs(queries: Any, documents: Any) -> list[tuple[Any, Any]]:
@@ -37,8 +40,8 @@ def scored_pairs(queries: Any, documents: Any) -> list[tuple[Any, Any]]:
 
 def pair_prompt(pooling: Pooling, query: Any, document: Any, params: PoolingParams) -> Messages:
     """Its last two messages are the query and the document. The builder gives them their roles."""
-    turns = [{"role": "user", "content": _content(each)} for each in (query, document)]
-    return [*_system(_instruction(pooling, params)), *turns]
+    instruction = _system(_instruction(pooling, params))
+    return [*instruction, _user("query", query), _user("document", document)]
 
 
 def listed(inputs: Any) -> list[Any]:
@@ -48,7 +51,7 @@ def listed(inputs: Any) -> list[Any]:
 
 
 def _embedding_prompt(
-    pooling: Pooling, given: Any, instruction: str, is_asked: bool
+    pooling: Pooling, given: Any, where: str, instruction: str, is_asked: bool
 ) -> Messages | RawPrompt:
     is_vllms = isinstance(given, Mapping) and bool(given.keys() & {"prompt", "prompt_token_ids"})
     if is_vllms or _is_ids(given) or isinstance(given, RawPrompt):
@@ -60,7 +63,7 @@ def _embedding_prompt(
         return raw
     if isinstance(given, str) and not pooling.uses_template:
         return RawPrompt(instruction + given)
-    messages = given if _is_messages(given) else [{"role": "user", "content": _content(given)}]
+    messages = given if _is_messages(given) else [_user(where, given)]
     has_own = messages[0].get("role") in ("system", "developer")
     if has_own and is_asked:
         raise RequestError("The system message is the instruction. Give only one of the two.")
@@ -78,11 +81,16 @@ def _instruction(pooling: Pooling, params: PoolingParams) -> str:
     return pooling.prompts[params.prompt_name]
 
 
-def _system(instruction: str) -> list[dict[str, str]]:
-    return [{"role": "system", "content": instruction}] if instruction else []
+def _system(instruction: str) -> list[Placed]:
+    turn = Placed("instruction", {"role": "system", "content": instruction})
+    return [turn] if instruction else []
 
 
-def _content(given: Any) -> Any:
+def _user(where: str, given: Any) -> Placed:
+    return Placed(where, {"role": "user", "content": _content(where, given)})
+
+
+def _content(where: str, given: Any) -> Any:
     """A message's content, which is checked when the message is."""
     if isinstance(given, str):
         return given
@@ -101,7 +109,7 @@ def _content(given: Any) -> Any:
         # A video's list is its frames.
         for each in value if isinstance(value, list) and kind != "video" else [value]:
             if each is not None:
-                parts.append(text_part(each) if kind == "text" else {"type": kind, kind: each})
+                parts.append(Placed(f"{where}.{kind}", {"type": kind, kind: each}))
     return parts
 
 

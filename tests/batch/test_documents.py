@@ -303,7 +303,16 @@ def test_an_image_that_kills_its_decoder_is_not_tried_for_ever(tmp_path, monkeyp
     found = []
     with AsyncLLM(TINY, **SMALL) as llm:
         Worker(llm, "tiny").run(inputs.items(), inputs.question, found.append)
-    assert ["decoder was killed" in record["error"]["message"] for record in found] == [True]
+    [message] = [record["error"]["message"] for record in found]
+    assert "decoder was killed" in message
+
+
+def test_an_error_in_a_files_pixels_names_the_file_once(tmp_path):
+    inputs = Documents(fill(tmp_path, {"a.png": encoded(noise(90, 90))[:2000]}), "?", {})
+    found = []
+    with AsyncLLM(TINY, **SMALL) as llm:
+        Worker(llm, "tiny").run(inputs.items(), inputs.question, found.append)
+    assert found[0]["error"]["message"].startswith("a.png: the image is damaged")
 
 
 def test_few_drawn_pages_are_held_and_each_is_answered_as_its_pixels(tmp_path, tiny_llm):

@@ -136,6 +136,46 @@ def test_a_bad_request_is_told_why(embedder, path, body, message):
     assert response.status_code == 400 and message in response.text, response.text
 
 
+DAMAGED = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "place", "name"),
+    [
+        (
+            "/v1/embeddings",
+            {"messages": [{"role": "user", "content": [DAMAGED]}]},
+            "messages[0].content[0]",
+            "input 0",
+        ),
+        (
+            "/v1/embeddings",
+            {"input": ["a", {"image": DAMAGED["image_url"]}]},
+            "input.image",
+            "input 1",
+        ),
+        (
+            "/rerank",
+            {"query": "a", "documents": ["b", {"content": [DAMAGED]}]},
+            "document.content[0]",
+            "document 1",
+        ),
+    ],
+)
+def test_an_error_names_the_input_as_it_was_sent(embedder, path, body, place, name):
+    message = embedder.post(path, json=body).json()["error"]["message"]
+    assert message.startswith(f"{place}: ") and message.endswith(f"(In {name}.)")
+
+
+def test_tokenize_counts_what_would_be_embedded(embedder):
+    messages = [{"role": "user", "content": [PICTURE]}]
+    usage = embedder.post("/v1/embeddings", json={"messages": messages}).json()["usage"]
+    counted = embedder.post("/tokenize", json={"messages": messages}).json()
+    assert counted["count"] == usage["prompt_tokens"]
+    ids = embedder.post("/tokenize", json={"messages": user(TEXT)}).json()["tokens"]
+    assert_close(embed(embedder, input=ids), [LAST["text"]])
+
+
 def test_a_chat_model_gives_no_embeddings(http):
     response = http.post("/v1/embeddings", json={"input": "a"})
     assert response.status_code == 400 and "--runner pooling" in response.text

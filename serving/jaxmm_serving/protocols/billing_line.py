@@ -6,18 +6,22 @@ carry it into other protocols, so it is dropped from all of them.
 
 from typing import Any
 
+from jaxmm.chat.messages import Placed, with_places
+
 _START = "x-anthropic-billing-header:"
 
 
 def without_billing_line(messages: list[Any]) -> list[Any]:
     """A message that holds nothing else is dropped too. What is malformed stays, to be refused."""
     kept = []
-    for message in messages:
+    for where, message in with_places(messages):
         match message:
             case {"role": "system" | "developer", "content": content}:
                 rest = _rest_of(content)
                 if rest or rest == content:
-                    kept.append({**message, "content": rest})
+                    kept.append(Placed(where, {**message, "content": rest}))
+            case dict():
+                kept.append(Placed(where, message))
             case _:
                 kept.append(message)
     return kept

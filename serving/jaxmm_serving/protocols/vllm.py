@@ -34,7 +34,9 @@ async def tokenize(body: TokenizeRequest, service: ServiceParameter) -> Response
     service.check(body, needless=NOT_OF_THE_PROMPT)
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("Give either prompt or messages.")
-    if body.messages and body.add_special_tokens:
+    embeds = service.pooling is not None and service.pooling.task == "embed"
+    implied = (None,) if embeds else (None, False)  # an embedder's own files decide it
+    if body.messages and body.add_special_tokens not in implied:
         raise RequestError("jaxmm does not support the option add_special_tokens with messages.")
     if body.prompt is not None and body.tools:
         raise RequestError("jaxmm does not support the option tools with prompt. Send messages.")

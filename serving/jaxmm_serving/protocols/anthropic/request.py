@@ -3,6 +3,7 @@
 import json
 from typing import Any, ClassVar, Literal
 
+from jaxmm.chat.messages import Placed
 from jaxmm.errors import RequestError
 from jaxmm.params import SamplingParams
 from jaxmm_serving.body import Body, ModelBody, Unsupported
@@ -61,9 +62,9 @@ class CountRequest(ModelBody, PromptFields):
     def chat(self) -> tuple[list[Json], Json]:
         """The library's messages, and its keywords."""
         tools = MessagesTools(self.tools or [])
-        turns = []
+        turns: list[Json] = []
         for where, message in self._shown_messages():
-            turns += _turns(message, where, tools)
+            turns += [Placed(where, turn) for turn in _turns(message, where, tools)]
         options = self.given(*PromptFields.model_fields)
         if effort := self._effort():
             options["reasoning_effort"] = effort
@@ -171,12 +172,12 @@ def _parts(block: Any, where: str, tools: MessagesTools) -> list[Json]:
 def _part(block: Any, where: str) -> Json:
     match block:
         case {"type": "text" | "thinking"}:
-            return block
+            return Placed(where, block)
         case {"type": "document", "source": {"type": "text", "data": text}}:
-            return {"type": "text", "text": text}
+            return Placed(where, {"type": "text", "text": text})
         case {"type": "image" | "document" as kind, "source": source}:
             name = "image_url" if kind == "image" else "file"
-            return {"type": name, name: {"url": _url(source, where)}}
+            return Placed(where, {"type": name, name: {"url": _url(source, where)}})
     kind = block.get("type") if isinstance(block, dict) else None
     raise RequestError(
         f"{where} has type {kind!r:.40}; jaxmm takes whole text, image, document, thinking, "

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from jaxmm.chat.messages import Placed
 from jaxmm.errors import RequestError
 from jaxmm.params import SamplingParams
 from jaxmm_serving.body import Body, Unsupported
@@ -88,7 +89,8 @@ class ResponsesRequest(OneReplyRequest, PromptFields):
         for index, item in enumerate(self.input):
             if item.get("type") == "additional_tools":
                 continue
-            turn = _turn(item, f"input[{index}]")
+            where = f"input[{index}]"
+            turn = Placed(where, _turn(item, where))
             if turn["role"] == "assistant" and turns and turns[-1]["role"] == "assistant":
                 turns[-1]["content"] += turn["content"]
                 turns[-1]["tool_calls"] += turn["tool_calls"]
