@@ -72,7 +72,7 @@ def profile(
     from jaxmm.compat import keep_to_the_cpu
     from jaxmm.engine.setup import open_model, set_up_planner
     from jaxmm.profiling import terminal
-    from jaxmm.profiling.study import Question, study
+    from jaxmm.profiling.study import StudyInputs, study
 
     if gpu:  # a forecast takes nothing of a card that happens to be here
         keep_to_the_cpu()
@@ -80,14 +80,14 @@ def profile(
     for change in changes.values():  # a precision that this model cannot have is refused at once
         blueprint.variant(replace(parsed, **change))
     is_few = max(1, len(cards)) * len(changes) <= terminal.MOST_SIDE_BY_SIDE
-    question = Question(model, settings, shapes, prices, with_curves=bool(html) and is_few)
+    inputs = StudyInputs(model, settings, shapes, prices, with_curves=bool(html) and is_few)
     by_card = []
     for card, card_settings in _settings_by_card(list(cards.values()), parsed).items():
         planner = set_up_planner(blueprint, card_settings, card)
         planners = {
             name: planner.changed(**each) if each else planner for name, each in changes.items()
         }
-        by_card.append([study(question, each, name) for name, each in planners.items() if each])
+        by_card.append([study(inputs, each, name) for name, each in planners.items() if each])
 
     studies = [each for own in by_card for each in own]
     if as_json:

@@ -10,7 +10,7 @@ from jaxmm.memory.planner import MOST_DEVICES
 from jaxmm.memory.workload import RequestShape
 from jaxmm.profiling.figures import duration, figure, long_duration, money, whole
 from jaxmm.profiling.speed import Speed
-from jaxmm.profiling.study import CardOutcome, Replica, Study
+from jaxmm.profiling.study import CardOutcome, PlannedReplica, Study
 
 ESTIMATES = (
     "Speeds and costs are estimates, and none is measured: they assume kernels as fast as vLLM's "
@@ -26,8 +26,8 @@ class Row(NamedTuple):
     outcome: CardOutcome
 
     @property
-    def replica(self) -> Replica:
-        return self.outcome.replica or Replica(self.study.plan, self.outcome.occupancy)
+    def replica(self) -> PlannedReplica:
+        return self.outcome.replica or PlannedReplica(self.study.plan, self.outcome.occupancy)
 
     @property
     def has_own_plan(self) -> bool:

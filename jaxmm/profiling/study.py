@@ -21,7 +21,7 @@ from jaxmm.profiling.speed import Speed, SpeedModel
 _CURVE_FACTOR = 4  # between the counts of requests at which a curve has points
 
 
-class Question(NamedTuple):
+class StudyInputs(NamedTuple):
     model: str
     given: Mapping[str, Any]  # the engine's flags, as the user wrote them
     shapes: Sequence[RequestShape]
@@ -29,7 +29,7 @@ class Question(NamedTuple):
     with_curves: bool = False
 
 
-class Replica(NamedTuple):
+class PlannedReplica(NamedTuple):
     """One server of a deployment. To hold a count, its plan may differ from the one asked for."""
 
     plan: Plan
@@ -49,7 +49,7 @@ class CardOutcome(NamedTuple):
     speed: Speed | None = None  # of all its replicas together
     cost_per_1000_requests: float | None = None
     curve: Sequence[Speed] = ()  # with fewer requests at once, and then `speed`
-    replica: Replica | None = None
+    replica: PlannedReplica | None = None
     card_price_per_hour: float | None = None
     hours: float | None = None  # for a backlog
 
@@ -111,22 +111,22 @@ class Study(NamedTuple):
         return {**self.plan.to_dict(), "workloads": [each.to_dict() for each in self.outcomes]}
 
 
-def study(question: Question, planner: Planner, precision: str = "") -> Study:
+def study(inputs: StudyInputs, planner: Planner, precision: str = "") -> Study:
     plan = planner.plan()
-    shapes = question.shapes
+    shapes = inputs.shapes
     if planner.blueprint.pooling:
         shapes = [shape._replace(output_tokens=0) for shape in shapes]
-    outcomes = [_outcome(question, planner, plan, shape) for shape in shapes]
-    curve = planner.solver.kv_by_image_cap() if question.with_curves else {}
+    outcomes = [_outcome(inputs, planner, plan, shape) for shape in shapes]
+    curve = planner.solver.kv_by_image_cap() if inputs.with_curves else {}
     has_speeds = planner.target.card is not None and not _has_loops(plan)
     return Study(plan, outcomes, precision, _caveat(planner, plan), curve, has_speeds)
 
 
-def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
+def _outcome(inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
     occupancy = planner.occupancy(plan, shape)
     if plan.fits and not _is_thinned(planner, plan, shape):
         _check_cached(planner, shape, occupancy)
-    deployment, curve, hours = _deployed(question, planner, plan, shape)
+    deployment, curve, hours = _deployed(inputs, planner, plan, shape)
     served = deployment.plan if deployment else plan
     image_tokens = planner.image_tokens(shape, served.max_image_tokens)
     is_scaled_down = image_tokens < planner.image_tokens(shape, None)
@@ -136,15 +136,15 @@ def _outcome(question: Question, planner: Planner, plan: Plan, shape: RequestSha
         occupancy,
         image_scaled_down=served.fits and (is_scaled_down or _is_thinned(planner, served, shape)),
         context_cut=served.fits and served.max_model_len < wanted_context,
-        card_price_per_hour=question.prices.get(plan.device),
+        card_price_per_hour=inputs.prices.get(plan.device),
     )
     if deployment is None:
         return outcome
     outcome = outcome._replace(
         tensor_parallel_size=served.tensor_parallel_size,
         replicas=deployment.replicas,
-        command=_command(question, deployment),
-        replica=Replica(served, deployment.planner.occupancy(served, shape)),
+        command=_command(inputs, deployment),
+        replica=PlannedReplica(served, deployment.planner.occupancy(served, shape)),
     )
     if not curve:
         return outcome
@@ -167,7 +167,7 @@ def _check_cached(planner: Planner, shape: RequestShape, held: Occupancy) -> Non
 
 
 def _deployed(
-    question: Question, planner: Planner, plan: Plan, shape: RequestShape
+    inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestShape
 ) -> tuple[Deployment | None, list[Speed], float | None]:
     """Also its speeds, of which the last is at its full load, and the hours for any backlog."""
     card = planner.target.card
@@ -181,7 +181,7 @@ def _deployed(
     if deployment is None:
         return None, [], None
     model = SpeedModel(deployment.planner, deployment.plan, rates_of(card))
-    curve = _speeds(model, deployment, shape, question.with_curves)
+    curve = _speeds(model, deployment, shape, inputs.with_curves)
     if shape.total is None:
         return deployment, curve, None
     of_one = model.speed(shape, cdiv(deployment.at_once, deployment.replicas))
@@ -236,14 +236,14 @@ def _caveat(planner: Planner, plan: Plan) -> str | None:
     return None
 
 
-def _command(question: Question, deployment: Deployment) -> str:
+def _command(inputs: StudyInputs, deployment: Deployment) -> str:
     """The user's own flags, with what the search has changed."""
-    asked = Settings.parse(question.given)
-    flags = dict(question.given)
+    asked = Settings.parse(inputs.given)
+    flags = dict(inputs.given)
     for name in declared(Settings):
         value = getattr(deployment.planner.settings, name)
         if value != getattr(asked, name):
             flags[name] = value
     if deployment.replicas > 1:
         flags["data_parallel_size"] = deployment.replicas
-    return shlex.join(["jaxmm", "serve", question.model, *as_flags(flags)])
+    return shlex.join(["jaxmm", "serve", inputs.model, *as_flags(flags)])

@@ -19,7 +19,7 @@ class Mark(NamedTuple):
     buckets: Buckets
 
 
-class Marks:
+class RunMarks:
     """Each is a file, which is locked while its programs run. Replicas may share the folder."""
 
     def __init__(self, folder: Path, model_and_card: str) -> None:

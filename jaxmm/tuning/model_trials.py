@@ -12,7 +12,7 @@ from jaxmm.ops.selection import Selection
 from jaxmm.runtime.program_store import describe_model
 from jaxmm.runtime.sites import calls_of, sites_of
 from jaxmm.tuning.cases import Case, case_like
-from jaxmm.tuning.marks import Mark, Marks
+from jaxmm.tuning.marks import Mark, RunMarks
 from jaxmm.tuning.sampler_trial import sampler_trial
 from jaxmm.tuning.store import Store
 from jaxmm.tuning.tuner import Tuned, trial_of, tune
@@ -23,7 +23,7 @@ class ModelTrials:
         self, blueprint: Blueprint, selection: Selection, card: str, most_children: int
     ) -> None:
         self._store = Store(card)
-        self.marks = Marks(self._store.folder, f"{describe_model(blueprint)} on {card}")
+        self.marks = RunMarks(self._store.folder, f"{describe_model(blueprint)} on {card}")
         self._blueprint = blueprint
         self._selection = selection
         self._most_children = most_children

@@ -27,7 +27,7 @@ from jaxmm_serving.guards import guarded
 from jaxmm_serving.protocols import adapters, lacking, lightllm, pooling, vllm
 from jaxmm_serving.protocols.anthropic import messages
 from jaxmm_serving.protocols.openai import chat, completions, responses
-from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.counts import RouteNames
 from jaxmm_serving.reporting.metrics import Metrics
 from jaxmm_serving.reporting.reporter import Reporter
 from jaxmm_serving.service import no_such_model
@@ -55,11 +55,11 @@ _OWN_PATHS = (
 )
 
 
-def all_routes() -> Routes:
+def all_routes() -> RouteNames:
     """It needs no engine, so the replicas' front has them too."""
     routes = [each for router in _ROUTERS for each in router.routes if isinstance(each, APIRoute)]
     methods_by_path = {route.path: route.methods or () for route in routes}
-    return Routes({**methods_by_path, **dict.fromkeys(_OWN_PATHS, ("GET",))})
+    return RouteNames({**methods_by_path, **dict.fromkeys(_OWN_PATHS, ("GET",))})
 
 
 def create_app(

@@ -17,7 +17,7 @@ from jaxmm.profiling import terminal
 from jaxmm.profiling.page import render_page
 from jaxmm.profiling.ranking import rankings
 from jaxmm.profiling.speed import Speed
-from jaxmm.profiling.study import CardOutcome, Replica, Study
+from jaxmm.profiling.study import CardOutcome, PlannedReplica, Study
 from tests.memory.test_report import PLAN, REFUSED
 from tests.support import TINY
 
@@ -59,7 +59,9 @@ def on_a_pair():
     plan = replace(
         study.plan, tensor_parallel_size=2, weights_bytes=10 * GIB, kv_cache_bytes=40 * GIB
     )
-    outcome = outcome._replace(tensor_parallel_size=2, replica=Replica(plan, outcome.occupancy))
+    outcome = outcome._replace(
+        tensor_parallel_size=2, replica=PlannedReplica(plan, outcome.occupancy)
+    )
     return study._replace(outcomes=[outcome])
 
 

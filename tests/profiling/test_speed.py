@@ -17,7 +17,7 @@ from jaxmm.memory.workload import RequestShape
 from jaxmm.ops.kernel import Load
 from jaxmm.options.settings import Settings
 from jaxmm.profiling.speed import SpeedModel
-from jaxmm.profiling.study import Question, study
+from jaxmm.profiling.study import StudyInputs, study
 from jaxmm.runtime.compiler import compilations
 from tests.support import jaxmm, needs_gpu_compiler
 
@@ -102,7 +102,7 @@ def test_cards_of_one_generation_share_their_programs_and_prices_give_a_cost(pla
     before = compilations.value
     small = set_up_planner(planner.blueprint, SETTINGS, "l4:memory=8GiB:name=mine")
     shape = RequestShape.parse("image=2000x2000,in=3000,out=20")
-    found = study(Question("m", {}, [shape], {"mine": 0.9}), small)
+    found = study(StudyInputs("m", {}, [shape], {"mine": 0.9}), small)
     assert compilations.value == before
     assert found.plan.activation_bytes == plan.activation_bytes
     (row,) = found.to_dict()["workloads"]
@@ -141,9 +141,9 @@ def test_the_command_for_a_target_holds_it_and_one_card_fewer_does_not(folder):
 
 
 def outcome_of(planner, workload, price=2.0):
-    question = Question("m", {}, [RequestShape.parse(workload)], {"l40s": price})
+    inputs = StudyInputs("m", {}, [RequestShape.parse(workload)], {"l40s": price})
     with patch.object(planner, "changed", return_value=None):  # or it would compile for two cards
-        found = study(question, planner)
+        found = study(inputs, planner)
     return found.to_dict()["workloads"][0]
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from jaxmm.common.cache import DiskCache
-from jaxmm.tuning.marks import Mark, Marks
+from jaxmm.tuning.marks import Mark, RunMarks
 
 ANOTHER_USER = 54321
 PLACES = {
@@ -71,7 +71,7 @@ def test_a_lax_umask_does_not_expose_a_new_cache(cache, caplog):
 
 
 def test_a_warm_ups_mark_is_not_unpickled_from_an_exposed_folder(cache):
-    marks = Marks(cache.folder, "a model")
+    marks = RunMarks(cache.folder, "a model")
     with pytest.raises(KeyboardInterrupt), marks.running(Mark(["hung"], None)):
         raise KeyboardInterrupt
     for mode, expected in ((0o777, []), (0o700, [Mark(["hung"], None)])):

@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import Response
 
 from jaxmm_serving.gate import KEY_NUMBER_HEADER, Gate
-from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.counts import RouteNames
 from jaxmm_serving.reporting.reporter import Reporter
 from tests.serving.conftest import KEY, OTHER_KEY
 from tests.support import ROOT, jaxmm
@@ -21,7 +21,7 @@ def status_for_a_page(address, host, keys=(), origins=(), origin=None):
     """The page is at `host`, which led its browser to the server's `address`."""
 
     async def post():
-        transport = httpx.ASGITransport(Gate(Response(), keys, origins, Reporter(Routes({}))))
+        transport = httpx.ASGITransport(Gate(Response(), keys, origins, Reporter(RouteNames({}))))
         headers = {"Host": host, "Origin": origin or f"http://{host}", "x-api-key": "key"}
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.post(f"http://{address}:8000/tokenize", headers=headers)

@@ -16,7 +16,7 @@ from jaxmm_serving.replicas import balancer as balancer_module
 from jaxmm_serving.replicas import front
 from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.prefixes import prefixes_of
-from jaxmm_serving.reporting.counts import Routes
+from jaxmm_serving.reporting.counts import RouteNames
 from jaxmm_serving.reporting.reporter import Reporter
 
 RULES = "Follow the house rules. " * 2000
@@ -148,7 +148,7 @@ def test_one_keys_prompts_do_not_steer_anothers(monkeypatch):
     monkeypatch.setattr(front, "relay", name_the_replica)
     replicas = [SimpleNamespace(number=number, socket=number, is_up=True) for number in FOUR]
     backlog = Backlog(None)
-    reporter = Reporter(Routes({}))
+    reporter = Reporter(RouteNames({}))
     relaying = front.Front(replicas, QUEUE, reporter)
     app = guarded(relaying, ["a", "b"], (), QueueLimits(), backlog, backlog, reporter)
 

@@ -18,7 +18,7 @@ from jaxmm.tuning import model_trials, tuner
 from jaxmm.tuning.cases import case_like
 from jaxmm.tuning.child import TrialProcess
 from jaxmm.tuning.in_process import InProcess
-from jaxmm.tuning.marks import Mark, Marks
+from jaxmm.tuning.marks import Mark, RunMarks
 from jaxmm.tuning.sampler_trial import check_sampler, sampler_trial
 from jaxmm.tuning.store import Store
 from jaxmm.tuning.trial import TrialTiming, on_gpu
@@ -221,7 +221,7 @@ def test_a_kernel_that_hung_a_child_never_runs_in_this_process(child, monkeypatc
 
 
 def test_only_the_mark_of_a_warm_up_that_never_ended_is_found_and_only_once(tmp_path):
-    marks = Marks(tmp_path / "kernels", "a model")
+    marks = RunMarks(tmp_path / "kernels", "a model")
 
     def found(among=marks):
         with among.left_behind() as left:
@@ -231,7 +231,7 @@ def test_only_the_mark_of_a_warm_up_that_never_ended_is_found_and_only_once(tmp_
         assert found() == []  # as another replica sees it
     with pytest.raises(KeyboardInterrupt), marks.running(Mark(["hung"], None)):
         raise KeyboardInterrupt
-    assert found(Marks(tmp_path / "kernels", "another")) == []
+    assert found(RunMarks(tmp_path / "kernels", "another")) == []
     assert [found(), found()] == [[["hung"]], []]
 
 

@@ -45,7 +45,9 @@ class Tower(nnx.Module):
             "position_embedding_table", 2, vision.position_embedding_size, width
         )
         layers = scope / "encoder.layers"
-        self.blocks = nnx.List(Block(layers / i, vision) for i in range(vision.num_hidden_layers))
+        self.blocks = nnx.List(
+            TowerBlock(layers / i, vision) for i in range(vision.num_hidden_layers)
+        )
         standard = scope.tensor("std_bias", width), scope.tensor("std_scale", width)
         self.last_norm = norm_weight(scope.float32(), *standard) if vision.standardize else None
         self.head_dim = vision.head_dim
@@ -76,7 +78,7 @@ class Tower(nnx.Module):
         return (pooled - mean) * gain
 
 
-class Block(nnx.Module):
+class TowerBlock(nnx.Module):
     def __init__(self, scope: Scope, vision: Any) -> None:
         width = vision.hidden_size
         heads = vision.num_attention_heads

@@ -20,7 +20,7 @@ jaxmm_build_info{{version="{__version__}"}} 1.0
 """
 
 
-class Routes:
+class RouteNames:
     """Names a request's route before it is routed, since many are refused first."""
 
     def __init__(self, methods_by_path: Mapping[str, Iterable[str]]) -> None:
@@ -39,7 +39,7 @@ def known_method(method: str) -> str:
 
 
 class RequestCounts:
-    def __init__(self, routes: Routes) -> None:
+    def __init__(self, routes: RouteNames) -> None:
         usual = [(path, "POST", status) for path in routes.posted_to for status in _USUAL_STATUSES]
         self._counts = Counter(dict.fromkeys(usual, 0))
 

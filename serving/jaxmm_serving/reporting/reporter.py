@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import MutableHeaders
 
-from jaxmm_serving.reporting.counts import RequestCounts, Routes, known_method
+from jaxmm_serving.reporting.counts import RequestCounts, RouteNames, known_method
 from jaxmm_serving.reporting.record import RequestRecord
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ logger = logging.getLogger("jaxmm.requests")
 
 class Reporter:
     def __init__(
-        self, routes: Routes, tracer: "Tracer | None" = None, *, is_replica: bool = False
+        self, routes: RouteNames, tracer: "Tracer | None" = None, *, is_replica: bool = False
     ) -> None:
         """A replica counts nothing. Its front does, and also sees the requests that it refuses."""
         self._routes = routes
