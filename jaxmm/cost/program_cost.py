@@ -88,15 +88,17 @@ class ProgramCost:
         part, kind = _PARTS.get(site.op, _ROW_WISE)
         least = least_work(site, rows, load)
         tiles = self._choices[site].tiles
-        moved = least.bytes + self._kernels[site].extra_bytes(site, tiles, self._chip, rows, load)
+        kernel = self._kernels[site]
+        moved = least.bytes + kernel.extra_bytes(site, tiles, self._chip, rows, load)
+        flops = least.flops * kernel.flops_factor(tiles)
         if moved == 0:  # there is nothing for it in this step, and its blocks leave at once
             kind = "small"
         is_fp8 = site.weights is not None and has_fp8_inputs(site.weights, site.dtype, self._chip)
-        seconds = rates.seconds(kind, Work(moved, least.flops, is_fp8, site.fp8_input))
+        seconds = rates.seconds(kind, Work(moved, flops, is_fp8, site.fp8_input))
         # The floor is at the rate of 16-bit products, so FP8's count as fewer.
         needed_flops = least.flops / rates.fp8_speedup if is_fp8 else least.flops
         needed = Work(count * stored_bytes(site, rows, load), count * needed_flops)
-        return Cost(part, count, count * moved, count * least.flops, count * seconds, needed)
+        return Cost(part, count, count * moved, count * flops, count * seconds, needed)
 
 
 def total(costs: Sequence[Cost], part: str = "total") -> Cost:

@@ -122,6 +122,10 @@ def _nothing_extra(site: Site, tiles: Tiles, chip: Chip, rows: float, load: Load
     return 0
 
 
+def _once(tiles: Tiles) -> float:
+    return 1
+
+
 class Kernel(NamedTuple):
     """One back end's version of one operation."""
 
@@ -131,3 +135,5 @@ class Kernel(NamedTuple):
     tilings: Callable[[Site, Chip], list[Tiles]]
     # For the cost model: what it moves beyond its operation's `work.least_work`.
     extra_bytes: Callable[[Site, Tiles, Chip, float, Load], float] = _nothing_extra
+    # And how many times over it does that work's products.
+    flops_factor: Callable[[Tiles], float] = _once

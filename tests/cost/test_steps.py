@@ -125,6 +125,20 @@ def test_a_lone_decode_of_gemma_4_takes_few_launches(size, launches):
 
 
 @needs_gpu_compiler
+@needs_shared
+@pytest.mark.matrix
+def test_a_prefill_with_heads_of_512_is_charged_for_its_repeated_scores():
+    model = SHARED / "model-configs/gemma-4-E4B-it"
+    done = jaxmm_in_process("bench", "step", model, "--prefill=512", "--json")
+    (step,) = json.loads(done.stdout)["steps"]
+    attention = step["parts"]["attention"]
+    pairs, heads = 512 * 513 // 2, 8  # the window is 512, so it hides nothing
+    sliding = 35 * 2 * (256 + 256)
+    full = 7 * 2 * (2 * 512 + 512)  # two blocks each take all the scores
+    assert attention["flops"] == pytest.approx(pairs * heads * (sliding + full))
+
+
+@needs_gpu_compiler
 @pytest.mark.slow
 def test_the_table_labels_its_times_as_modelled():
     done = jaxmm("bench", "step", TINY, "--gpu=l4", "--prefill=20", "--cached=64", "--patches=16")

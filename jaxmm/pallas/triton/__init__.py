@@ -23,7 +23,9 @@ from jaxmm.pallas.triton import (
 
 KERNELS: dict[str, Kernel] = {
     "vit_attention": Kernel(vit.vit_attention, attention_tiles.vit),
-    "prefill_attention": Kernel(prefill.prefill_attention, attention_tiles.prefill),
+    "prefill_attention": Kernel(
+        prefill.prefill_attention, attention_tiles.prefill, flops_factor=prefill.flops_factor
+    ),
     "decode_attention": Kernel(decode.decode_attention, attention_tiles.decode, decode.extra_bytes),
     "rotary_kv_write": Kernel(rotary.rotary_kv_write, rotary.tilings),
     "rms_norm": Kernel(norms.rms_norm, norms.tilings),

@@ -134,6 +134,11 @@ def _shared_tiles(
     return start, end
 
 
+def flops_factor(tiles: Tiles) -> float:
+    """Each slice's block repeats the scores, which are half of the products."""
+    return (tiles.parts + 1) / 2
+
+
 def most_parts(chip: Chip, blocks_per_item: int) -> int:
     """Enough to give each SM a block."""
     return max(1, chip.sms // blocks_per_item)
