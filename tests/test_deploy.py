@@ -64,7 +64,9 @@ def test_the_jobs_have_the_servers_image_and_engine():
     entry_point = json.loads((ROOT / "deploy/Dockerfile").read_text().partition("\nENTRYPOINT ")[2])
 
     def engine_of(container):
-        _, name, *arguments = [*container.get("command", entry_point), *container["args"]]
+        line = [*container.get("command", entry_point), *container["args"]]
+        assert line[:3] == ["tini", "--", "jaxmm"]
+        name, *arguments = line[3:]
         command = typer.main.get_command(app).commands[name]
         given = command.make_context(name, arguments).params
         assert re.fullmatch("[0-9a-f]{40}", given["revision"])

@@ -9,7 +9,6 @@ spec:
   podFailurePolicy:
     rules:
       - {action: Ignore, onPodConditions: [{type: DisruptionTarget, status: "True"}]}
-      - {action: FailJob, onExitCodes: {operator: In, values: [2]}}  # the command is wrong
   template:
     spec:
       restartPolicy: Never
@@ -32,7 +31,7 @@ spec:
           env:
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: jaxmm, key: hf-token, optional: true}}
-          command: [jaxmm, batch]
+          command: [tini, --, jaxmm, batch]
           args:
             - Qwen/Qwen3-VL-8B-Instruct
             - --revision=0c351dd01ed87e9c1b53cbc748cba10e6187ff3b
