@@ -23,6 +23,7 @@ from tests.support import (
     encoded,
     flags_of,
     jaxmm,
+    jaxmm_in_process,
     noise,
     serving,
     user,
@@ -87,6 +88,16 @@ def test_a_start_after_the_cache_is_filled_compiles_nothing(tmp_path, monkeypatc
         body = {"messages": user("Hi"), "max_tokens": 2}
         assert httpx.post(server.url + CHAT, json=body, timeout=60).is_success
     assert "Finished XLA compilation" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_filling_a_cache_that_cannot_be_used_fails(tmp_path, monkeypatch):
+    tmp_path.chmod(0o777)
+    monkeypatch.setenv("JAXMM_CACHE_DIR", str(tmp_path))
+    flags = *flags_of(SMALL), "--language-model-only", "--exit-when-ready"
+    done = jaxmm_in_process("serve", TINY, *flags)
+    assert done.returncode == 2 and "The cache was not filled" in done.stderr
+    assert "can be written by everyone" in done.stderr
 
 
 @pytest.fixture

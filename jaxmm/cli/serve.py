@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from jaxmm.cli.options import ModelArgument, with_engine_flags
+from jaxmm.common.cache import first_fault
 from jaxmm.common.progress import console
 from jaxmm.common.units import parse_bytes
 from jaxmm.errors import SettingsError
@@ -174,6 +175,8 @@ def _fill_caches(model: str, settings: dict[str, Any]) -> None:
 
     with LLM(model, **settings) as llm:
         console.print(render(llm.plan))
+    if fault := first_fault():
+        raise SettingsError(f"The cache was not filled. {fault}")
 
 
 @contextmanager

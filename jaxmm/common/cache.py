@@ -19,7 +19,7 @@ logger = logging.getLogger("jaxmm")
 
 _HEADER = b"jaxmm cache 1\n"  # then the SHA-256 of the key and the content, then the content
 _FOLDER_BYTES = 4 * GIB
-_warned_roots: set[Path] = set()
+_first_faults: dict[Path, str] = {}  # by the cache's root
 
 
 def exposure(status: os.stat_result) -> str | None:
@@ -73,17 +73,26 @@ def _refuse_if_exposed(path: Path, status: os.stat_result, root: Path) -> None:
         raise PermissionError(fault)
 
 
+def first_fault() -> str | None:
+    """Why this process could not use its cache, if it could not."""
+    return _first_faults.get(_root())
+
+
+def _root() -> Path:
+    # The documented place on every system. platformdirs would choose another on macOS.
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmm"
+    return Path(os.environ.get("JAXMM_CACHE_DIR") or default)
+
+
 def _warn_once(root: Path, text: str) -> None:
-    if root not in _warned_roots:
-        _warned_roots.add(root)
+    if root not in _first_faults:
+        _first_faults[root] = text
         logger.warning(text)
 
 
 class DiskCache:
     def __init__(self, kind: str) -> None:
-        # The documented place on every system. platformdirs would choose another on macOS.
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxmm"
-        self.folder = Path(os.environ.get("JAXMM_CACHE_DIR") or default) / kind
+        self.folder = _root() / kind
 
     def read(self, key: str) -> bytes | None:
         """None if there is no entry, a damaged one, or one that another user could have written."""
