@@ -243,9 +243,11 @@ def test_each_alert_fires_on_its_own_fault_and_for_no_other_program(tmp_path):
         (first_token, 'le="25.0"'): "0+100x30",
         (first_token, 'le="+Inf"'): "0+100x30",
         ("jaxmm_state_rebuilds_total", ""): "1x30",
+        ("jaxmm_failed_streams_total", ""): "0x30",
     }
     faults = {
-        "JaxmmDown": {("up", ""): "1x9 0x20", ("jaxmm_build_info", ""): "1x9 stale"},
+        "JaxmmDown": {("up", ""): "1x19 0x10", ("jaxmm_build_info", ""): "1x19 stale"},
+        "JaxmmAbsent": {("up", ""): "1x9 stale", ("jaxmm_build_info", ""): "1x9 stale"},
         "JaxmmReplicaDown": {("jaxmm_replica_up", 'engine="0"'): "0x30"},
         "JaxmmRequestsFail": {("http_requests_total", 'status="503"'): "0+7x30"},
         "JaxmmQueueIsFull": {("http_requests_total", 'status="429"'): "0+1x30"},
@@ -268,7 +270,13 @@ def test_each_alert_fires_on_its_own_fault_and_for_no_other_program(tmp_path):
     ours = {**healthy, ("jaxmm_build_info", ""): "1x30"}
     broken = {key: values for fault in faults.values() for key, values in fault.items()}
     others = {key: values for key, values in (healthy | broken).items() if "jaxmm" not in key[0]}
-    cases = [case(ours), case(others), *(case(ours | each, name) for name, each in faults.items())]
+    others["up", ""] = "0x30"
+    cases = [
+        case(ours),
+        case(others, "JaxmmAbsent"),
+        case(ours | {("jaxmm_failed_streams_total", ""): "0+2x30"}, "JaxmmRequestsFail"),
+        *(case(ours | each, name) for name, each in faults.items()),
+    ]
     (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": cases}))
     command = ["promtool", "test", "rules", tmp_path / "test.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)

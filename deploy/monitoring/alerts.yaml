@@ -8,6 +8,12 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} does not answer."}
+      # A pod's successor has another address, so one that never starts was never known as ours.
+      - alert: JaxmmAbsent
+        expr: absent(jaxmm_build_info)
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: "No jaxmm server answers."}
       - alert: JaxmmReplicaDown
         expr: jaxmm_replica_up == 0
         for: 5m
@@ -15,12 +21,13 @@ groups:
         annotations: {summary: "Replica {{ $labels.engine }} of {{ $labels.instance }} is not serving."}
       - alert: JaxmmRequestsFail
         expr: >-
-          sum by (job, instance) (rate(http_requests_total{status=~"5.."}[5m]))
+          (sum by (job, instance) (rate(http_requests_total{status=~"5.."}[5m]))
+          + sum by (job, instance) (rate(jaxmm_failed_streams_total[5m])))
           / sum by (job, instance) (rate(http_requests_total[5m])) > 0.01
           and on (job, instance) jaxmm_build_info
         for: 5m
         labels: {severity: critical}
-        annotations: {summary: "Over 1% of requests to {{ $labels.instance }} get a 5xx."}
+        annotations: {summary: "Over 1% of requests to {{ $labels.instance }} fail."}
       - alert: JaxmmQueueIsFull
         expr: >-
           sum by (job, instance) (rate(http_requests_total{status="429"}[5m])) > 0

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from jaxmm_serving.guards import guarded
 from jaxmm_serving.protocols import adapters, lacking, lightllm, pooling, vllm
 from jaxmm_serving.protocols.anthropic import messages
 from jaxmm_serving.protocols.openai import chat, completions, responses
+from jaxmm_serving.replicas.adapter_log import LOAD_PATH, UNLOAD_PATH
 from jaxmm_serving.reporting.counts import RouteNames
 from jaxmm_serving.reporting.metrics import Metrics
 from jaxmm_serving.reporting.reporter import Reporter
@@ -58,8 +59,12 @@ _OWN_PATHS = (
 def all_routes() -> RouteNames:
     """It needs no engine, so the replicas' front has them too."""
     routes = [each for router in _ROUTERS for each in router.routes if isinstance(each, APIRoute)]
-    methods_by_path = {route.path: route.methods or () for route in routes}
-    return RouteNames({**methods_by_path, **dict.fromkeys(_OWN_PATHS, ("GET",))})
+    methods_by_path: dict[str, Iterable[str]] = {
+        route.path: route.methods or () for route in routes
+    }
+    methods_by_path |= dict.fromkeys(_OWN_PATHS, ("GET",))
+    methods_by_path |= dict.fromkeys((LOAD_PATH, UNLOAD_PATH), ("POST",))
+    return RouteNames(methods_by_path)
 
 
 def create_app(

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from jaxmm_serving.errors import CLIENT_LEFT, error_response
+from jaxmm_serving.reporting.counts import known_method
 from jaxmm_serving.reporting.record import RequestRecord
 from jaxmm_serving.reporting.reporter import Reporter
 
@@ -18,6 +19,7 @@ HEALTH_PATHS = ("/health", "/healthz", "/readiness", "/liveness", "/ping")  # as
 # Which of several keys a request has. With no key a client may set it, as it may any cache_salt.
 KEY_NUMBER_HEADER = "x-jaxmm-key-number"
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")  # any other is replaced, as it could forge a log line
+_ADDRESS = re.compile(r"[0-9a-fA-F.:]{1,45}")  # a trusted proxy's header may hold anything
 # An IP address or localhost, which no site's name server decides.
 _FIXED_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w.-]+\.)?localhost)(:\d+)?")
 _POLLED_PATHS = (*HEALTH_PATHS, "/metrics")
@@ -43,8 +45,9 @@ class Gate:
         key_number = self._key_number(headers)
         if len(self._keys) > 1:
             headers[KEY_NUMBER_HEADER] = str(key_number)
-        client = scope["client"][0] if scope.get("client") else "-"
-        record = RequestRecord(request_id, client, scope["method"], scope["path"])
+        address = scope["client"][0] if scope.get("client") else ""
+        client = address if _ADDRESS.fullmatch(address) else "-"
+        record = RequestRecord(request_id, client, known_method(scope["method"]), scope["path"])
         scope.setdefault("state", {})["record"] = record
         has_begun = False
         # Many scripts send JSON under no type or curl's default. A browser names its origin, and

@@ -30,6 +30,7 @@ from jaxmm_serving.outbox import PING_SECONDS
 from jaxmm_serving.protocols.billing_line import without_billing_line
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.reporting.metrics import Observer
+from jaxmm_serving.reporting.record import RequestRecord
 from jaxmm_serving.usage import Usage
 
 type ClientPrompts = Messages | RawPrompt | list[RawPrompt]
@@ -62,6 +63,7 @@ class Service:
         self._observe = observe
         self._is_small = request is None or request.state.upload.is_small
         self._key_number = request.headers.get(KEY_NUMBER_HEADER) if request else None
+        self._record: RequestRecord | None = request.state.record if request else None
         self.receive = request.receive if request else empty_receive
         self.reply_memory = reply_memory
         self.model_name = names[0]
@@ -88,6 +90,8 @@ class Service:
             if self._adapter is None:
                 raise no_such_model(self._llm, self._names, body.model)
             self.model_name = body.model
+            if self._record:
+                self._record.adapter = body.model
         check_options(body, self._path, needless)
 
     def stream(self, prompts: ClientPrompts, params: SamplingParams, **options: Any) -> Bursts:

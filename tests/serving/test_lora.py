@@ -99,6 +99,21 @@ def test_adapters_are_loaded_replaced_and_unloaded(client, adapters):
 
 
 @pytest.mark.slow
+def test_the_log_names_the_adapter_and_has_a_loading_under_one_id(client, lora_server, replicas):
+    def lines(response):
+        mark = f"id={response.headers['x-request-id']}"
+        return [line for line in lora_server.log.read_text().splitlines() if mark in line]
+
+    earlier = lora_server.log.read_text().count(LOAD)
+    loaded = client.post(LOAD, json={"lora_name": "a b", "lora_path": "outputs"})
+    asked = ask(client, "a b")
+    client.post(UNLOAD, json={"lora_name": "a b"})
+    wait_until(lambda: lines(asked))
+    assert " adapter=a%20b " in lines(asked)[0]
+    assert len(lines(loaded)) == lora_server.log.read_text().count(LOAD) - earlier == replicas
+
+
+@pytest.mark.slow
 def test_loading_needs_the_key_and_stays_in_the_folder(client, lora_server, adapters):
     folder, _ = adapters
     body = {"lora_name": "new", "lora_path": "usual"}

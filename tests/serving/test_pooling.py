@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import httpx
 import numpy as np
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.pooling_checkpoints import HOUSE, INPUTS, QUERY, checkpoint
 from tests.serving.test_other_routes import check_with_schemathesis
@@ -165,6 +167,16 @@ DAMAGED = {"type": "image_url", "image_url": "data:image/png;base64,AAAA"}
 def test_an_error_names_the_input_as_it_was_sent(embedder, path, body, place, name):
     message = embedder.post(path, json=body).json()["error"]["message"]
     assert message.startswith(f"{place}: ") and message.endswith(f"(In {name}.)")
+
+
+def test_an_embedding_has_no_first_token(embedder):
+    embed(embedder, input=TEXT)
+    families = text_string_to_metric_families(embedder.get("/metrics").text)
+    totals = Counter()
+    for sample in (sample for family in families for sample in family.samples):
+        totals[sample.name] += sample.value
+    assert totals["vllm:e2e_request_latency_seconds_count"] > 0
+    assert totals["vllm:time_to_first_token_seconds_count"] == 0
 
 
 def test_tokenize_counts_what_would_be_embedded(embedder):

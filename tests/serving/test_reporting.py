@@ -21,6 +21,7 @@ from jaxmm.intake.backlog import Backlog
 from jaxmm_serving.app import all_routes
 from jaxmm_serving.delivery import send_stream
 from jaxmm_serving.gate import Gate
+from jaxmm_serving.replicas.joined_metrics import join_metrics
 from jaxmm_serving.reply_memory import ReplyMemory
 from jaxmm_serving.reporting.reporter import Reporter
 from jaxmm_serving.reporting.traces import exporting
@@ -105,7 +106,16 @@ def test_a_client_that_leaves_is_not_the_servers_failure(server, http):
     assert counts(http) - before == {("POST", CHAT, 499): 1}
 
 
-def test_a_stream_that_fails_after_its_200_is_a_warning(caplog):
+def test_a_client_cannot_write_its_own_fields_in_a_line(server):
+    headers = {"x-forwarded-for": b"a\x1b[2J b"}
+    response = httpx.request("X" * 999, f"{server.url}/a%20200%20finish=stop", headers=headers)
+    line = line_of(server, response.headers["x-request-id"])
+    assert " - _OTHER /a%20200%20finish%3Dstop 401 " in line
+
+
+def test_a_stream_that_fails_after_its_200_is_a_warning_and_is_counted(caplog):
+    reporter = Reporter(all_routes())
+
     async def bursts():
         yield []
         raise EngineError("hush-hush")
@@ -115,7 +125,7 @@ def test_a_stream_that_fails_after_its_200_is_a_warning(caplog):
         await (await send_stream(service, bursts(), list))(scope, receive, send)
 
     async def post():
-        transport = httpx.ASGITransport(Gate(route, (), (), Reporter(all_routes())))
+        transport = httpx.ASGITransport(Gate(route, (), (), reporter))
         async with httpx.AsyncClient(transport=transport) as client:
             return await client.post(f"http://localhost{CHAT}")
 
@@ -123,6 +133,13 @@ def test_a_stream_that_fails_after_its_200_is_a_warning(caplog):
     [record] = caplog.records
     assert record.levelname == "WARNING" and " 200 " in record.message
     assert " finish=error " in record.message and "hush" not in record.message
+    joined = join_metrics([reporter.metrics_text()], Reporter(all_routes()).metrics_text())
+    [family] = [
+        each
+        for each in text_string_to_metric_families(joined)
+        if each.name == "jaxmm_failed_streams"
+    ]
+    assert [(each.labels, each.value) for each in family.samples] == [({"engine": "0"}, 1), ({}, 0)]
 
 
 @pytest.fixture(scope="module")
@@ -209,6 +226,25 @@ def test_a_trace_begins_here_if_the_caller_has_none_and_is_left_out_if_it_says_s
 
 
 @pytest.mark.slow
+def test_a_request_that_was_left_shows_how_far_it_came(traced):
+    trace_id = uuid4().hex
+    headers = {"traceparent": f"00-{trace_id}-{CALLERS_SPAN}-01"}
+    with traced.http.stream("POST", CHAT, json={**SLOW, "stream": True}, headers=headers):
+        pass
+    wait_until(lambda: len(traced.receiver.spans(trace_id)) == traced.depth + 3)
+    stages = traced.receiver.spans(trace_id)[traced.depth :]
+    assert [span.name for span in stages] == ["tokenize", "wait", "generate"]
+
+
+@pytest.mark.slow
+def test_many_prompts_leave_room_for_every_stage(traced):
+    body = {"prompt": ["Hi"] * 100, "max_tokens": 2, "ignore_eos": True}
+    _, spans = trace_of(traced, body, traced.depth + 4 * 64, "/v1/completions")
+    names = Counter(span.name for span in spans[traced.depth :])
+    assert names == dict.fromkeys(["tokenize", "queue", "prefill", "generate"], 64)
+
+
+@pytest.mark.slow
 def test_no_prompt_url_or_key_is_in_the_metrics_the_log_or_the_traces(traced):
     with media_server() as media:
         for path, status, stages in (("picture", 200, 5), ("missing", 400, 1)):
@@ -220,7 +256,8 @@ def test_no_prompt_url_or_key_is_in_the_metrics_the_log_or_the_traces(traced):
             response, spans = trace_of(traced, body, traced.depth + stages, target)
             assert response.status_code == status
     assert (spans[-1].name, otlp.attributes(spans[-1])) == ("fetch", {"error.type": "RequestError"})
-    response, [span] = trace_of(traced, SHORT, 1, **{"x-api-key": "hush-hush"})
+    headers = {"x-api-key": "hush-hush", "tracestate": "BAD hush-hush"}
+    response, [span] = trace_of(traced, SHORT, 1, **headers)
     assert otlp.attributes(span)["http.response.status_code"] == 401
     line_of(traced, response.headers["x-request-id"])
     for text in (

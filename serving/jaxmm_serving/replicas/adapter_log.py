@@ -26,19 +26,22 @@ class AdapterLog:
         self.changing = asyncio.Lock()
         self._by_name: dict[str, Forwarded] = {}
 
-    async def change(self, sockets: Sequence[Path], path: str, body: bytes) -> Answer | None:
+    async def change(self, sockets: Sequence[Path], path: str, asked: Forwarded) -> Answer | None:
         """The first replica that answers judges it, and the others follow. None if none does."""
         for number, socket in enumerate(sockets):
-            answer = await _send(socket, Forwarded(path.encode(), "POST", _JSON, body))
+            answer = await _send(socket, asked)
             if answer is None:
                 continue
             if answer.status != 200:
                 return answer
-            fields = json.loads(body)
+            fields = json.loads(asked.body)
             if path == LOAD_PATH:
                 fields["load_inplace"] = True
-            request = Forwarded(path.encode(), "POST", _JSON, json.dumps(fields).encode())
-            self._by_name[fields["lora_name"]] = request
+            request = asked._replace(body=json.dumps(fields).encode())
+            # A replay is no part of the client's request, so it has neither its id nor its trace.
+            self._by_name[fields["lora_name"]] = Forwarded(
+                path.encode(), "POST", _JSON, request.body
+            )
             others = await asyncio.gather(*(_send(each, request) for each in sockets[number + 1 :]))
             # One that is lost starts again, and is then given the whole log.
             return next((each for each in others if each and each.status != 200), answer)

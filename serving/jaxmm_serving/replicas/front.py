@@ -27,7 +27,7 @@ from jaxmm_serving.replicas.balancer import Balancer
 from jaxmm_serving.replicas.exchange import ReplicaLostError, get
 from jaxmm_serving.replicas.joined_metrics import join_metrics
 from jaxmm_serving.replicas.prefixes import NO_PREFIXES, Prefixes, prefixes_of
-from jaxmm_serving.replicas.relay import relay
+from jaxmm_serving.replicas.relay import forwarded, relay
 from jaxmm_serving.replicas.supervisor import Replica, ReplicaCommand, failure, running, watch
 from jaxmm_serving.reporting.reporter import Reporter
 from jaxmm_serving.server import Health, run
@@ -69,7 +69,7 @@ class Front:
             await (await self._metrics())(scope, receive, send)
         elif method == "POST" and path in (LOAD_PATH, UNLOAD_PATH):
             # If the client leaves meanwhile, the replicas must still end up alike.
-            changing = self._change_adapters(path, bytes(scope["state"]["upload"].data))
+            changing = self._change_adapters(scope)
             await (await asyncio.shield(changing))(scope, receive, send)
         else:
             try:
@@ -90,16 +90,18 @@ class Front:
 
         async with self._scraping:
             pages = await asyncio.gather(*map(page_of, self._replicas))
-        text = join_metrics(pages).encode() + self._reporter.metrics_text()
+        text = join_metrics(pages, self._reporter.metrics_text())
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
-    async def _change_adapters(self, path: str, body: bytes) -> Response:
+    async def _change_adapters(self, scope: Scope) -> Response:
+        request = forwarded(scope, bytes(scope["state"]["upload"].data))
         log = self._replicas[0].adapters
         async with log.changing:
             sockets = [each.socket for each in self._replicas if each.has_served]
-            answer = await log.change(sockets, path, body)
+            answer = await log.change(sockets, scope["path"], request)
         if answer is None:
             return error_response(_unavailable("No replica is serving."))
+        scope["state"]["record"].is_logged = True  # by each replica
         media_type = "text/plain" if answer.status == 200 else "application/json"
         return Response(answer.body, answer.status, media_type=media_type)
 

@@ -34,7 +34,7 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
     record.is_logged = True
     has_begun = False
     try:
-        async with exchange(socket, _forwarded(scope, body)) as response:
+        async with exchange(socket, forwarded(scope, body)) as response:
             has_begun = True
             with contextlib.suppress(TimeoutError):
                 await _relay_response(response, send, state.get("chunk_writer"))
@@ -45,7 +45,7 @@ async def relay(socket: Path, scope: Scope, body: bytes | bytearray, send: Send)
         record.cut_short_by = "error"
 
 
-def _forwarded(scope: Scope, body: bytes | bytearray) -> Forwarded:
+def forwarded(scope: Scope, body: bytes | bytearray) -> Forwarded:
     headers = _without(scope["headers"], _NOT_SENT_ON)
     if scope.get("client"):  # for the log
         headers.append((b"x-forwarded-for", scope["client"][0].encode("latin-1")))

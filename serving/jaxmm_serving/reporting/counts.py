@@ -18,6 +18,11 @@ jaxmm_build_info{{version="{__version__}"}} 1.0
 # HELP http_requests_total Requests that have ended, but for good health checks and scrapes.
 # TYPE http_requests_total counter
 """
+_FAILED_STREAMS = """\
+# HELP jaxmm_failed_streams_total Streams that failed after their status, 200, was sent.
+# TYPE jaxmm_failed_streams_total counter
+jaxmm_failed_streams_total {count}
+"""
 
 
 class RouteNames:
@@ -36,6 +41,10 @@ class RouteNames:
 
 def known_method(method: str) -> str:
     return method if method in HTTPMethod.__members__ else "_OTHER"  # OpenTelemetry's name
+
+
+def failed_streams_text(count: int) -> bytes:
+    return _FAILED_STREAMS.format(count=count).encode()
 
 
 class RequestCounts:

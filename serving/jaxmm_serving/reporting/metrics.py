@@ -159,12 +159,14 @@ class Observer:
 
     def _see(self, piece: Reply, now: float) -> None:
         observe = self._metrics.observe
+        is_text = piece.pooled is None  # an embedding or a score has no tokens to time
         earlier_tokens = self._tokens.get(piece.index, 0)
         tokens = earlier_tokens + len(piece.token_ids)
         if earlier_tokens and piece.token_ids:  # a last piece may have none
             between = (now - self._last_token_at[piece.index]) / len(piece.token_ids)
             observe("inter_token_latency_seconds", between, len(piece.token_ids))
-        elif not earlier_tokens:
+        elif not earlier_tokens and is_text:
+            self._record.first_token_at = self._record.first_token_at or now
             observe("time_to_first_token_seconds", now - self._arrived)
         self._last_token_at[piece.index] = now
         self._tokens[piece.index] = tokens
@@ -174,8 +176,9 @@ class Observer:
             return
         self._record.add_last_piece(piece)
         self._metrics.count_finished(piece.finish_reason)
-        per_token = timing.decode / (tokens - 1) if tokens > 1 else 0
-        observe("request_time_per_output_token_seconds", per_token)
+        if is_text:
+            per_token = timing.decode / (tokens - 1) if tokens > 1 else 0
+            observe("request_time_per_output_token_seconds", per_token)
         observe("e2e_request_latency_seconds", now - self._arrived)
         observe("request_queue_time_seconds", timing.queued)
         observe("request_prefill_time_seconds", timing.prefill)

@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from starlette.datastructures import MutableHeaders
 
-from jaxmm_serving.reporting.counts import RequestCounts, RouteNames, known_method
+from jaxmm_serving.reporting.counts import RequestCounts, RouteNames, failed_streams_text
 from jaxmm_serving.reporting.record import RequestRecord
 
 if TYPE_CHECKING:
@@ -21,10 +22,11 @@ class Reporter:
     def __init__(
         self, routes: RouteNames, tracer: "Tracer | None" = None, *, is_replica: bool = False
     ) -> None:
-        """A replica counts nothing. Its front does, and also sees the requests that it refuses."""
+        """A replica counts only its failed streams. Its front sees every request's status."""
         self._routes = routes
         self._tracer = tracer
         self._counts = None if is_replica else RequestCounts(routes)
+        self._failed_streams = 0
 
     @contextmanager
     def reporting(
@@ -32,24 +34,26 @@ class Reporter:
     ) -> Iterator[None]:
         """A poll is never traced, and is logged and counted only if it fails."""
         handler = self._routes.handler(record.path)
-        method = known_method(record.method)
         tracer = None if is_poll else self._tracer
-        with tracer.tracing(record, method, handler, headers) if tracer else nullcontext():
+        with tracer.tracing(record, handler, headers) if tracer else nullcontext():
             try:
                 yield
             finally:
                 is_routine = is_poll and record.status == 200
                 if self._counts and not is_routine:
-                    self._counts.add(handler, method, record.status)
+                    self._counts.add(handler, record.method, record.status)
+                if record.cut_short_by == "error":
+                    self._failed_streams += 1
                 if not is_routine and not record.is_logged:
                     _log(record)
 
     def metrics_text(self) -> bytes:
-        return self._counts.text() if self._counts else b""
+        counts = self._counts.text() if self._counts else b""
+        return counts + failed_streams_text(self._failed_streams)
 
 
 def _log(record: RequestRecord) -> None:
-    path = ascii(record.path[:80])[1:-1]  # escaped, without the quotes
+    path = quote(record.path[:80])  # or it could pass for the fields after it
     seconds = time.monotonic() - record.arrived
     fields: dict[str, Any] = {
         "client": record.client,
@@ -59,6 +63,8 @@ def _log(record: RequestRecord) -> None:
         "seconds": round(seconds, 3),
     }
     named: dict[str, Any] = {}
+    if record.adapter:
+        named["adapter"] = quote(record.adapter)
     if (usage := record.usage) and usage.prompt:
         named |= {"prompt": usage.prompt, "image": usage.image, "cached": usage.cached}
         named["output"] = usage.completion

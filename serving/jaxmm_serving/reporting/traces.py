@@ -4,6 +4,7 @@ Only a server with --otlp-traces-endpoint imports this. Its provider is not the 
 FastAPI would then add spans of its own, which hold URLs and the text of errors.
 """
 
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ from jaxmm_serving.reporting.record import RequestRecord
 _PROTOCOL_NAMES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _PROPAGATOR = TraceContextTextMapPropagator()
 
+# Its warnings quote a bad tracestate header, which a client with no key may send.
+logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
+
 
 class Tracer:
     def __init__(self, provider: TracerProvider, model_name: str) -> None:
@@ -32,15 +36,15 @@ class Tracer:
 
     @contextmanager
     def tracing(
-        self, record: RequestRecord, method: str, handler: str, headers: MutableHeaders
+        self, record: RequestRecord, handler: str, headers: MutableHeaders
     ) -> Iterator[None]:
         """It puts its own span in `headers`, so that a replica's span is a child of its front's."""
         offset = time.time() - time.monotonic()
         span = self._tracer.start_span(
-            f"{method} {handler}",
+            f"{record.method} {handler}",
             _PROPAGATOR.extract(headers),
             SpanKind.SERVER,
-            {"http.request.method": method, "http.route": handler},
+            {"http.request.method": record.method, "http.route": handler},
             start_time=_nanoseconds(record.arrived + offset),
         )
         _PROPAGATOR.inject(headers, set_span_in_context(span))
@@ -60,7 +64,7 @@ class Tracer:
 
     def _add_stages(self, parent: Span, record: RequestRecord, offset: float) -> None:
         context = set_span_in_context(parent)
-        for name, began, ended, error in record.stages or ():
+        for name, began, ended, error in [*(record.stages or ()), *record.unfinished_stages()]:
             span = self._tracer.start_span(name, context, start_time=_nanoseconds(began + offset))
             if error:
                 span.set_attribute("error.type", error)
@@ -73,7 +77,7 @@ class Tracer:
         if reason := record.finish_reason:
             span.set_attribute("gen_ai.response.finish_reasons", reason.split(","))
         if (usage := record.usage) and usage.prompt:
-            span.set_attribute("gen_ai.response.model", self._model_name)
+            span.set_attribute("gen_ai.response.model", record.adapter or self._model_name)
             span.set_attribute("gen_ai.usage.prompt_tokens", usage.prompt)
             span.set_attribute("gen_ai.usage.completion_tokens", usage.completion)
         if record.has_failed:
