@@ -25,8 +25,9 @@ def compiler_options(
         "xla_gpu_dot_merger_threshold_mb": 0,
         # It would estimate each fusion's time to order the step, whose layers leave it no choice.
         "xla_gpu_enable_analytical_sol_latency_estimator": False,
-        # A full pool is the plan. XLA must not take it for a reason to recompute values.
-        "xla_gpu_memory_limit_slop_factor": 1000,
+        # A full pool is the plan, and XLA would take it for a reason to recompute values. It also
+        # counts a pool that layers share several times over, so no higher limit would stop it.
+        "xla_disable_hlo_passes": "rematerialization",
     }
     also_in_graphs = []
     if graph_loops:  # outside a graph, each turn of a loop makes the host wait for the device

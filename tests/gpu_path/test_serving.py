@@ -98,6 +98,7 @@ def library_load(card, model, settings, sides=(100, 200), collectives=0):
     """`collectives` is the most in one graph. XLA captures each of them again at every launch."""
     done = card.run("-c", LIBRARY_LOAD, model, json.dumps(settings), json.dumps(sides))
     assert done.returncode == 0, done.output[-4000:]
+    assert "rematerialization" not in done.stderr
     load = json.loads(done.stdout)
     print(load)
     assert load["graph_builds"] == 0
@@ -152,6 +153,13 @@ def test_swapping_adapters_stays_within_the_plan_and_builds_no_graph(cards, tmp_
 def test_a_sliding_window_stays_within_its_plan_and_leaves_its_graphs_alone(cards):
     window = {"hf_overrides": {"text_config": {"sliding_window": 70}}}
     load = library_load(cards(), DATA / "tiny-ministral3", LIMITS | window)
+    assert load["node_updates"] <= 3 * load["graph_launches"]
+
+
+@pytest.mark.parametrize("size", ["e2b", pytest.param("26b", marks=pytest.mark.matrix)])
+def test_gemma_4_whose_layers_share_the_pool_stays_within_its_plan(cards, size):
+    settings = {"max_num_seqs": 4, "max_num_batched_tokens": 128, "max_image_tokens": 70}
+    load = library_load(cards(), DATA / f"tiny-gemma4-{size}", settings)
     assert load["node_updates"] <= 3 * load["graph_launches"]
 
 
