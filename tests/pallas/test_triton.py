@@ -121,7 +121,7 @@ def test_the_narrow_tiling_for_many_drafts_is_correct():
 @pytest.mark.parametrize(("width", "window"), [(256, 70), (512, 0), (512, 70)])
 def test_every_tiling_of_wide_heads_and_windows_is_correct(op, width, window):
     site = Site(op, "float16", width, 1, 4, window=window, looks_ahead=op == "prefill_attention")
-    chips = [CARDS[card].chip for card in ("h100", "a100-80gb", "l4")]
+    chips = [CARDS[card].chip for card in ("h100", "a100-80gb", "l4", "b200")]
     choices = {choice for chip in chips for choice in backends.choices("triton", site, chip)}
     assert len(choices) > 1
     for choice in choices:

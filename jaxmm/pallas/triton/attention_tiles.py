@@ -59,12 +59,18 @@ def prefill(site: Site, chip: Chip) -> list[Tiles]:
         return fitting((32, 32, 4, 2), (16, 16, 4, 2))
     if chip.capability in _ASYNC_PRODUCTS:
         if site.width > 128:
-            return fitting((128, 32, 8, 3), (128, 64, 8, 2), (64, 32, 4, 3))
+            # With a window, the usual tile spills on Blackwell under CUDA 13. A smaller goes first.
+            spills = chip.capability > 90 and site.window and not site.fp8_kv
+            smaller = [(128, 16, 8, 3)] if spills else []
+            return fitting(*smaller, (128, 32, 8, 3), (128, 64, 8, 2), (64, 32, 4, 3))
         return fitting((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 8, 2))
+    # Over FP8 pages, Gemma's masks make the usual tile spill in Triton 3.6. A smaller goes first.
     if site.width > 128:
-        return fitting((64, 32, 8, 3), (32, 32, 4, 3), (64, 32, 4, 2))
+        smaller = [(32, 32, 4, 3)] if site.fp8_kv and site.window else []
+        return fitting(*smaller, (64, 32, 8, 3), (32, 32, 4, 3), (64, 32, 4, 2))
     if site.width > 80:
-        return fitting((128, 32, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2), (128, 32, 4, 3))
+        smaller = [(64, 64, 4, 2)] if site.fp8_kv and site.looks_ahead and not site.window else []
+        return fitting(*smaller, (128, 32, 8, 3), (128, 64, 8, 3), (64, 64, 4, 2), (128, 32, 4, 3))
     return fitting((128, 64, 8, 3), (128, 32, 4, 3), (128, 64, 4, 3), (64, 64, 4, 3))
 
 
