@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jaxmm import SettingsError, plan
+from jaxmm.cost.hlo import launches_of
 from jaxmm.engine.setup import open_model, set_up_planner
 from jaxmm.options.settings import Settings
 from jaxmm.runtime.limits import Limits
@@ -98,7 +99,10 @@ def test_a_step_reduces_twice_a_layer_and_gathers_nothing(family, layers):
     [(_, compiled, memory)] = model.compiler.compile(mixed, resident)
     text = compiled.as_text()
     collectives = re.findall(r" (all-\w+|collective-permute|reduce-scatter)(?:-start)?\(", text)
-    assert collectives == ["all-reduce"] * (2 * layers + 1)  # and once for the embedding
+    assert set(collectives) == {"all-reduce"}
+    # The text also holds computations that nothing calls, so the count is of launches.
+    launches = [launch for launch in launches_of(text) if launch.kind == "collective"]
+    assert len(launches) == 2 * layers + 1  # and once for the embedding
     assert "mosaic" in text and "triton" in text and memory.temp_bytes < 2**26
 
 

@@ -64,9 +64,10 @@ def test_two_keys_share_no_cache(http):
 def test_the_containers_command_needs_a_key_unless_told_otherwise(tmp_path, monkeypatch):
     """The model is an empty folder, so a start that passes the check ends before it listens."""
     entry_point = (ROOT / "deploy/Dockerfile").read_text().partition("\nENTRYPOINT ")[2]
+    arguments = json.loads(entry_point)[3:]  # after tini -- jaxmm
 
     def complaints(*flags):
-        return jaxmm(*json.loads(entry_point)[1:], tmp_path, "--port=0", *flags).stderr
+        return jaxmm(*arguments, tmp_path, "--port=0", *flags).stderr
 
     for name in ("JAXMM_API_KEY", "VLLM_API_KEY"):
         monkeypatch.delenv(name, raising=False)
