@@ -17,6 +17,11 @@ class Chip(NamedTuple):
     sms: int
     shared_memory_bytes: int  # the most that one block may use
 
+    @property
+    def has_async_products(self) -> bool:
+        """wgmma or tcgen05, which read their operands from shared memory."""
+        return self.capability in (90, 100, 103)
+
 
 class WeightFormat(NamedTuple):
     """How a quantised matrix lies on the device. `ops/scaled.py` has the layouts."""

@@ -17,14 +17,13 @@ _WIDE_HEAD = 512  # of Gemma 4's full layers; only the paged kernels take it
 _MOST_WIDE_QUERY_BYTES = 32 * 1024  # in a decode's tile, so that the smallest card holds keys too
 _MAX_CANDIDATES = 4
 _MOST_SUMS_FOR_4_WARPS = 8192  # from there on, a decode's results would spill their registers
-_ASYNC_PRODUCTS = (90, 100, 103)  # wgmma and tcgen05, which read their operands from shared memory
 
 
 def shared_bytes(head_dim: int, dtype: Any, tiles: Tiles, chip: Chip) -> int:
     """An upper bound on a block's shared memory, which the compile tests hold Triton to."""
     item_bytes = jnp.dtype(dtype).itemsize
     # An asynchronous product keeps its keys and values in place while the next ones arrive.
-    in_use = chip.capability in _ASYNC_PRODUCTS and item_bytes == 2 and tiles.rows >= 64
+    in_use = chip.has_async_products and item_bytes == 2 and tiles.rows >= 64
     buffers = tiles.stages if in_use else tiles.stages - 1
     keys_and_values = buffers * tiles.columns * (head_dim + head_dim // tiles.parts)
     # A sliced tile's scores take none. With them, the default would not seem to fit.
@@ -57,7 +56,7 @@ def prefill(site: Site, chip: Chip) -> list[Tiles]:
     fitting = partial(_fitting, site, chip)
     if site.dtype == "float32":  # multiplied without tensor cores, out of registers
         return fitting((32, 32, 4, 2), (16, 16, 4, 2))
-    if chip.capability in _ASYNC_PRODUCTS:
+    if chip.has_async_products:
         if site.width > 128:
             # With a window, the usual tile spills on Blackwell under CUDA 13. A smaller goes first.
             spills = chip.capability > 90 and site.window and not site.fp8_kv
@@ -78,7 +77,7 @@ def _wide_prefill(site: Site, chip: Chip) -> list[Tiles]:
     fitting = partial(_fitting, site, chip)
     if site.dtype == "float32":
         return fitting((16, 16, 4, 2))
-    if chip.capability not in _ASYNC_PRODUCTS:
+    if not chip.has_async_products:
         return fitting((32, 32, 8, 3), (32, 32, 8, 2), (16, 32, 4, 2))
     # Halves only just fit a thread's registers. Where they can spill, another tiling goes first.
     halves = fitting((128, 32, 8, 2), (128, 16, 8, 3), slices=2)
@@ -93,7 +92,7 @@ def vit(site: Site, chip: Chip) -> list[Tiles]:
     if 0 < site.span <= 64:  # a taller tile would only add other windows' keys, all masked
         return _fitting(site, chip, (64, 64, 4, 2), (64, 32, 4, 3), (32, 32, 2, 2))
     # No page bounds a tile of keys here.
-    wide = [(128, 128, 8, 2)] if chip.capability in _ASYNC_PRODUCTS else []
+    wide = [(128, 128, 8, 2)] if chip.has_async_products else []
     usual = [(t.rows, t.columns, t.warps, t.stages) for t in prefill(site, chip)]
     return _fitting(site, chip, *usual, *wide)
 

@@ -213,7 +213,9 @@ def tilings(site: Site, chip: Chip) -> list[Tiles]:
     elif site.few_rows:
         options = [_tiles(64, 64, 4, 4, 128), _tiles(64, 128, 8, 3, 128), _tiles(64, 64, 4, 4, 64)]
         if is_dense and is_int4:  # a turn's own instructions are spread over more codes
-            options.insert(0, _tiles(64, 128, 4, 4, 128))
+            wide = _tiles(64, 128, 4, 4, 128)
+            fits = shared_bytes(site, wide, chip) <= chip.shared_memory_bytes
+            options.insert(0, wide if fits else wide._replace(stages=3))
     elif has_fp8_inputs(site.weights, site.dtype, chip):
         options = [
             _tiles(128, 128, 8, 3, 128),
@@ -225,7 +227,7 @@ def tilings(site: Site, chip: Chip) -> list[Tiles]:
         # Two blocks an SM. They have no registers to spare for a tile that overhangs the matrix.
         if chip.capability == 90 and is_dense and site.outputs % 128 == site.width % 128 == 0:
             options.insert(0, _tiles(128, 128, 4, 3, 128, parts=2))
-    elif chip.capability in (90, 100, 103):
+    elif chip.has_async_products:
         options = [
             _tiles(128, 128, 8, 3, 64),
             _tiles(256, 128, 8, 3, 64),
@@ -256,8 +258,14 @@ def shared_bytes(site: Site, tiles: Tiles, chip: Chip) -> int:
     if has_fp8_inputs(site.weights, site.dtype, chip):
         item_bytes = 1
     code_bytes = 1 if site.weights.kind == "fp8" else 0.5
-    stage = tiles.rows * item_bytes + tiles.columns * code_bytes
-    stages = int(stage * depth(site.weights, tiles) * tiles.unroll * tiles.stages)
+    step = depth(site.weights, tiles)
+    stage = int((tiles.rows * item_bytes + tiles.columns * code_bytes) * step * tiles.unroll)
+    stages = stage * tiles.stages
+    widened = tiles.columns * step * item_bytes
     if site.dtype == "float32":  # with no tensor cores, the widened tile passes through it too
-        stages += tiles.columns * depth(site.weights, tiles) * item_bytes
+        stages += widened
+    elif not chip.has_async_products:  # so it may in Triton 3.6, beside one stage fewer
+        is_int4 = site.weights.kind == "int4"
+        scales = 4 * tiles.columns * step // (site.weights.group or step) if is_int4 else 0
+        stages = max(stages, (tiles.stages - 1) * (stage + scales) + widened)
     return stages + _OTHER_SHARED_BYTES
