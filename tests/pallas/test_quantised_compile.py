@@ -48,7 +48,8 @@ def check_default(site, card, rows):
     assert multiplies_fp8 == (site.weights.kind == "fp8" and chip.capability >= 89)
     assert multiplies_fp8 == has_fp8_inputs(site.weights, site.dtype, chip)
     if multiplies_fp8:  # each tile's sum is added in float32, apart from the tensor cores'
-        assert "fma.rn.f32" in product.ptx
+        adds_in_pairs = chip.capability == 120 and "add.f32x2" in product.ptx
+        assert "fma.rn.f32" in product.ptx or adds_in_pairs
     if chip.capability == 90:
         assert "wgmma.mma_async" in product.ptx
     return product
