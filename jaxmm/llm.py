@@ -41,13 +41,13 @@ from jaxmm.options.spelling import naming_keywords
 from jaxmm.params import PoolingParams, PromptOptions, RawPrompt, SamplingParams
 from jaxmm.reply import Embedding, Reply, Score
 
-type Model = str | os.PathLike[str]
+type ModelName = str | os.PathLike[str]
 type PromptInput = Messages | RawPrompt
 type Prompts = Sequence[PromptInput]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
+def plan(model: ModelName = DEFAULT_MODEL, *, gpu: str | None = None, **settings: Any) -> Plan:
     """The memory plan for this machine, or for the card named `gpu`. It reads no weights."""
     with naming_keywords():
         parsed = Settings.parse(settings)
@@ -55,7 +55,7 @@ def plan(model: Model = DEFAULT_MODEL, *, gpu: str | None = None, **settings: An
 
 
 class _Client:
-    def __init__(self, model: Model = DEFAULT_MODEL, **settings: Any) -> None:
+    def __init__(self, model: ModelName = DEFAULT_MODEL, **settings: Any) -> None:
         with naming_keywords():
             self._engine = start_engine(model, Settings.parse(settings))
         self._close = weakref.finalize(self, self._engine.close)
