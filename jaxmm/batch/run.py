@@ -20,7 +20,7 @@ from jaxmm.options.settings import Settings
 _PATH_SETTINGS = [name for name, setting in declared(Settings).items() if setting.is_path]
 _MOST_PASSES = 3  # over input that keeps changing
 
-type Answer = Callable[[list[Item], OnResult], None]
+type Answerer = Callable[[list[Item], OnResult], None]
 
 
 class Outcome(NamedTuple):
@@ -33,7 +33,7 @@ def run(
     listed: list[Item | Skipped],
     inputs: BatchInput,
     results: Results,
-    start: Callable[[], Answer],
+    start: Callable[[], Answerer],
     *,
     retry_failed: bool,
     markdown: MarkdownFolder | None = None,
@@ -67,12 +67,12 @@ def run(
 @contextmanager
 def answering_here(
     model: str, settings: dict[str, Any], inputs: BatchInput
-) -> Iterator[Callable[[], Answer]]:
+) -> Iterator[Callable[[], Answerer]]:
     """The engine starts when it is first needed, so a finished batch does not even import JAX."""
     with ExitStack() as stack:
 
         @cache
-        def start() -> Answer:
+        def start() -> Answerer:
             from jaxmm.batch.worker import Worker
             from jaxmm.llm import AsyncLLM
 
@@ -85,7 +85,7 @@ def answering_here(
 
 def answering_on_ray(
     address: str, workers: int | None, model: str, settings: dict[str, Any], inputs: BatchInput
-) -> Callable[[], Answer]:
+) -> Callable[[], Answerer]:
     paths: dict[str, Any] = {
         name: located(settings[name]) for name in _PATH_SETTINGS if settings.get(name)
     }

@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 
 
 # Sends messages, with the reply's length in tokens, and streams the reply.
-type Ask = Callable[[list[dict[str, Any]], int], AsyncIterator[Piece]]
+type StreamReply = Callable[[list[dict[str, Any]], int], AsyncIterator[Piece]]
 
 
 class _TimedReply(NamedTuple):
@@ -55,7 +55,7 @@ async def _timed(pieces: AsyncIterator[Piece]) -> _TimedReply:
     return _TimedReply("".join(texts), tokens, waits)
 
 
-async def run_load(ask: Ask, sessions: list[Session], concurrency: int) -> dict[str, Any]:
+async def run_load(ask: StreamReply, sessions: list[Session], concurrency: int) -> dict[str, Any]:
     waiting = iter(sessions)
     replies: list[_TimedReply] = []
 

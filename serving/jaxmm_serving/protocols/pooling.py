@@ -34,8 +34,8 @@ PromptFields: Any = body_fields(
     ),
 )
 # The library checks an input's length first, and then its form.
-type Input = str | dict[str, Any]
-type Inputs = SkipValidation[Input | list[Input]]
+type TextOrParts = str | dict[str, Any]
+type Inputs = SkipValidation[TextOrParts | list[TextOrParts]]
 
 
 class Translated(NamedTuple):
@@ -71,7 +71,9 @@ class EmbeddingRequest(_PoolingRequest):
         "endianness": ("native", "little"),
     }
 
-    input: SkipValidation[Input | list[int] | list[Input] | list[list[int]] | None] = None
+    input: SkipValidation[TextOrParts | list[int] | list[TextOrParts] | list[list[int]] | None] = (
+        None
+    )
     messages: list[dict[str, Any]] | list[list[dict[str, Any]]] | None = None
     encoding_format: Literal["float", "base64"] | None = None
 
@@ -107,7 +109,7 @@ class ScoreRequest(_PoolingRequest):
 
 
 class RerankRequest(_PoolingRequest):
-    query: Input
+    query: TextOrParts
     documents: Inputs
     top_n: NonNegativeInt | None = None  # 0 is all
     return_documents: bool | None = None
@@ -163,7 +165,7 @@ def _counted(name: str, given: Any) -> list[Any]:
     return inputs
 
 
-def _document(given: Input) -> Json:
+def _document(given: TextOrParts) -> Json:
     if isinstance(given, str):
         return {"text": given, "multi_modal": None}
     return {"text": None, "multi_modal": given["content"]} if "content" in given else given
