@@ -1,7 +1,9 @@
 """The `jaxmm` command. Each subcommand imports JAX only when it runs, so that help is quick."""
 
 import os
+import signal
 import sys
+import threading
 from typing import Annotated
 
 import typer
@@ -59,6 +61,7 @@ def _own_flags(
 
 def main() -> None:
     """Exits with 1 if the model does not fit or the engine fails, and 2 for a wrong call."""
+    sys.unraisablehook = _repeat_a_lost_interrupt
     try:
         try:
             app(prog_name="jaxmm")
@@ -76,6 +79,15 @@ def main() -> None:
         if isinstance(error, DeviceFaultError):
             _restart({}, {})
         sys.exit(1 if isinstance(error, PlanError | KernelError | EngineError) else 2)
+
+
+def _repeat_a_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops a Ctrl-C that lands in a finaliser, or in JAX's garbage collection callback."""
+    if lost.exc_type is KeyboardInterrupt:
+        # Sent at once, it would land in this hook and be dropped again.
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def _restart(settings: dict[str, str], variables: dict[str, str]) -> None:

@@ -92,3 +92,29 @@ def test_ctrl_c_stops_it_at_any_stage(stage, tmp_path):
         run.send_signal(signal.SIGINT)
         assert "Traceback (most" not in run.stderr.read()
     assert run.returncode == 130
+
+
+INTERRUPTED_IN_A_COLLECTION = """
+import gc, signal, time
+from jaxmm import cli
+
+def interrupt_once(phase, info):
+    gc.callbacks.remove(interrupt_once)
+    signal.raise_signal(signal.SIGINT)
+
+@cli.app.command()
+def work():
+    gc.callbacks.append(interrupt_once)
+    gc.collect()
+    time.sleep(20)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.main()
+"""
+
+
+def test_ctrl_c_stops_it_while_garbage_is_collected():
+    command = [sys.executable, "-c", INTERRUPTED_IN_A_COLLECTION, "work"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 130
+    assert "Traceback" not in done.stderr
