@@ -88,6 +88,11 @@ class RequestShape(NamedTuple):
         return bool(self.at_once or self.total or self.rate)
 
     @property
+    def needs_speed(self) -> bool:
+        """Whether the count of its cards rests on an estimate of their speed."""
+        return bool(self.deadline_hours or self.rate)
+
+    @property
     def counts(self) -> dict[str, int]:
         """Of each kind of media."""
         images = sum(count for count, *_ in self.images)

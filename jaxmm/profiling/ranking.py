@@ -58,9 +58,13 @@ def _limit(row: Row) -> str:
     outcome = row.outcome
     if outcome.speed:
         return outcome.speed.limited_by
-    if not (outcome.cards or outcome.occupancy.requests):
-        return outcome.occupancy.limited_by
-    return "latency" if row.study.has_speeds and not outcome.cards else "-"
+    if outcome.is_too_slow:
+        return "latency"
+    return "-" if outcome.cards or _lacks_speeds(row) else outcome.occupancy.limited_by
+
+
+def _lacks_speeds(row: Row) -> bool:
+    return row.outcome.shape.needs_speed and not row.study.has_speeds
 
 
 _CELLS: dict[str, Callable[[Row], str]] = {
@@ -127,7 +131,7 @@ class Ranking(NamedTuple):
         if self.is_priced:
             size.append("Hourly cost")
             estimates += cost
-        is_size_exact = not (shape.deadline_hours or shape.rate)
+        is_size_exact = not shape.needs_speed
         estimates.append("Limited by")
         return [(each, is_size_exact) for each in size] + [(each, False) for each in estimates]
 
@@ -197,13 +201,13 @@ def deployment(row: Row) -> str:
     outcome = row.outcome
     wanted = traffic(outcome.shape)
     name = row.study.name
-    if outcome.cards is None and not outcome.occupancy.requests:
+    if _lacks_speeds(row):
+        return f"With no estimate of its speed, {name} cannot be sized for {wanted}."
+    if outcome.is_too_slow:
+        return f"Even many of {name} would be too slow for {wanted}."
+    if outcome.cards is None:
         held = wanted if outcome.shape.at_once else "such a request"
         return f"No count of {name} holds {held}, for {outcome.occupancy.limited_by}."
-    if outcome.cards is None and not row.study.has_speeds:
-        return f"With no estimate of its speed, {name} cannot be sized for {wanted}."
-    if outcome.cards is None:
-        return f"More of {name} would not help: each request is too slow for {wanted}."
     text = f"For {wanted}, use {outcome.cards:,} x {name}"
     if outcome.replicas != 1:
         size = outcome.tensor_parallel_size

@@ -11,7 +11,7 @@ from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import RequestShape
 from jaxmm.profiling.deployment import Deployment, divided_planners
-from jaxmm.profiling.speed import Speed, SpeedModel, decoding_seconds
+from jaxmm.profiling.speed import Speed, SpeedModel
 
 HOUR = 3600
 _MOST_LOAD = 0.8  # of a replica's full speed, above which its queue would take very long to settle
@@ -24,15 +24,20 @@ class Sized(NamedTuple):
     hours: float | None = None  # for a backlog
 
 
-def size(planner: Planner, plan: Plan, shape: RequestShape, rates: Rates) -> Sized | None:
-    """None if no count of cards would do.
+class Search(NamedTuple):
+    best: Sized | None  # None if no count of cards would do
+    has_room: bool  # whether any of the plans that were tried holds such a request
 
-    Each size of tensor parallelism must be compiled, so the search ends at one that saves nothing.
-    """
+
+def size(planner: Planner, plan: Plan, shape: RequestShape, rates: Rates) -> Search:
+    """Each tensor-parallel size must be compiled, so the search ends at one that saves nothing."""
     on_replicas = _for_arrivals if shape.rate else _for_a_backlog
+    has_room = False
 
     def sized(planner: Planner, plan: Plan) -> Sized | None:
+        nonlocal has_room
         held = planner.occupancy(plan, shape).requests
+        has_room |= held > 0
         one = Deployment(planner, plan, 1, held)
         return on_replicas(one, SpeedModel(planner, plan, rates), shape) if held else None
 
@@ -46,7 +51,7 @@ def size(planner: Planner, plan: Plan, shape: RequestShape, rates: Rates) -> Siz
         if best and not (found and found.deployment.cards < best.deployment.cards):
             break
         best = found
-    return best
+    return Search(best, has_room)
 
 
 def _for_a_backlog(one: Deployment, model: SpeedModel, shape: RequestShape) -> Sized | None:
@@ -70,7 +75,8 @@ def _for_arrivals(one: Deployment, model: SpeedModel, shape: RequestShape) -> Si
     rate = shape.rate
     assert rate
     target = shape.first_token_seconds
-    if target and model.speed(shape, 1).first_token_seconds + decoding_seconds(shape) > target:
+    alone = model.speed(shape, 1).first_token_seconds + model.decoding_seconds(shape)
+    if target and alone > target:
         return None
 
     @cache

@@ -28,7 +28,10 @@ from jaxmm.scheduler.prompt import Prompt
 
 # For each array that a step is given. docs/internals/performance.md has the measurement.
 _LAUNCH_SECONDS_PER_ARRAY = 5e-6
-_DECODING_SECONDS_PER_PIXEL = 25e-9  # of an image as it is sent; that page has this one too
+# That page has the next two as well. Pixels count as they are sent.
+_DECODING_SECONDS_PER_PIXEL = 25e-9  # of an image, or of a frame that is taken
+_PASSING_SECONDS_PER_PIXEL = 1.5e-9  # of a frame that is decoded on the way to one
+_KEY_FRAME_SECONDS = 2
 _LEAST_ARRIVALS = 100
 _MOST_ARRIVALS = 2000
 _STEPS_OF_ARRIVALS = 30_000  # about so many are simulated, which takes a few seconds
@@ -103,10 +106,23 @@ class SpeedModel:
         at_once = math.ceil(rate * mean(each.finished - each.arrived for each in answered))
         p95 = np.percentile([each.first_token - each.arrived for each in answered], 95)
         speed = _speed_of(simulation, answered, tokens, at_once, rate)
+        decoding = self.decoding_seconds(shape)
         return speed._replace(
-            first_token_seconds=speed.first_token_seconds + decoding_seconds(shape),
-            first_token_p95_seconds=float(p95) + decoding_seconds(shape),
+            first_token_seconds=speed.first_token_seconds + decoding,
+            first_token_p95_seconds=float(p95) + decoding,
         )
+
+    def decoding_seconds(self, shape: RequestShape) -> float:
+        """For the host to prepare a request's images and video, even if they then hit the cache."""
+        taken = sum(count * width * height for count, width, height in shape.images)
+        passed = 0.0
+        layouts = self._planner.video_layouts(self._plan, shape)
+        for (width, height, _), layout in zip(shape.videos, layouts, strict=True):
+            frames = len(layout.indices)
+            decoded = min(layout.total_frames, frames * _KEY_FRAME_SECONDS * layout.fps)
+            taken += frames * width * height
+            passed += decoded * width * height
+        return taken * _DECODING_SECONDS_PER_PIXEL + passed * _PASSING_SECONDS_PER_PIXEL
 
     def _simulate_backlog(self, shape: RequestShape, at_once: int, count: int) -> float:
         simulation, prompts, tokens = self._warmed(shape)
@@ -138,12 +154,6 @@ class SpeedModel:
         length = max(1, sum(len(image.indices) for image in images) + shape.input_tokens)
         while True:
             yield blank_prompt(images, length, cached, text_first=min(cached, shape.input_tokens))
-
-
-def decoding_seconds(shape: RequestShape) -> float:
-    """For the host to prepare a request's images, even those that then hit the cache."""
-    pixels = sum(count * width * height for count, width, height in shape.images)
-    return pixels * _DECODING_SECONDS_PER_PIXEL
 
 
 def _speed_of(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxmm.common.units import cdiv
 from jaxmm.cost.rates import rates_of, timed_card
 from jaxmm.errors import SettingsError
+from jaxmm.media.video import VideoLayout
 from jaxmm.memory.plan import Plan
 from jaxmm.memory.planner import Planner
 from jaxmm.memory.workload import Occupancy, RequestShape
@@ -52,6 +53,7 @@ class CardOutcome(NamedTuple):
     replica: PlannedReplica | None = None
     card_price_per_hour: float | None = None
     hours: float | None = None  # for a backlog
+    is_too_slow: bool = False  # if cards could hold it, but none were found that meet its target
 
     @property
     def cards(self) -> int | None:
@@ -111,6 +113,13 @@ class Study(NamedTuple):
         return {**self.plan.to_dict(), "workloads": [each.to_dict() for each in self.outcomes]}
 
 
+class _Found(NamedTuple):
+    deployment: Deployment | None
+    curve: Sequence[Speed] = ()  # of which the last is at its full load
+    hours: float | None = None  # for a backlog
+    is_too_slow: bool = False
+
+
 def study(inputs: StudyInputs, planner: Planner, precision: str = "") -> Study:
     plan = planner.plan()
     shapes = inputs.shapes
@@ -124,9 +133,8 @@ def study(inputs: StudyInputs, planner: Planner, precision: str = "") -> Study:
 
 def _outcome(inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestShape) -> CardOutcome:
     occupancy = planner.occupancy(plan, shape)
-    if plan.fits and not _is_thinned(planner, plan, shape):
-        _check_cached(planner, shape, occupancy)
-    deployment, curve, hours = _deployed(inputs, planner, plan, shape)
+    _check_cached(planner, plan, shape, occupancy)
+    deployment, curve, hours, is_too_slow = _deployed(inputs, planner, plan, shape)
     served = deployment.plan if deployment else plan
     image_tokens = planner.image_tokens(shape, served.max_image_tokens)
     is_scaled_down = image_tokens < planner.image_tokens(shape, None)
@@ -137,6 +145,7 @@ def _outcome(inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestSh
         image_scaled_down=served.fits and (is_scaled_down or _is_thinned(planner, served, shape)),
         context_cut=served.fits and served.max_model_len < wanted_context,
         card_price_per_hour=inputs.prices.get(plan.device),
+        is_too_slow=is_too_slow,
     )
     if deployment is None:
         return outcome
@@ -155,10 +164,10 @@ def _outcome(inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestSh
     return outcome if shape.rate else outcome._replace(curve=curve)
 
 
-def _check_cached(planner: Planner, shape: RequestShape, held: Occupancy) -> None:
-    """Images count at their full size, since only some of the cards may have to shrink them."""
-    clips = held.video_tokens + held.audio_tokens
-    prompt = shape.input_tokens + planner.image_tokens(shape, None) + clips
+def _check_cached(planner: Planner, plan: Plan, shape: RequestShape, held: Occupancy) -> None:
+    """Media count at their full size, since only some of the cards may have to shrink them."""
+    video = sum(layout.embeddings for layout in _whole_videos(planner, plan, shape))
+    prompt = shape.input_tokens + planner.image_tokens(shape, None) + video + held.audio_tokens
     if shape.cached_tokens > prompt:
         raise SettingsError(
             f"In --workload, cached={shape.cached_tokens} is more than the prompt's {prompt:,} "
@@ -166,31 +175,37 @@ def _check_cached(planner: Planner, shape: RequestShape, held: Occupancy) -> Non
         )
 
 
-def _deployed(
-    inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestShape
-) -> tuple[Deployment | None, list[Speed], float | None]:
-    """Also its speeds, of which the last is at its full load, and the hours for any backlog."""
+def _deployed(inputs: StudyInputs, planner: Planner, plan: Plan, shape: RequestShape) -> _Found:
     card = planner.target.card
     if card is None or _has_loops(plan):  # then there can be no estimate
-        needs_speed = shape.deadline_hours or shape.rate
-        return None if needs_speed else deploy(planner, plan, shape), [], None
+        return _Found(None if shape.needs_speed else deploy(planner, plan, shape))
     if shape.asks_for_cards and not shape.at_once:
-        sized = size(planner, plan, shape, rates_of(card))
-        return (sized.deployment, [sized.speed], sized.hours) if sized else (None, [], None)
+        sized, has_room = size(planner, plan, shape, rates_of(card))
+        if sized is None:
+            return _Found(None, is_too_slow=has_room)
+        return _Found(sized.deployment, [sized.speed], sized.hours)
     deployment = deploy(planner, plan, shape)
     if deployment is None:
-        return None, [], None
+        return _Found(None)
     model = SpeedModel(deployment.planner, deployment.plan, rates_of(card))
     curve = _speeds(model, deployment, shape, inputs.with_curves)
     if shape.total is None:
-        return deployment, curve, None
+        return _Found(deployment, curve)
     of_one = model.speed(shape, cdiv(deployment.at_once, deployment.replicas))
     seconds = model.backlog_seconds(shape, of_one, cdiv(shape.total, deployment.replicas))
-    return deployment, curve, seconds / HOUR
+    return _Found(deployment, curve, seconds / HOUR)
 
 
 def _is_thinned(planner: Planner, plan: Plan, shape: RequestShape) -> bool:
     """Whether the plan's limits take anything from the shape's videos."""
+    served, wanted = planner.video_layouts(plan, shape), _whole_videos(planner, plan, shape)
+    return any(
+        each.embeddings < whole.embeddings for each, whole in zip(served, wanted, strict=True)
+    )
+
+
+def _whole_videos(planner: Planner, plan: Plan, shape: RequestShape) -> list[VideoLayout]:
+    """What the shape's videos would become if memory set no limit."""
     context = planner.programs.context_limit
     whole = replace(
         plan,
@@ -198,10 +213,7 @@ def _is_thinned(planner: Planner, plan: Plan, shape: RequestShape) -> bool:
         max_video_tokens=planner.settings.max_video_tokens or context,
         max_image_tokens=planner.programs.image_tokens(None),
     )
-    pairs = zip(
-        planner.video_layouts(plan, shape), planner.video_layouts(whole, shape), strict=True
-    )
-    return any(served.embeddings < wanted.embeddings for served, wanted in pairs)
+    return planner.video_layouts(whole, shape)
 
 
 def _speeds(

@@ -33,7 +33,7 @@ from jaxmm.ops import backends, samples
 from jaxmm.ops.kernel import Load, Site
 from jaxmm.ops.work import Work, least_work
 from jaxmm.options.settings import DEFAULT_MODEL, Settings
-from jaxmm.profiling.speed import SpeedModel, decoding_seconds
+from jaxmm.profiling.speed import SpeedModel
 from scripts.measurements.fit_rates import Timing, fit_from
 from scripts.measurements.session_forecast import measured_prompts, tokens_per_second
 
@@ -155,7 +155,8 @@ def check_jobs(llm, model):
     waits = asyncio.run(first_token_waits(llm, photo_sessions(ARRIVALS, seed=1), times))
     simulation, prompts, tokens = model._warmed(shape)
     answered = simulation.run_arrivals(prompts, tokens, times)
-    simulated = [each.first_token - each.arrived + decoding_seconds(shape) for each in answered]
+    decoding = model.decoding_seconds(shape)
+    simulated = [each.first_token - each.arrived + decoding for each in answered]
     for percentile in (50, 95):
         name = f"First tokens of {ARRIVALS} arrivals, {percentile}th percentile"
         compare(name, np.percentile(simulated, percentile), np.percentile(waits, percentile))

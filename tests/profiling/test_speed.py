@@ -16,6 +16,7 @@ from jaxmm.memory.cards import CARDS
 from jaxmm.memory.workload import RequestShape
 from jaxmm.ops.kernel import Load
 from jaxmm.options.settings import Settings
+from jaxmm.profiling.ranking import Row, deployment
 from jaxmm.profiling.speed import SpeedModel
 from jaxmm.profiling.study import StudyInputs, study
 from jaxmm.runtime.compiler import compilations
@@ -200,3 +201,33 @@ def test_a_cached_prefix_is_neither_computed_nor_encoded(planned):
     assert last_of_three == pytest.approx(one)
     with pytest.raises(SettingsError, match="more than the prompt's 200 tokens"):
         outcome_of(planner, "in=200,cached=6000")
+
+
+@pytest.fixture(scope="module")
+def too_small(folder):
+    """A card on which the weights fit only when they are divided."""
+    settings = Settings(
+        language_model_only=True, max_model_len=4096, max_num_batched_tokens=512, max_num_seqs=16
+    )
+    return set_up_planner(open_model(folder, settings), settings, "l4:memory=4GiB")
+
+
+def test_a_cached_prefix_is_checked_where_one_card_is_too_small(too_small):
+    assert not too_small.plan().fits
+    with pytest.raises(SettingsError, match="more than the prompt's 2,000 tokens"):
+        outcome_of(too_small, "in=2000,cached=6000,out=1,total=1000000")
+
+
+@pytest.mark.matrix
+def test_a_target_that_several_cards_miss_is_not_blamed_on_memory(too_small):
+    shape = RequestShape.parse("in=200,out=20,rate=2,first_token=0.001")
+    found = study(StudyInputs("m", {}, [shape], {}), too_small)
+    assert "would be too slow" in deployment(Row(found, found.outcomes[0]))
+
+
+def test_an_arriving_video_waits_about_as_long_as_long_video_measured(planned):
+    planner, plan = planned
+    model = SpeedModel(planner, plan, rates_of(CARDS["l40s"]))
+    shape = RequestShape.parse("video=1280x720x60s")
+    assert len(planner.video_layouts(plan, shape)[0].indices) == 120
+    assert model.decoding_seconds(shape) == pytest.approx(5.4, rel=0.1)
