@@ -1,14 +1,13 @@
 """Writes a Markdown file for each document, from its pages' results.
 
-A file's last line is a comment with three digests. That of its document's path shows whose file it
+A file's last line is a comment with three digests. That of its document's bytes shows whose file it
 is, that of the answers shows whether it is up to date, and that of the text above shows whether
-anyone has edited it. Only an unedited file of the same document is ever replaced.
+anyone has edited it. Only an unedited file of the same document is replaced, and no page is lost.
 """
 
 import hashlib
 import html
 import json
-import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
@@ -29,6 +28,8 @@ _SEAL = re.compile(
     rb"(?P<above>.*)<!-- jaxmm (?P<origin>\w{12}) (?P<answers>\w{12}) (?P<text>\w{12}) -->\s*",
     re.DOTALL,
 )
+_UNREAD = "0" * 12  # the origin of a file whose pages all failed, which any document may replace
+_PAGE_MARK = re.compile(rb"^<!-- page \d+ -->$", re.MULTILINE)
 _WHAT_HAPPENED = {CUT_OFF: "was cut off", LOOPED: "looped"}
 _PARSER = MarkdownIt()
 BLANK_MARK = "<!-- blank -->"
@@ -42,18 +43,16 @@ class _Page(NamedTuple):
 
 
 class MarkdownFolder:
-    def __init__(
-        self, root: Path, documents: Path, results: Results, to_markdown: Callable[[str], str]
-    ) -> None:
-        """`documents` is the folder that the documents' names start from."""
+    def __init__(self, root: Path, results: Results, to_markdown: Callable[[str], str]) -> None:
         self.root = root
-        self._documents = documents
         self._results = results
         self._to_markdown = to_markdown
         self._paths: dict[str, PurePosixPath] = {}  # within the root, by document
+        self._origins: dict[str, str] = {}  # a digest of each document
         self._unanswered: Counter[str] = Counter()  # pages, by document
+        self._asked: set[str] = set()  # the sources of this run. OUT may hold other pages too.
         self.unwritten: set[str] = set()
-        self.bad_pages: Counter[str] = Counter()  # by document. OUT may hold other documents too.
+        self.bad_pages: Counter[str] = Counter()  # by document
         self.blank_pages: Counter[str] = Counter()
 
     @property
@@ -62,8 +61,11 @@ class MarkdownFolder:
 
     def expect(self, items: list[Item], pending: list[Item]) -> None:
         """Writes the documents that have all their results."""
-        self._paths = _paths(item.file.name for item in items if item.file)
+        files = [item.file for item in items if item.file]
+        self._origins = {file.name: _digest(file.digest.encode()) for file in files}
+        self._paths = _paths(self._origins)
         self._unanswered = Counter(item.file.name for item in pending if item.file)
+        self._asked = {item.source for item in items}
         self.unwritten = set(self._paths)
         for document in self._paths:
             if not self._unanswered[document]:
@@ -79,11 +81,15 @@ class MarkdownFolder:
 
     def _write(self, document: str) -> None:
         path = self.root / self._paths[document]
-        pages = sorted(_page_of(each, document) for each in self._results.records_of(document))
-        self.bad_pages[document] = sum(page.fault is not None for page in pages)
-        self.blank_pages[document] = sum(page.is_blank for page in pages)
+        pages = {
+            record["source"]: _page_of(record, document)
+            for record in self._results.records_of(document)
+        }
+        asked = [page for source, page in pages.items() if source in self._asked]
+        self.bad_pages[document] = sum(page.fault is not None for page in asked)
+        self.blank_pages[document] = sum(page.is_blank for page in asked)
         try:
-            self._replace(path, document, pages)
+            self._replace(path, self._origins[document], sorted(pages.values()))
         except OSError as error:
             warn(f"Cannot write {path}: {error.strerror}.")
         except SettingsError as error:
@@ -91,22 +97,27 @@ class MarkdownFolder:
         else:
             self.unwritten.discard(document)
 
-    def _replace(self, path: Path, document: str, pages: list[_Page]) -> None:
+    def _replace(self, path: Path, origin: str, pages: list[_Page]) -> None:
         if not path.resolve().is_relative_to(self.root):
             raise SettingsError(f"Cannot write {path}: a link leads out of {self.root}.")
         answers = _digest(json.dumps(pages).encode())
-        # The path is relative, so that the two folders can move together.
-        origin = _digest(os.fsencode(os.path.relpath(self._documents / document, self.root)))
+        old_pages = set()
         if old := path.exists() and path.read_bytes().replace(b"\r\n", b"\n"):
             seal = _SEAL.match(old)
             if seal and seal["answers"].decode() == answers:
                 return
             if not seal or seal["text"].decode() != _digest(seal["above"]) or seal.end() < len(old):
                 raise _in_the_way(path, "it is not as jaxmm wrote it")
-            if seal["origin"].decode() != origin:
-                raise _in_the_way(path, "it was made from a document at another path")
+            if seal["origin"].decode() == origin:
+                old_pages = set(_PAGE_MARK.findall(old))
+            elif seal["origin"].decode() != _UNREAD:
+                raise _in_the_way(path, "it was made from another document, or another version")
         text = "".join(self._shown(*page) for page in pages).encode(errors="backslashreplace")
         text = text.replace(b"\r\n", b"\n")
+        if old_pages.difference(_PAGE_MARK.findall(text)):
+            raise _in_the_way(path, "it has pages that OUT lacks")
+        if all(page.fault == FAILED for page in pages):
+            origin = _UNREAD
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as new:
             new.write_bytes(text + f"<!-- jaxmm {origin} {answers} {_digest(text)} -->\n".encode())

@@ -5,14 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
+from jaxmm.batch.recipes import unwrapped
 from jaxmm.batch.results import Record, fault_of, text_of
 
 _GRAIN = 16  # of 255 levels. The paper of a scan varies by this much, and ink by more.
-NEARLY_BLANK = 0.002  # of the pixels, which is about a line of text
+_NEARLY_BLANK = 0.002  # of the pixels, which is about a line of text
+_EDGE = 0.02  # of a page's shorter side, within which a scanner may leave a dark line
 _NEARLY_BLANK_TOKENS = 600
-_NO_TEXT = re.compile(r"(\s|</?doctag>|```(markdown|md)?)*")
+_NO_TEXT = re.compile(r"(\s|</?(?!picture>|chart>)\w+>|```(markdown|md)?)*")
 BLANK_ANSWER = {
     "object": "chat.completion",
     "choices": [
@@ -31,6 +33,10 @@ def ink_share(page: Image.Image) -> float:
     return float(max(shares))
 
 
+def is_nearly_blank(page: Image.Image) -> bool:
+    return ink_share(ImageOps.crop(page, int(_EDGE * min(page.size)))) < _NEARLY_BLANK
+
+
 def for_a_nearly_blank_page(body: Mapping[str, Any]) -> dict[str, Any]:
     """A short answer, and no other try, since other sampling would only make up other text."""
     return {
@@ -40,5 +46,5 @@ def for_a_nearly_blank_page(body: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def says_nothing(record: Record) -> bool:
-    """Whether the model ended by itself, having written no more than the marks around a page."""
-    return fault_of(record) is None and bool(_NO_TEXT.fullmatch(text_of(record)))
+    """Whether the model ended by itself, having written only marks that hold no text."""
+    return fault_of(record) is None and bool(_NO_TEXT.fullmatch(unwrapped(text_of(record))))

@@ -35,7 +35,7 @@ def recipe_for(model: str, settings: Mapping[str, Any]) -> Recipe:
     kind = (
         "lighton_ocr" if is_lighton(folder) else str(folder.read("config.json").get("model_type"))
     )
-    return Recipe(_TRAINED_PROMPTS.get(kind, _FOR_ANY_MODEL), _unwrapped)
+    return Recipe(_TRAINED_PROMPTS.get(kind, _FOR_ANY_MODEL), unwrapped)
 
 
 def _writes_doctags(folder: ModelFolder) -> bool:
@@ -55,7 +55,7 @@ def _doctags_converter() -> Callable[[str], str]:
     return to_markdown
 
 
-def _unwrapped(answer: str) -> str:
+def unwrapped(answer: str) -> str:
     """Without what models put around a page: a code fence, or olmOCR's notes on its layout."""
     answer = _OLMOCR_HEADER.sub("", answer.strip()).strip()
     if opening := _OPENING_FENCE.match(answer):

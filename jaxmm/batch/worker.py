@@ -92,13 +92,13 @@ class Worker:
                 if question.page:
                     page_held.callback(question.page.close)
                 kind = _KINDS[question.url]
-                ink = None
+                is_nearly_blank = False
                 if item.retries and question.page:
                     kind = _PageRequest
-                    ink = await asyncio.to_thread(blank.ink_share, question.page)
-                    if not ink:
+                    if not await asyncio.to_thread(blank.ink_share, question.page):
                         return result(item, question, 200, blank.BLANK_ANSWER) | {"blank": True}
-                    if ink < blank.NEARLY_BLANK and item.retries.keeps_nearly_blank_short:
+                    is_nearly_blank = await asyncio.to_thread(blank.is_nearly_blank, question.page)
+                    if is_nearly_blank and item.retries.keeps_nearly_blank_short:
                         options = options | blank.for_a_nearly_blank_page(question.body)
                 question = question._replace(body={**question.body, **options})
                 status, body = await self._ask(kind, question, page_held.close)
@@ -107,11 +107,11 @@ class Worker:
             # A full queue passes, but a file may get its decoder killed every time.
             if status != 429 or KILLED in body["error"]["message"]:
                 record = result(item, question, status, body)
-                if ink is None or not blank.says_nothing(record):
+                if kind is not _PageRequest or not blank.says_nothing(record):
                     return record
-                if ink < blank.NEARLY_BLANK:
+                if is_nearly_blank:
                     return record | {"blank": True}
-                problem = "the model wrote nothing, although the page is not blank"
+                problem = "the model wrote nothing, although the page does not look blank"
                 return result(item, question._replace(problem=problem))
             await asyncio.sleep(1)
 

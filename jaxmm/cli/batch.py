@@ -136,9 +136,7 @@ def batch(
     )
     with Results(out, _engine(model, settings)) as results, answering as start:
         _check_local_weights(results, model, settings)
-        folder = None
-        if root and isinstance(inputs, Documents):
-            folder = MarkdownFolder(root, inputs.root, results, recipe.to_markdown)
+        folder = MarkdownFolder(root, results, recipe.to_markdown) if root else None
         outcome = run(listed, inputs, results, start, retry_failed=retry_failed, markdown=folder)
         _summarise(out, results, outcome, folder)
         for name, path in tables.items():

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from PIL import Image, ImageDraw
 
 from jaxmm.batch.as_markdown import MarkdownFolder
-from jaxmm.batch.blank import says_nothing
+from jaxmm.batch.blank import is_nearly_blank, says_nothing
 from jaxmm.batch.defaults import request_defaults
 from jaxmm.batch.doctags import to_markdown
 from jaxmm.batch.files import Documents, ForMarkdown, PageRanges
@@ -42,7 +42,7 @@ FULL = "A page with ink on it\n" * 4
 BOX = "<loc_1><loc_2><loc_300><loc_500>"
 
 
-def convert(source, folder, answers=None, *, pages="1-", retry_failed=False, **defaults):
+def convert(source, folder, answers=None, *, pages="1-", retry_failed=False, out="out", **defaults):
     """Runs a job whose pages end in reverse order. Returns its folder, and what it asked for."""
     conversion = ForMarkdown(folder, Retries(0, None))
     inputs = Documents(source, "Read", defaults, pages=PageRanges.parse(pages), markdown=conversion)
@@ -56,8 +56,8 @@ def convert(source, folder, answers=None, *, pages="1-", retry_failed=False, **d
             else:
                 on_result(answered(item, *(answers or {}).get(item.source, [f"On {item.source}"])))
 
-    with Results(source.parent / "out.jsonl") as results:
-        markdown = MarkdownFolder(folder, inputs.root, results, str)
+    with Results(source.parent / f"{out}.jsonl") as results:
+        markdown = MarkdownFolder(folder, results, str)
         listed = list(inputs.items())
         run(listed, inputs, results, lambda: answer, retry_failed=retry_failed, markdown=markdown)
     return markdown, sorted(asked)
@@ -113,6 +113,35 @@ def test_one_job_does_not_replace_the_file_of_another(tmp_path, other):
     convert(tmp_path / "2025/report.pdf", tmp_path / "md")
     assert convert(tmp_path / other, tmp_path / "md")[0].written == 0
     assert shown(tmp_path / "md/report.md") == ["On report.pdf#page=1", "On report.pdf#page=2"]
+
+
+def test_a_new_document_at_the_same_path_does_not_replace_the_file(tmp_path):
+    source, folder = fill(tmp_path / "in", {"scan.pdf": pdf_of("x")}), tmp_path / "md"
+    convert(source, folder, {"scan.pdf#page=1": ["January"]})
+    fill(source, {"scan.pdf": pdf_of("y")})
+    assert convert(source, folder, out="other")[0].unwritten == {"scan.pdf"}
+    assert shown(folder / "scan.md") == ["January"]
+
+
+def test_a_job_with_fewer_pages_does_not_replace_the_file(tmp_path):
+    source, folder = fill(tmp_path / "in", {"a.pdf": pdf_of("xy")}), tmp_path / "md"
+    convert(source, folder, pages="1")
+    assert convert(source, folder, pages="2", out="other")[0].unwritten == {"a.pdf"}
+    assert shown(folder / "a.md") == ["On a.pdf#page=1"]
+    assert convert(source, folder, out="other")[0].written == 1
+
+
+def test_a_mended_document_replaces_the_file_of_its_failure(tmp_path):
+    source, folder = fill(tmp_path / "in", {"a.pdf": b"%PDF-1.4"}), tmp_path / "md"
+    convert(source, folder)
+    convert(fill(source, {"a.pdf": pdf_of("x")}), folder)
+    assert shown(folder / "a.md") == ["On a.pdf#page=1"]
+
+
+def test_a_job_carries_on_after_its_documents_alone_have_moved(tmp_path):
+    convert(fill(tmp_path / "old", {"a.pdf": pdf_of("xy")}), tmp_path / "md", pages="1")
+    convert((tmp_path / "old").rename(tmp_path / "new"), tmp_path / "md")
+    assert shown(tmp_path / "md/a.md") == ["On a.pdf#page=1", "On a.pdf#page=2"]
 
 
 def test_a_job_carries_on_after_a_move_and_an_editors_save(tmp_path):
@@ -180,6 +209,12 @@ def test_a_document_that_was_taken_away_is_no_longer_a_bad_page(tmp_path):
     assert convert(source, tmp_path / "md")[0].bad_pages.total() == 0
 
 
+def test_a_page_that_is_left_out_is_no_longer_a_bad_page(tmp_path):
+    source, folder = fill(tmp_path / "in", {"a.pdf": pdf_of("xy")}), tmp_path / "md"
+    assert convert(source, folder, {"a.pdf#page=2": ["Half", "length"]})[0].bad_pages.total() == 1
+    assert convert(source, folder, pages="1")[0].bad_pages.total() == 0
+
+
 @pytest.mark.parametrize(
     ("text", "reason", "is_nothing"),
     [
@@ -187,6 +222,9 @@ def test_a_document_that_was_taken_away_is_no_longer_a_bad_page(tmp_path):
         ("<doctag>\n</doctag>", "stop", True),
         ("```markdown\n```", "stop", True),
         (f"<doctag><picture>{BOX}</picture></doctag>", "stop", False),
+        (f"<doctag><text>{BOX}</text><otsl>{BOX}</otsl></doctag>", "stop", True),
+        (f"<doctag><text>{BOX}7</text></doctag>", "stop", False),
+        ("---\nprimary_language: en\nis_table: False\n---", "stop", True),
         ("md", "stop", False),
         ("", "length", False),
     ],
@@ -371,6 +409,14 @@ def paper(colour="white", grain=0, ink=None):
     if ink:
         ImageDraw.Draw(page).text((200, 500), "7", ink)
     return encoded(page)
+
+
+def test_a_scanners_dark_edge_leaves_a_page_nearly_blank_and_two_lines_do_not():
+    page = Image.new("RGB", (400, 560), "white")
+    page.paste("black", (0, 0, 6, 560))
+    assert is_nearly_blank(page)
+    ImageDraw.Draw(page).text((20, 20), "A line of text that goes across the page\n" * 2, "black")
+    assert not is_nearly_blank(page)
 
 
 @pytest.mark.slow
