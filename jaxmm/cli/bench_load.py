@@ -13,6 +13,7 @@ from rich.table import Table
 
 from jaxmm.cli.options import AsJson, ModelArgument, with_engine_flags
 from jaxmm.common.progress import console
+from jaxmm.errors import SettingsError
 from jaxmm.options.settings import DEFAULT_MODEL
 
 # The table's rows: each title with its key in a result.
@@ -69,6 +70,8 @@ def throughput(
     from jaxmm.bench.load import run_library
     from jaxmm.llm import AsyncLLM
 
+    if "lora_modules" in settings:
+        raise SettingsError("The workloads do not choose among --lora-modules. Use --adapter.")
     with AsyncLLM(model, **settings) as llm:
         results = {
             name: asyncio.run(run_library(llm, work, concurrency, temperature))

@@ -1,6 +1,7 @@
 """Gives commands the engine's settings as flags."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -27,9 +28,17 @@ class EngineCommand(TyperCommand):
         words: list[str] = []
         for word in args:
             follows_a_module = len(words) > 1 and words[-2].replace("_", "-") == _MODULES
-            is_module = not word.startswith("-") and ("=" in word or word.startswith("{"))
-            words += [_MODULES, word] if follows_a_module and is_module else [word]
+            words += [_MODULES, word] if follows_a_module and is_module(word) else [word]
         return super().parse_args(ctx, words)
+
+
+def is_module(word: str) -> bool:
+    """Whether a word after --lora-modules is one of its values, and not a path such as MODEL."""
+    if word.startswith("-") or "=" not in word:
+        return word.startswith("{")
+    # Such a path, like runs/lr=1e-4/out.jsonl, may not exist yet, but the part with the = does.
+    name, _, value = word.partition("=")
+    return not os.path.exists(f"{name}={value.partition('/')[0]}")  # noqa: PTH110 (never raises)
 
 
 def with_engine_flags(command: Command, only: tuple[str, ...] = ()) -> Command:

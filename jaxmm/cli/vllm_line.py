@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 from typer.core import TyperCommand, TyperOption
 
+from jaxmm.cli.options import is_module
 from jaxmm.errors import SettingsError
 from jaxmm.options import vllm_options
 from jaxmm.options.declaration import declared
@@ -109,7 +110,12 @@ def _takes_several(name: str, own: OwnFlags) -> bool:
 
 def _model_among_values(options: list[_Given]) -> list[str]:
     """On a line with no other MODEL, it is the last of a flag's several values."""
-    lists = [option for option in options if len(option.values) > 1]
+    lists = [
+        option
+        for option in options
+        if len(option.values) > 1
+        and not (option.name == "lora-modules" and is_module(option.values[-1]))
+    ]
     if len(lists) > 1:
         flags = " and ".join(f"--{option.name}" for option in lists)
         raise SettingsError(f"MODEL may be among the values of {flags}. Put it before the flags.")

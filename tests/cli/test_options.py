@@ -91,3 +91,9 @@ def test_help_shows_whole_flags_at_80_columns(monkeypatch, command):
     words = {word.rstrip(",") for line in lines for word in line.split()}
     assert {flag(name) for name in declared(Settings)} <= words
     assert max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize("command", [("generate", "org/model", "Hello"), ("bench", "throughput")])
+def test_a_command_that_would_use_no_adapter_refuses_them(command):
+    done = jaxmm_in_process(*command, "--lora-modules", "a=x")
+    assert done.returncode == 2 and "Use --adapter" in done.stderr

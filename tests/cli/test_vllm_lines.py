@@ -7,7 +7,7 @@ import typer
 
 from jaxmm import SettingsError
 from jaxmm.cli import app
-from jaxmm.options.settings import Settings
+from jaxmm.options.settings import DEFAULT_MODEL, Settings
 
 
 def parsed(line):
@@ -109,6 +109,16 @@ def test_model_is_never_taken_for_a_key(tmp_path):
     assert (found["model"], found["api_key"]) == ("M", "k") and not found["other_api_key"]
     with pytest.raises(SettingsError, match="among the values of --api-key and --served-model"):
         parsed("--api-key k M --served-model-name a b")
+
+
+def test_model_is_told_from_adapters(tmp_path):
+    assert parsed("--lora-modules a=x b=y")["model"] == DEFAULT_MODEL
+    folder = tmp_path / "lr=1e-4"
+    folder.mkdir()
+    for name in ("serve", "profile"):
+        command = typer.main.get_command(app).commands[name]
+        found = command.make_context(name, ["--lora-modules", "a=x", "b=y/z", str(folder)]).params
+        assert (found["model"], list(found["lora_modules"])) == (str(folder), ["a=x", "b=y/z"])
 
 
 def test_counts():
