@@ -41,7 +41,7 @@ class Backlog:
         # The reserve is for those that are more urgent than most of what is held.
         usual, urgent_bytes = self._median_priority()
         if priority < usual:
-            return urgent_bytes + size <= reserve
+            return self.held + size <= self.limit or urgent_bytes + size <= reserve
         return own == self.held - urgent_bytes  # it is alone but for them
 
     def _median_priority(self) -> tuple[int, int]:

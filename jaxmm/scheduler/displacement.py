@@ -23,16 +23,18 @@ def in_the_way(
     if running[0].priority == last.priority and not waiting.outranks(last):
         return None
 
+    may_start = waiting.outranks(last) and not waiting.peek().tokens_in_flight
+    # Others may pass one that lacks an adapter's slot, so it does not wait for their prefills.
+    lacks_slot = may_start and cache.adapters.has_no_slot_for(waiting.peek())
+    if lacks_slot and (user := _of_the_least_used_adapter(running, waiting.peek().priority)):
+        return user
+
     prefill = next((request for request in running if not request.decoding), None)
     if prefill and not waiting.outranks(prefill):  # nobody is admitted until it ends
         is_starved = cache.lacks_pages(prefill, prefill.computed + limits.step_tokens)
         return last if is_starved and prefill.priority < last.priority else None
 
-    if not waiting.outranks(last) or waiting.peek().tokens_in_flight:
-        return None
-    if cache.adapters.has_no_slot_for(waiting.peek()):
-        return _of_the_least_used_adapter(running, waiting.peek().priority)
-    return last if _preempting_admits_more(waiting, running, cache, limits) else None
+    return last if may_start and _preempting_admits_more(waiting, running, cache, limits) else None
 
 
 def _preempting_admits_more(
@@ -42,11 +44,14 @@ def _preempting_admits_more(
     slots = limits.requests - len(running)
     pages = cache.pool.available
     tokens = limits.step_tokens
+    prompt = None
     for request in waiting.most_urgent():
         if tokens <= 0 or cache.adapters.has_no_slot_for(request):
             break
         slots -= 1
-        pages -= cache.pages_to_admit(request)
+        is_another_choice = limits.prefix_caching and request.prompt is prompt
+        pages -= limits.paging.pages_for(1) if is_another_choice else cache.pages_to_admit(request)
+        prompt = request.prompt
         tokens -= request.known
         if slots < 0 or pages < 0:
             lesser = [other for other in running if other.priority > request.priority]

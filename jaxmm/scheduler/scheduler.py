@@ -165,7 +165,7 @@ class Scheduler:
     def _most_decodes(self) -> int:
         """All of them, unless some must sit out a step for a span to fit in it."""
         prefill = next((request for request in self.running if not request.decoding), None)
-        if prefill is None:
+        if prefill is None or self.waiting.outranks(prefill):  # whose tokens would leave no room
             return self.limits.step_tokens
         end = prefill.prompt.next_cut(prefill.computed)
         kept = end - prefill.computed if end <= self.cache.next_stop(prefill) else 0

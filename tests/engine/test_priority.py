@@ -95,6 +95,14 @@ def test_a_backlog_that_fills_the_queue_leaves_room_for_the_urgent():
         Claim(backlog, priority=-1).add(1)
 
 
+def test_urgent_requests_may_fill_more_than_their_reserve():
+    backlog = Backlog(800, has_priorities=True)
+    backlog.change("list", 560, priority=1)
+    backlog.change("urgent", 240, priority=0)
+    with pytest.raises(OverloadedError):
+        backlog.change("another", 1, priority=0)
+
+
 def test_a_lone_list_and_urgent_requests_do_not_refuse_each_other():
     backlog = Backlog(800, has_priorities=True)
     backlog.change("list", 800, priority=1)

@@ -1,6 +1,7 @@
 """Urgent requests go first, and what they displace ends as it would have."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -135,3 +136,43 @@ def test_an_urgent_request_takes_the_slot_of_the_least_used_adapter():
     [urgent] = add(scheduler, priority=URGENT, adapter=ADAPTERS[2])
     assert run_step(scheduler) == [urgent]
     assert set(scheduler.waiting) == set(rare)
+
+
+def test_a_paused_prefill_gives_up_its_adapters_slot_while_others_prefill():
+    scheduler = Scheduler(SchedulerLimits(64, 64, 1, 999, 1, adapter_slots=1))
+    add(scheduler, prompt=600, priority=5, adapter=ADAPTERS[0])
+    run_step(scheduler)
+    add(scheduler, 50, prompt=101, new_tokens=1)
+    run_step(scheduler)
+    [urgent] = add(scheduler, adapter=ADAPTERS[1])
+    for _ in range(2):
+        run_step(scheduler)
+    assert urgent.has_output
+
+
+def test_urgent_choices_need_their_prompts_pages_only_once():
+    scheduler = Scheduler(SchedulerLimits(128, 8192, 1, 140, 1))
+    add(scheduler, 100, prompt=30)
+    run_step(scheduler)
+    one = make_request([[1] * 1000], 5)  # 16 pages, of the 40 that are free
+    choices = [Request(one.prompt, one.max_length, one.sampling, priority=URGENT) for _ in range(8)]
+    for choice in choices:
+        scheduler.add(choice)
+    run_step(scheduler)
+    assert all(choice.has_output for choice in choices) and not scheduler.preemptions
+
+
+def test_a_decode_does_not_sit_out_for_a_span_that_urgent_arrivals_keep_paused():
+    request = make_request([(0, 30), [1]], 1, priority=5)
+    [image] = request.prompt.images
+    request.prompt.images[0] = replace(image, is_span=True)
+    scheduler = Scheduler(SchedulerLimits(16, image.end, 9999, 999, 999))
+    [talker] = add(scheduler, prompt=1)
+    run_step(scheduler)
+    scheduler.add(request)
+    run_step(scheduler)
+    before = len(talker.token_ids)
+    for _ in range(20):
+        add(scheduler, prompt=5, new_tokens=1)
+        run_step(scheduler)
+    assert len(talker.token_ids) == before + 20
