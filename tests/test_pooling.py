@@ -92,6 +92,21 @@ def test_embeddings_in_chunks_in_a_batch_after_a_hit_and_after_preemption(
         assert llm.stats.compilations_after_ready == llm.stats.generated_tokens == 0
 
 
+@pytest.mark.slow
+def test_a_text_embedder_keeps_its_instruction_and_some_text_when_it_cuts(tmp_path):
+    config = checkpoint(tmp_path, "last") / "sentence_bert_config.json"
+    modalities = json.loads(config.read_text())["modality_config"]
+    config.write_text(json.dumps({"modality_config": {"text": modalities["text"]}}))
+    instruction = "Find the page that answers this: "
+    with LLM(config.parent, **LIMITS, language_model_only=True) as llm:
+        [short] = llm.embed("red", instruction=instruction)
+        length = short.prompt_tokens
+        [cut] = llm.embed("red house", instruction=instruction, truncate_prompt_tokens=length)
+        assert list(cut.prompt_token_ids) == list(short.prompt_token_ids)
+        with pytest.raises(RequestError, match="cannot be cut"):
+            llm.embed("red house", instruction=instruction, truncate_prompt_tokens=length - 3)
+
+
 async def check_cuts(llm):
     """A token is a letter here. The longest text gives way, wherever it stands."""
     for document in "abc", {"content": [{"type": "text", "text": "abc"}, PICTURE]}:

@@ -9,7 +9,13 @@ from jaxmm.errors import RequestError
 from jaxmm.intake.backlog import Claim
 from jaxmm.intake.prompt_builder import MeasuredPrompt, PromptBuilder
 from jaxmm.intake.sender import ANYONE, Sender
-from jaxmm.intake.truncation import differing, ends_to_drop, with_each_text_replaced
+from jaxmm.intake.truncation import (
+    MOST_TEXTS,
+    InstructedText,
+    differing,
+    ends_to_drop,
+    with_each_text_replaced,
+)
 from jaxmm.isolation.channel import Cancelled, never
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.outputs.pooling_job import PoolingJob
@@ -131,7 +137,7 @@ class PoolingBuilder:
     ) -> MeasuredPrompt:
         """Only the caller's text is cut. The result is read from the template's ending."""
         ids = measured.token_ids
-        if conversation.raw:
+        if conversation.raw and not isinstance(conversation.raw, InstructedText):
             end_ids = self.tokenizer.end_ids
             has_end = ids[len(ids) - len(end_ids) :] == end_ids
             spans = [range(len(ids) - len(end_ids) if has_end else len(ids))]
@@ -144,9 +150,9 @@ class PoolingBuilder:
         slot_ids = set(self.tokenizer.slot_ids.values()) if measured.media else set()
         if dropped is None or any(ids[at] in slot_ids for at in dropped):
             raise RequestError(
-                f"The input has {len(ids)} tokens, and cannot be cut to {limit}: only text is cut, "
-                "and some of it must stay beside the instruction, the template and any media. "
-                "Allow more, or lower max_image_tokens."
+                f"The input has {len(ids)} tokens, and cannot be cut to {limit}: only its "
+                f"{MOST_TEXTS} longest texts are cut, and some of each must stay beside the "
+                "instruction, the template and any media. Allow more, or lower max_image_tokens."
             )
         return measured._replace(
             token_ids=[each for at, each in enumerate(ids) if at not in dropped]

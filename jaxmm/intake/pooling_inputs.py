@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from jaxmm.chat.messages import Messages, Placed
 from jaxmm.errors import RequestError
+from jaxmm.intake.truncation import InstructedText
 from jaxmm.intake.vllm_prompts import raw_prompts
 from jaxmm.model_files.pooling import Pooling
 from jaxmm.params import PoolingParams, RawPrompt
@@ -62,7 +63,7 @@ def _embedding_prompt(
             raise RequestError("A raw prompt is taken as it is, so it takes no instruction.")
         return raw
     if isinstance(given, str) and not pooling.uses_template:
-        return RawPrompt(instruction + given)
+        return InstructedText(instruction + given, instruction=instruction)
     messages = given if _is_messages(given) else [_user(where, given)]
     has_own = messages[0].get("role") in ("system", "developer")
     if has_own and is_asked:

@@ -4,22 +4,34 @@ A template may do anything with a text. So its tokens are those that change when
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from jaxmm.chat.messages import Conversation, text_part
+from jaxmm.params import RawPrompt
 
 _STAND_INS = "01"  # of which at least one differs from a text at each of its ends
-_MOST_TEXTS = 8  # as each takes two more renderings of the prompt
+MOST_TEXTS = 8  # as each takes two more renderings of the prompt
+
+
+@dataclass(frozen=True)
+class InstructedText(RawPrompt):
+    """For an embedder with no template. Its text starts with the instruction."""
+
+    instruction: str = ""
 
 
 def with_each_text_replaced(conversation: Conversation) -> Iterator[list[Conversation]]:
     """For each of the longest texts but an instruction, a conversation for each stand-in."""
+    if isinstance(raw := conversation.raw, InstructedText):
+        prompts = [replace(raw, text=raw.instruction + text) for text in _STAND_INS]
+        yield [conversation._replace(raw=prompt) for prompt in prompts]
     texts = [
         (len(part["text"]), turn_index, part_index)
         for turn_index, turn in enumerate(conversation.turns)
         for part_index, part in enumerate(turn["content"])
         if part["type"] == "text" and turn["role"] not in ("system", "developer")
     ]
-    for _, turn_index, part_index in sorted(texts)[-_MOST_TEXTS:]:
+    for _, turn_index, part_index in sorted(texts)[-MOST_TEXTS:]:
         yield [_with_text(conversation, turn_index, part_index, text) for text in _STAND_INS]
 
 

@@ -122,7 +122,7 @@ def test_a_long_input_is_cut_only_on_request(embedder):
         (
             "/v1/embeddings",
             {"input": {"content": [PICTURE]}, "truncate_prompt_tokens": 60},
-            "only text is cut",
+            "longest texts are cut",
         ),
         ("/v1/embeddings", {"input": {"image": HOUSE}}, "must be an http"),
         (
