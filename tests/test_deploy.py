@@ -7,7 +7,9 @@ import re
 import shutil
 import socket
 import subprocess
-from contextlib import contextmanager
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
@@ -281,3 +283,49 @@ def test_each_alert_fires_on_its_own_fault_and_for_no_other_program(tmp_path):
     command = ["promtool", "test", "rules", tmp_path / "test.yaml"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@contextmanager
+def machine():
+    """Yields the port of a server that answers every request with that port."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"%d" % self.server.server_port)
+
+        do_POST = do_GET
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_port
+        server.shutdown()
+
+
+@pytest.mark.matrix
+@needs("haproxy")
+def test_haproxy_keeps_a_session_on_its_machine_until_that_stops(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+
+    def ask(session):
+        headers = {} if session is None else {"X-Session-Id": f"session-{session}"}
+        reply = httpx.post(f"http://{address}{CHAT}", headers=headers, timeout=60)
+        return int(reply.raise_for_status().text)
+
+    with machine() as first, ExitStack() as stopping:
+        second = stopping.enter_context(machine())
+        config = (ROOT / "deploy/haproxy.cfg").read_text().replace(":8080", address)
+        config = config.replace("192.0.2.1:8000", f"127.0.0.1:{first}")
+        config = config.replace("192.0.2.2:8000", f"127.0.0.1:{second}")
+        assert "192.0.2" not in config
+        (tmp_path / "haproxy.cfg").write_text(config)
+        log = tmp_path / "log"
+        with running(log, "haproxy", "-W", "-f", tmp_path / "haproxy.cfg"):
+            wait_until(lambda: "Loading success" in log.read_text())
+            assert {ask(None), ask(None)} == {first, second}
+            ports = [ask(session) for session in range(20)]
+            assert set(ports) == {first, second}
+            assert [ask(session) for session in range(20)] == ports
+            stopping.close()
+            assert [ask(session) for session in range(20)] == [first] * 20
