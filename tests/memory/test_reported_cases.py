@@ -1,6 +1,7 @@
 """Cases that users have reported against other servers, on the published configs."""
 
 import json
+import shlex
 
 import pytest
 
@@ -44,6 +45,10 @@ def test_allowing_more_images_costs_no_memory():
     flags = "--gpu", "h100", "--max-model-len", 32_768, "--limit-mm-per-prompt"
     limits = "image=1", '{"image": 10}', "image=50"
     one, ten, fifty = (profile("Qwen2-VL-7B-Instruct", *flags, limit) for limit in limits)
+    for plan, limit in zip((one, ten, fifty), limits, strict=True):
+        [workload] = plan["workloads"]
+        *workload["command"], repeated = shlex.split(workload["command"])
+        assert repeated == limit
     assert one["fits"] and one == ten == fifty
 
 
