@@ -33,6 +33,6 @@ sys.meta_path[sys.meta_path.index(PathFinder)] = WithoutThem
 
 def hide_packages(monkeypatch, folder, names, then=""):
     """Each new Python process runs the code in `then` too, as it starts."""
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(names=tuple(names)) + then)
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)

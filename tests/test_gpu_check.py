@@ -269,10 +269,13 @@ def test_a_slightly_wrong_model_fails_even_in_bfloat16(tmp_path):
 
 def test_every_checkpoint_is_tried_in_float32_and_in_16_bits():
     trials = answers.all_trials(SimpleNamespace(kernels="auto"))
+    for trial in trials:
+        assert "two_images" in answers.expected_cases(trial), trial.title
+    only_clips = {ROOT / "tests/data/tiny-qwen3-omni-audio"}
     for setting in ("triton", "float32"), ("auto", "float16"):
         tried = {trial.checkpoint for trial in trials if trial[1:3] == setting}
         refused = {ROOT / "tests/data/tiny-gemma3"} if "float16" in setting else set()
-        assert tried > set(ROOT.glob("tests/data/tiny-*")) - refused
+        assert tried > set(ROOT.glob("tests/data/tiny-*")) - refused - only_clips
     assert {trial.checkpoint for trial in trials} > set(QUANTISED.iterdir())
 
 

@@ -87,7 +87,8 @@ def all_trials(run):
         Trial(DATA / "tiny-qwen3-vl", *served, NGRAM),
         Trial(DATA / "tiny-qwen3.5-moe", *exact, MTP),
     ]
-    folders = [*sorted(DATA.glob("quantised/*")), *sorted(DATA.glob("tiny-*"))]
+    tiny = [file.parent for file in DATA.glob("tiny-*/expected.json")]  # one has only clips
+    folders = [*sorted(DATA.glob("quantised/*")), *sorted(tiny)]
     for setting in settings:
         for folder in folders:
             is_hybrid = '"linear_attention"' in (folder / "config.json").read_text()
