@@ -130,7 +130,7 @@ class Settings:
         "The size of the KV cache. Default: what the budget leaves.", SIZE
     )
     max_queued_bytes: int | None = option(
-        "Host memory for unfinished requests. Default: a quarter of it in a server, else no limit.",
+        "Host memory for unfinished requests. Default: a quarter of RAM in a server, else no cap.",
         SIZE,
     )
     enable_prefix_caching: bool = option(
